@@ -1,0 +1,181 @@
+"""Check a call's options, and settle their values.
+
+An option comes from the first of these that has it: the arguments of `tw.jit`, the innermost `with tw.options(...)`,
+`TILEWISE_<NAME>` in the environment, the default. `validate` runs once, where the user wrote the value, and `resolve`
+runs on every call. The host is asked for its memory and CPUs once, at first use, so that plans stay in the cache.
+"""
+
+import contextlib
+import difflib
+import functools
+import numbers
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass
+from types import MappingProxyType
+from typing import Any, SupportsFloat, SupportsIndex, TypedDict, Unpack
+
+import numpy as np
+
+from tilewise import host
+from tilewise.units import parse_bytes
+
+DEFAULT_MIN_WORK = 200_000
+"""Below this many element operations, NumPy has finished before compiled code has started."""
+
+MAX_THREADS = 4096
+"""A larger count is a slip, and starting that many threads would stall the machine."""
+
+_LEAST_DEFAULT_MEMORY_BYTES = 2**20
+_FLAG_WORDS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
+
+
+@dataclass(frozen=True, slots=True)
+class Options:
+    """The settled options of one call."""
+
+    memory: int
+    """The ceiling on scratch over all threads, in bytes."""
+    threads: int
+    """The number of threads that do the work."""
+    min_work: int
+    """Below this many element operations the call goes straight to NumPy."""
+    strict: bool
+    """Compile however small, and raise `GraphBreakError` instead of handing any operation to NumPy."""
+
+
+class OptionArguments(TypedDict, total=False):
+    """The options as a user gives them. `None` is the same as leaving one out."""
+
+    memory: SupportsFloat | str | None
+    threads: SupportsIndex | None
+    min_work: SupportsFloat | None
+    strict: bool | None
+
+
+def validate(given: Mapping[str, object]) -> dict[str, object]:
+    """The options in the form that `resolve` takes. Raises `TypeError` or `ValueError` with the option and the cause.
+
+    >>> validate({"memory": "64MB", "threads": None})
+    {'memory': 64000000}
+    """
+    for name in given:
+        if name not in _PARSERS:
+            raise TypeError(_unknown_option_message(name))
+    return {name: _parse(name, value, f"{name}={value!r}") for name, value in given.items() if value is not None}
+
+
+def resolve(validated: Mapping[str, object]) -> Options:
+    """The options in force, for a function that was given `validated`.
+
+    >>> with options(memory="1GB", threads=3):
+    ...     resolve(validate({"memory": "64MB", "min_work": 0, "strict": True}))
+    Options(memory=64000000, threads=3, min_work=0, strict=True)
+    """
+    chosen = {**_scoped.get(), **validated}
+    return _settle(*[chosen[name] if name in chosen else os.environ.get(variable) for name, variable in _VARIABLES])
+
+
+def options(**kwargs: Unpack[OptionArguments]) -> contextlib.AbstractContextManager[None]:
+    """Set options for the calls inside a `with` block, in this thread or asyncio task.
+
+    Blocks nest, and the inner one wins. An option that was given to `tw.jit` wins over both.
+    """
+    return _scope(validate(kwargs))
+
+
+@contextlib.contextmanager
+def _scope(validated: Mapping[str, object]) -> Iterator[None]:
+    token = _scoped.set({**_scoped.get(), **validated})
+    try:
+        yield
+    finally:
+        _scoped.reset(token)
+
+
+@functools.lru_cache(maxsize=256)
+def _settle(*sources: object) -> Options:
+    """Each source is a validated value, the text of an environment variable, or `None`."""
+    values: dict[str, Any] = {}
+    for (name, variable), source in zip(_VARIABLES, sources, strict=True):
+        if isinstance(source, str):
+            setting = f"{variable}={source!r} in the environment"
+            source = _parse(name, source, setting) if source.strip() else None
+        values[name] = _DEFAULTS[name]() if source is None else source
+    return Options(**values)
+
+
+def _parse(name: str, value: object, setting: str) -> object:
+    try:
+        return _PARSERS[name](value)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"{setting}: {error}") from None
+
+
+def _unknown_option_message(name: str) -> str:
+    # The second test finds `max_memory` and `mem`, which are too far from `memory` for the first.
+    word = name.lower()
+    similar = difflib.get_close_matches(word, _PARSERS, n=1) or [key for key in _PARSERS if key in word or word in key]
+    hint = f" Did you mean {similar[0]!r}?" if similar else ""
+    return f"unknown option {name!r}.{hint} The options are {', '.join(_PARSERS)}."
+
+
+def _parse_count(value: object, least: int, most: int | None = None) -> int:
+    if isinstance(value, str):
+        try:
+            value = float(value.strip().strip("\"'"))
+        except ValueError:
+            raise ValueError("expected a whole number.") from None
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"expected a whole number, not {type(value).__name__}.")
+    if not float(value).is_integer():
+        raise ValueError("expected a whole number.")
+    count = int(float(value))
+    if count < least:
+        raise ValueError(f"it must be at least {least}. Leave it out for the default.")
+    if most is not None and count > most:
+        raise ValueError(f"it must be at most {most}. Leave it out for the default.")
+    return count
+
+
+def _parse_flag(value: object) -> bool:
+    if not isinstance(value, str | numbers.Integral | np.bool_):
+        raise TypeError(f"expected True or False, not {type(value).__name__}.")
+    word = str(value).strip().strip("\"'").lower()
+    if word not in _FLAG_WORDS:
+        raise ValueError("expected True or False (or 1, yes, on; 0, no, off).")
+    return _FLAG_WORDS[word]
+
+
+@functools.cache
+def _available_bytes() -> int:
+    return host.available_memory_bytes()
+
+
+def _default_memory_bytes() -> int:
+    # A power of two, so that the budget, and with it the plan, is the same from one run to the next.
+    half_bytes = max(_available_bytes() // 2, _LEAST_DEFAULT_MEMORY_BYTES)
+    return 1 << (half_bytes.bit_length() - 1)
+
+
+@functools.cache
+def _default_threads() -> int:
+    return host.usable_cpus()
+
+
+_PARSERS: dict[str, Callable[[object], object]] = {
+    "memory": lambda value: parse_bytes(value, _available_bytes),
+    "threads": lambda value: _parse_count(value, 1, MAX_THREADS),
+    "min_work": lambda value: _parse_count(value, 0),
+    "strict": _parse_flag,
+}
+_DEFAULTS: dict[str, Callable[[], object]] = {
+    "memory": _default_memory_bytes,
+    "threads": _default_threads,
+    "min_work": lambda: DEFAULT_MIN_WORK,
+    "strict": lambda: False,
+}
+_VARIABLES = tuple((name, f"TILEWISE_{name.upper()}") for name in _PARSERS)
+
+_scoped: ContextVar[Mapping[str, object]] = ContextVar("tilewise.options", default=MappingProxyType({}))
