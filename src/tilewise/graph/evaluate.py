@@ -1,0 +1,81 @@
+"""A slow, plain evaluator in NumPy, which says what a graph means.
+
+It builds every iteration space whole. Tests run it after each stage, to find the one that went wrong.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tilewise.graph import nodes
+from tilewise.graph.index import Axis, Index, Quotient
+from tilewise.graph.nodes import Apply, Contract, Graph, Iota, Literal, Operation, Read, Reduce, Value
+from tilewise.graph.reducers import REDUCERS
+
+Array = NDArray[Any]
+
+
+def evaluate(graph: Graph, arguments: Sequence[Array]) -> list[Array]:
+    values: dict[Value, list[Array]] = {node: [arguments[node.position]] for node in graph.inputs}
+    with np.errstate(all="ignore"):
+        for operation in nodes.operations(graph):
+            values[operation] = _operation(operation, values)
+    results = []
+    for output in graph.outputs:
+        memory = np.empty(output.nbytes, np.uint8)
+        if output.value is not None:
+            target = np.ndarray(output.value.shape, output.dtype, memory, strides=output.value_strides)
+            target[...] = values[output.value][output.part]
+        results.append(np.ndarray(output.shape, output.dtype, memory, strides=output.strides))
+    return results
+
+
+def _operation(operation: Operation, values: dict[Value, list[Array]]) -> list[Array]:
+    grid = np.indices(operation.extents, sparse=True)
+    known: dict[object, Any] = {}
+    for node in nodes.formula(operation.elements):
+        match node:
+            case Literal(value, dtype):
+                known[node] = np.asarray(value, dtype)
+            case Iota(index, dtype):
+                known[node] = np.asarray(_index(index, grid)).astype(dtype)
+            case Read(source, index, part):
+                known[node] = np.asarray(values[source][part][tuple(_index(i, grid) for i in index)])
+            case Apply("cast", (operand,), dtype):
+                known[node] = known[operand].astype(dtype)
+            case Apply(op, args):
+                known[node] = getattr(np, _numpy_name(op))(*(known[arg] for arg in args))
+
+    def terms(element: object) -> Array:
+        return np.broadcast_to(known[element], operation.extents).reshape(*operation.shape, -1)
+
+    if isinstance(operation, Contract):
+        return [np.sum(terms(operation.left) * terms(operation.right), axis=-1)]
+    if not isinstance(operation, Reduce):
+        return [terms(element)[..., 0] for element in operation.elements]
+    parts = []
+    for fold in operation.folds:
+        first = terms(fold.terms[0])
+        if op := REDUCERS[fold.reducer].op:
+            parts.append(np.asarray(getattr(np, _numpy_name(op)).reduce(first, axis=-1, dtype=first.dtype)))
+        else:
+            where = getattr(np, fold.reducer)(first, axis=-1, keepdims=True)
+            parts += [np.take_along_axis(terms(term), where, axis=-1)[..., 0] for term in fold.terms]
+    return parts
+
+
+def _numpy_name(op: str) -> str:
+    return "add" if op == "accumulate" else op
+
+
+def _index(index: Index, grid: Sequence[Array]) -> Any:
+    total: Any = index.offset
+    for atom, factor in index.terms:
+        if isinstance(atom, Axis):
+            total = total + factor * grid[atom.position]
+        else:
+            quotient, remainder = divmod(_index(atom.dividend, grid), atom.divisor)
+            total = total + factor * (quotient if isinstance(atom, Quotient) else remainder)
+    return total
