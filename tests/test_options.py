@@ -68,7 +68,7 @@ def test_settled_options_are_plain_frozen_and_hashable():
     given = {"memory": 2e9, "threads": np.int64(2), "min_work": 1e6, "strict": np.True_}
     assert [type(value) for value in validate(given).values()] == [int, int, int, bool]
     settled = resolve(validate(given))
-    assert settled in {Options(2 * 10**9, 2, 10**6, True)}
+    assert {settled} == {Options(2 * 10**9, 2, 10**6, True)}
     with pytest.raises(dataclasses.FrozenInstanceError):
         settled.threads = 1
 
