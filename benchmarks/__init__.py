@@ -1,0 +1,1 @@
+"""The benchmark programs, and the harness behind `./dev bench` that runs them under tilewise and its peers."""
