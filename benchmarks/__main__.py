@@ -1,0 +1,125 @@
+"""Run the benchmark programs under tilewise, NumPy, jax.jit and torch.compile, each in a fresh process.
+
+warm        the best of at least three runs after the first
+first call  compiling with all caches off, and the first execution
+error       the largest difference from NumPy over the largest magnitude; for integers, the share that differ
+scratch     the peak rise in resident memory from the first execution on, less the results
+
+The exit status is 1 if tilewise fails or exceeds a budget. A peer's failure is only reported.
+"""
+
+import argparse
+import dataclasses
+import difflib
+import json
+import math
+import sys
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+from benchmarks import report
+from benchmarks.accuracy import MismatchError, error_against
+from benchmarks.machine import describe_machine
+from benchmarks.measure import Job, Measurement, measure
+from benchmarks.systems import SYSTEMS
+from benchmarks.workloads import WORKLOADS
+
+GROUPS = list(dict.fromkeys(workload.group for workload in WORKLOADS.values()))
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parse_arguments(argv)
+    machine = describe_machine()
+    print(", ".join(f"{name} {value}" for name, value in machine.items()), end="\n\n")
+    print(report.HEADER, flush=True)
+
+    comparisons = []
+    for program in arguments.programs:
+        comparisons.append(_compare(program, arguments))
+        print(*report.format_comparison(comparisons[-1]), sep="\n", flush=True)
+        # Written after every program, so that an interrupted run keeps what it has measured.
+        if arguments.json is not None:
+            settings = {"machine": machine, "scale": arguments.scale, "budget_scale": arguments.budget_scale}
+            arguments.json.write_text(json.dumps(settings | report.as_json(comparisons), indent=2) + "\n")
+    for line in report.format_means(comparisons):
+        print(line)
+    return int(any(each.tilewise.failure is not None or each.within_budget is False for each in comparisons))
+
+
+def _compare(program: str, arguments: argparse.Namespace) -> report.Comparison:
+    workload = WORKLOADS[program]
+    budget_bytes = round(workload.budget * arguments.budget_scale)
+    # NumPy's results are the reference, so it runs even when it is not to be timed.
+    reference_job = Job(program, "numpy", arguments.scale, budget_bytes, timed="numpy" in arguments.systems)
+    numpy_figures, references = measure(reference_job, arguments.timeout)
+
+    def measure_system(system: str) -> Measurement:
+        if system == "numpy":
+            return numpy_figures
+        figures, results = measure(Job(program, system, arguments.scale, budget_bytes), arguments.timeout)
+        if not (results and references):
+            return figures
+        try:
+            return dataclasses.replace(figures, error=error_against(results, references))
+        except MismatchError as mismatch:
+            return Measurement(failure=str(mismatch))
+
+    systems = {system: measure_system(system) for system in arguments.systems}
+    return report.Comparison(program, workload.group, budget_bytes, systems)
+
+
+def _parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
+    listing = (f"{group:<10}{' '.join(_programs([group]))}" for group in GROUPS)
+    parser = argparse.ArgumentParser(
+        prog="dev bench",
+        description=__doc__,
+        epilog="\n  ".join(["groups and their programs:", *listing]),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    add = parser.add_argument
+    add("programs", nargs="*", metavar="PROGRAM", help="a program or a group (default: all)")
+    add("--systems", nargs="+", default=list(SYSTEMS), metavar="NAME", help=f"any of {', '.join(SYSTEMS)}")
+    add("--scale", type=_positive, default=1.0, metavar="X", help="multiply the long axes by X")
+    add("--budget-scale", type=_positive, default=1.0, metavar="X", help="multiply the memory budgets by X")
+    add("--timeout", type=_positive, default=600.0, metavar="SECONDS", help="for one process (default: 600)")
+    add("--json", type=Path, metavar="FILE", help="also write the figures to FILE")
+    arguments = parser.parse_intermixed_args(argv)
+
+    def known(words: list[str], kind: str, choices: Collection[str]) -> list[str]:
+        names = [name for word in words for name in word.replace(",", " ").split()]
+        for name in names:
+            if name not in choices:
+                similar = difflib.get_close_matches(name, choices, n=1)
+                hint = f"Did you mean {similar[0]!r}?" if similar else f"Choose from {', '.join(choices)}."
+                parser.error(f"unknown {kind} {name!r}. {hint}")
+        return names
+
+    # `--systems` takes every word after it, and some of them may be programs.
+    selectable = [*WORKLOADS, *GROUPS]
+    trailing = [word for word in arguments.systems if word in selectable]
+    systems = known([word for word in arguments.systems if word not in trailing], "system", SYSTEMS)
+    if not systems:
+        parser.error(f"--systems needs at least one of {', '.join(SYSTEMS)}.")
+    arguments.systems = [system for system in SYSTEMS if system in systems]
+    arguments.programs = _programs(known(arguments.programs + trailing, "program", selectable) or GROUPS)
+    if arguments.json is not None and (arguments.json.is_dir() or not arguments.json.parent.is_dir()):
+        parser.error(f"--json needs a file in a directory that exists, not {arguments.json}.")
+    return arguments
+
+
+def _programs(names: list[str]) -> list[str]:
+    return [program for program, workload in WORKLOADS.items() if program in names or workload.group in names]
+
+
+def _positive(text: str) -> float:
+    try:
+        number = float(text)
+    except ValueError:
+        number = math.nan
+    if not 0 < number < math.inf:
+        raise argparse.ArgumentTypeError(f"expected a positive number, not {text!r}")
+    return number
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,113 @@
+"""Turn measurements into verdicts, a table and JSON.
+
+A speed-up is a peer's warm time over tilewise's, so that more than 1 means tilewise is faster.
+"""
+
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from statistics import geometric_mean
+
+from benchmarks.measure import Measurement
+from tilewise.units import format_bytes
+
+_COLUMNS = "{:<20}{:<10}{:>10}{:>12}{:>10}{:>9}{:>14}  {}"
+HEADER = _COLUMNS.format("program", "system", "warm", "first call", "compile", "error", "scratch", "").rstrip()
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """One program under several systems."""
+
+    program: str
+    group: str
+    budget_bytes: int
+    systems: dict[str, Measurement]
+
+    @property
+    def tilewise(self) -> Measurement:
+        return self.systems.get("tilewise", Measurement())
+
+    @property
+    def within_budget(self) -> bool | None:
+        scratch_bytes = self.tilewise.scratch_bytes
+        return None if scratch_bytes is None else scratch_bytes <= self.budget_bytes
+
+    @property
+    def fastest_peer(self) -> str | None:
+        peers = [name for name, figures in self.systems.items() if name != "tilewise" and figures.warm_seconds]
+        return min(peers, key=lambda name: self.systems[name].warm_seconds, default=None)
+
+    @property
+    def speedups(self) -> dict[str, float]:
+        """Over each peer that ran, and over the fastest of them."""
+        if not (self.tilewise.warm_seconds and self.fastest_peer):
+            return {}
+        rivals = {"fastest peer": self.systems[self.fastest_peer]} | self.systems
+        return {
+            name: figures.warm_seconds / self.tilewise.warm_seconds
+            for name, figures in rivals.items()
+            if name != "tilewise" and figures.warm_seconds
+        }
+
+
+def format_comparison(comparison: Comparison) -> Iterator[str]:
+    for row, (system, figures) in enumerate(comparison.systems.items()):
+        program = comparison.program if row == 0 else ""
+        if figures.failure is not None:
+            yield f"{program:<20}{system:<10}failed: {figures.failure}"
+            continue
+        yield _COLUMNS.format(
+            program,
+            system,
+            _format_seconds(figures.warm_seconds),
+            _format_seconds(figures.first_call_seconds),
+            _format_seconds(figures.compile_seconds),
+            "-" if figures.error is None else f"{figures.error:.1e}",
+            "not measured" if figures.scratch_bytes is None else format_bytes(figures.scratch_bytes),
+            "; ".join(_verdicts(comparison)) if system == "tilewise" else "",
+        ).rstrip()
+
+
+def _verdicts(comparison: Comparison) -> Iterator[str]:
+    if comparison.within_budget is not None:
+        yield f"{'within' if comparison.within_budget else 'OVER'} {format_bytes(comparison.budget_bytes)}"
+    if comparison.speedups:
+        yield f"{comparison.speedups['fastest peer']:.2f}x {comparison.fastest_peer}"
+
+
+def _format_seconds(seconds: float | None) -> str:
+    if seconds is None:
+        return "-"
+    return f"{seconds:.2f} s" if seconds >= 0.9995 else f"{seconds * 1000:.3g} ms"
+
+
+def mean_speedups(comparisons: list[Comparison]) -> dict[str, dict[str, dict[str, float]]]:
+    """By group and then by peer: the geometric mean, and how many of the group's programs it covers."""
+    means = {}
+    for group in [*dict.fromkeys(comparison.group for comparison in comparisons), "all"]:
+        members = [comparison.speedups for comparison in comparisons if group in (comparison.group, "all")]
+        for peer in dict.fromkeys(peer for speedups in members for peer in speedups):
+            ratios = [speedups[peer] for speedups in members if peer in speedups]
+            mean = {"speedup": geometric_mean(ratios), "covered": len(ratios), "programs": len(members)}
+            means.setdefault(group, {})[peer] = mean
+    return means
+
+
+def format_means(comparisons: list[Comparison]) -> Iterator[str]:
+    means = mean_speedups(comparisons)
+    if means:
+        yield "\nSpeed-up of tilewise in warm time, geometric mean:"
+    for group, peers in means.items():
+        yield f"{group:<10}" + ",  ".join(_format_mean(peer, **mean) for peer, mean in peers.items())
+
+
+def _format_mean(peer: str, speedup: float, covered: int, programs: int) -> str:
+    return f"{speedup:.2f}x {peer}" + (f" (only {covered} of {programs} programs)" if covered < programs else "")
+
+
+def as_json(comparisons: list[Comparison]) -> dict[str, object]:
+    verdicts = ("within_budget", "fastest_peer", "speedups")
+    return {
+        "programs": [asdict(each) | {name: getattr(each, name) for name in verdicts} for each in comparisons],
+        "groups": mean_speedups(comparisons),
+    }

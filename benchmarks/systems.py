@@ -1,0 +1,109 @@
+"""Set up one program under one system, in that system's fastest fair form.
+
+Each function here imports its library and moves the inputs into the library's own arrays, none of which is timed. It
+returns a `Compile`, which compiles without executing and returns a `Call`. A call returns once the results are ready.
+"""
+
+import contextlib
+import functools
+import types
+from collections.abc import Callable
+
+import numpy as np
+
+Call = Callable[[], object]
+Compile = Callable[[], Call]
+
+
+def under_tilewise(fn: Callable, inputs: list[np.ndarray], budget_bytes: int) -> Compile:
+    import tilewise as tw
+
+    jitted = tw.jit(fn, memory=budget_bytes, strict=True)
+
+    def compile_program() -> Call:
+        jitted.compile(*inputs)
+        # Not the executable: a user calls the function, and pays for tracing every time.
+        return functools.partial(jitted, *inputs)
+
+    return compile_program
+
+
+def under_numpy(fn: Callable, inputs: list[np.ndarray], budget_bytes: int) -> Compile:
+    return lambda: functools.partial(fn, *inputs)
+
+
+def under_jax(fn: Callable, inputs: list[np.ndarray], budget_bytes: int) -> Compile:
+    import jax
+
+    jax.config.update("jax_enable_x64", True)
+    arrays = jax.block_until_ready(jax.device_put(inputs))
+
+    def compile_program() -> Call:
+        executable = jax.jit(_rebind_np(fn, jax.numpy)).lower(*arrays).compile()
+        return lambda: jax.block_until_ready(executable(*arrays))
+
+    return compile_program
+
+
+class _CompiledError(Exception):
+    """Stops torch.compile's first call after compiling and before executing, which it has no other way to do."""
+
+
+def under_torch(fn: Callable, inputs: list[np.ndarray], budget_bytes: int) -> Compile:
+    import torch
+
+    torch.set_grad_enabled(False)
+    tensors = [torch.from_numpy(array).clone() for array in inputs]
+    graph_count = 0
+    executing = False
+
+    def inductor(graph: torch.fx.GraphModule, examples: list[torch.Tensor]) -> Callable:
+        nonlocal graph_count
+        graph_count += 1
+        if graph_count > 1:
+            raise RuntimeError("torch.compile made more than one graph")
+        compiled = torch._dynamo.lookup_backend("inductor")(graph, examples)
+
+        def execute(*arguments: torch.Tensor) -> object:
+            if not executing:
+                raise _CompiledError
+            return compiled(*arguments)
+
+        return execute
+
+    def compile_program() -> Call:
+        nonlocal executing
+        jitted = torch.compile(_rebind_np(fn, _torch_as_numpy()), backend=inductor, fullgraph=True, dynamic=False)
+        with contextlib.suppress(_CompiledError):
+            jitted(*tensors)
+        if graph_count == 0:
+            raise RuntimeError("torch.compile ran the function without compiling it")
+        executing = True
+        return functools.partial(jitted, *tensors)
+
+    return compile_program
+
+
+def _torch_as_numpy() -> types.ModuleType:
+    """PyTorch's own operations under NumPy's names. Most take `axis` and `keepdims` as they are.
+
+    torch.compile can also trace NumPy itself, but its code for most of the all-pairs programs is then several times
+    slower.
+    """
+    import torch
+
+    def einsum(subscripts: str, *operands: torch.Tensor, optimize: bool = False) -> torch.Tensor:
+        return torch.einsum(subscripts, *operands)
+
+    module = types.ModuleType("torch_as_numpy")
+    vars(module).update({name: value for name, value in vars(torch).items() if not name.startswith("_")})
+    vars(module).update(max=torch.amax, min=torch.amin, einsum=einsum)
+    return module
+
+
+def _rebind_np(fn: Callable, namespace: types.ModuleType) -> Callable:
+    """A copy of `fn` in which the global `np` is `namespace`."""
+    return types.FunctionType(fn.__code__, fn.__globals__ | {"np": namespace}, None, fn.__defaults__, fn.__closure__)
+
+
+SYSTEMS = {"tilewise": under_tilewise, "numpy": under_numpy, "jax": under_jax, "torch": under_torch}
