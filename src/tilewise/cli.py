@@ -1,0 +1,73 @@
+"""The `tilewise` command: read the arguments, run one subcommand, and return its exit status."""
+
+import argparse
+import io
+import os
+import re
+import sys
+from collections.abc import Sequence
+from importlib import metadata
+
+from tilewise.demo import DEFAULT_POINTS, run_demo
+from tilewise.errors import Error
+from tilewise.options import resolve
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    # A plan may hold characters that a legacy code page or an ASCII pipe lacks.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace", line_buffering=True)
+
+    parser = _make_parser()
+    arguments = parser.parse_args(argv)
+    if arguments.command is None:
+        parser.print_help()
+        return 0
+    try:
+        resolve({})
+    except ValueError as bad_environment:
+        parser.exit(2, f"tilewise: {bad_environment}\n")
+
+    try:
+        return 0 if run_demo(arguments.points) else 1
+    except (Error, MemoryError) as error:
+        print(f"tilewise: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        # The reader has left, as `head` does. Python flushes once more at exit, and that must not fail too.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+
+
+def _make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="tilewise", description="Compile unchanged NumPy code to native code that runs within a memory budget."
+    )
+    parser.add_argument("--version", action="version", version=f"tilewise {_version()}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND")
+    summary = "run an all-pairs sum that is too large for NumPy within 64 MB, and check it"
+    demo = commands.add_parser("demo", help=summary, description=summary)
+    demo.add_argument(
+        "--points",
+        type=_count,
+        default=DEFAULT_POINTS,
+        metavar="N",
+        help=f"the number of points in each set (default: {DEFAULT_POINTS:,})",
+    )
+    return parser
+
+
+def _version() -> str:
+    try:
+        return metadata.version("tilewise")
+    except metadata.PackageNotFoundError:
+        return "(not installed)"
+
+
+def _count(text: str) -> int:
+    # "20.000" is refused: it is twenty to some people and twenty thousand to others.
+    if not re.fullmatch(r"[1-9]\d{0,11}|[1-9]\d{0,2}([,_]\d{3}){1,3}|[1-9]\d{0,2}[eE]\d", text.strip()):
+        raise argparse.ArgumentTypeError(f"expected a positive whole number such as 20000, not {text!r}")
+    return int(float(text.replace(",", "")))
