@@ -18,14 +18,20 @@ from tilewise.ir.code import (
     While,
 )
 from tilewise.ir.failures import Expected, InternalError, PathStep, error_path
+from tilewise.ir.formatting import DEFAULT_EXPAND, DEFAULT_FOLD, DEFAULT_FOLD_FORMATTERS, DEFAULT_HIDE, format_tree
 from tilewise.ir.mutator import Mutator, handles
 from tilewise.ir.node import Node, field, replace
 from tilewise.ir.ownership import InplaceMode, is_unique
 from tilewise.ir.rewrite import UNCHANGED, Unchanged
+from tilewise.ir.structural import structural_equal, structural_hash
 from tilewise.ir.traversal import children, walk
 from tilewise.ir.variables import Expr, PrimType, Var
 
 __all__ = [
+    "DEFAULT_EXPAND",
+    "DEFAULT_FOLD",
+    "DEFAULT_FOLD_FORMATTERS",
+    "DEFAULT_HIDE",
     "UNCHANGED",
     "Assign",
     "Call",
@@ -55,8 +61,11 @@ __all__ = [
     "children",
     "error_path",
     "field",
+    "format_tree",
     "handles",
     "is_unique",
     "replace",
+    "structural_equal",
+    "structural_hash",
     "walk",
 ]

@@ -8,7 +8,7 @@ import struct
 import sys
 import weakref
 from _weakref import _remove_dead_weakref  # type: ignore[attr-defined]
-from collections.abc import Hashable
+from collections.abc import Callable
 from typing import Any
 
 SELF_KEYED: set[type] = {int, str, type(None)}
@@ -18,13 +18,13 @@ _all_self_keyed = SELF_KEYED.issuperset
 _float_bits = struct.Struct("d").pack
 
 
-def key_of(value: Any) -> Hashable:
+def key_of(value: Any) -> object:
     """Key scalars by type and bits, tuples by their items, and other objects by their own hash or by identity."""
     cls = type(value)
     if cls is tuple:
         return value if _all_self_keyed(map(type, value)) else tuple(map(key_of, value))
     if cls in SELF_KEYED:
-        return value  # type: ignore[no-any-return]
+        return value
     # From here on a key starts with a bare class. No tuple's key does, since a class is keyed as (type, class).
     if cls is bool:
         return cls, value
@@ -38,7 +38,7 @@ def key_of(value: Any) -> Hashable:
         return cls, frozenset(map(key_of, value))
     if cls is slice:
         return cls, key_of(value.start), key_of(value.stop), key_of(value.step)
-    if isinstance(value, getattr(sys.modules.get("numpy"), "generic", ())):
+    if (numpy := sys.modules.get("numpy")) is not None and issubclass(cls, numpy.generic):
         return cls, value.dtype, value.tobytes()
     try:
         hash(value)
@@ -49,20 +49,20 @@ def key_of(value: Any) -> Hashable:
 
 class _Entry(weakref.ref[Any]):
     __slots__ = ("key",)
-    key: Hashable
+    key: object
 
 
 class InternTable:
     """The live nodes of one class. `entries` maps a key to a weak reference, which may have just died."""
 
     def __init__(self) -> None:
-        entries: dict[Hashable, _Entry] = {}
+        entries: dict[object, _Entry] = {}
         # Bound here, because entries still die after the module's globals are cleared at exit.
         remove_if_dead = _remove_dead_weakref
         self.entries = entries
-        self._discard = lambda entry: remove_if_dead(entries, entry.key)
+        self._discard: Callable[[_Entry], None] = lambda entry: remove_if_dead(entries, entry.key)
 
-    def publish(self, key: Hashable, node: object) -> Any:
+    def publish(self, key: object, node: object) -> Any:
         """Return the live node under `key`, which is `node` unless another came first."""
         entry = _Entry(node, self._discard)
         entry.key = key

@@ -51,6 +51,10 @@ def _declared_handlers(cls: type, inherited: dict[type, Method]) -> dict[type, M
     return declared
 
 
+def _inherited_mutate(cls: Any) -> Method:
+    return lambda self, value, inplace: super(cls, self).mutate(value, inplace)
+
+
 def _allows(inplace: object) -> bool:
     if inplace is not ALLOW:
         raise TypeError(f"inplace must be an InplaceMode, not {inplace!r}")
@@ -83,7 +87,7 @@ class Mutator:
 
         override: Method | None = None
         if cls.mutate is not Mutator.mutate:
-            override = vars(cls).get("mutate") or (lambda self, value, mode: super(cls, self).mutate(value, mode))
+            override = vars(cls).get("mutate") or _inherited_mutate(cls)
             cls.mutate = Mutator.__guard(cls, override)  # type: ignore[method-assign,assignment]
         cls.__dispatch = Dispatch(handlers | cls.__declared, override)
 

@@ -264,9 +264,9 @@ def _override_action(override: Method) -> Action:
 def _fields_action(cls: type[Node]) -> Action:
     """Generate the fallback for one node class. Most of a pass is spent there, and a loop takes twice as long."""
     layout = cls.__layout__
-    lines = ["skipped = run.skipped", "memo = run.memo", "changed = False"]
+    lines = ["skipped = run.skipped", "changed = False"]
     for name in layout.visited:
-        # `run.visit` has its argument on the stack by the time `count` is called, in place of a local variable.
+        # The call's first argument is on the stack by the time `count` runs, and stands for the local variable.
         method = "define" if layout.fields[name].defines else "visit"
         lines += [
             f"if type(node.{name}) in skipped: new_{name} = UNCHANGED",
