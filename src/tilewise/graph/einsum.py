@@ -17,7 +17,9 @@ Labels = Sequence[Hashable]
 _Term = tuple[View, Labels]
 
 
-def einsum(operands: Sequence[View], labels: Sequence[Labels], result: Labels, location: Location | None = None) -> View:
+def einsum(
+    operands: Sequence[View], labels: Sequence[Labels], result: Labels, location: Location | None = None
+) -> View:
     """Sum the product of `operands`, whose axes have `labels`, over every label that `result` lacks.
 
     The operands have one dtype. A label may repeat within an operand, and an axis of extent 1 broadcasts.
@@ -57,7 +59,9 @@ def _order(terms: list[_Term], result: Labels, extents: dict[Hashable, int]) -> 
     return list(opt_einsum.contract_path(f"{','.join(inputs)}->{output}", *shapes, shapes=True)[0])
 
 
-def _contract(group: list[_Term], needed: set[Hashable], extents: dict[Hashable, int], location: Location | None) -> _Term:
+def _contract(
+    group: list[_Term], needed: set[Hashable], extents: dict[Hashable, int], location: Location | None
+) -> _Term:
     names = list(dict.fromkeys(name for _, labels in group for name in labels))
     kept = [name for name in names if name in needed]
     space = kept + [name for name in names if name not in needed]

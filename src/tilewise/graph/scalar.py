@@ -11,7 +11,9 @@ import numpy as np
 
 from tilewise.ir.builder import Builder, Term
 
-DTYPES = frozenset({"bool", "float32", "float64", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))})
+DTYPES = frozenset(
+    {"bool", "float32", "float64", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))}
+)
 """The dtypes that compile."""
 
 Code = Callable[..., Term]

@@ -54,7 +54,9 @@ class View:
         if tuple(shape) == self.shape:
             return self
         aligned = ix.axes(shape)[len(shape) - len(self.shape) :]
-        return self.reindex(shape, [new if n > 1 else ix.constant(0) for new, n in zip(aligned, self.shape, strict=True)])
+        return self.reindex(
+            shape, [new if n > 1 else ix.constant(0) for new, n in zip(aligned, self.shape, strict=True)]
+        )
 
     def slice(self, key: Sequence[int | range | None]) -> View:
         """Basic indexing: for each axis a position or a range of positions, with `None` for new axes between."""

@@ -1,0 +1,1 @@
+"""From `ir` functions to machine code. This is the only package that imports llvmlite."""

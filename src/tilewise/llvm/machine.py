@@ -1,0 +1,108 @@
+"""Optimise LLVM text, make machine code for this host, and load it.
+
+A target that the host cannot run keeps its vector width and register count, and is compiled to the host's own
+instructions: LLVM splits the vectors.
+"""
+
+import dataclasses
+import functools
+import itertools
+import platform
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from tilewise import target as targets
+from tilewise.target import Target
+
+_X86_LEVELS = {"avx512": ("avx512f", "avx512bw", "avx512dq", "avx512vl"), "avx2": ("avx2", "fma"), "sse2": ()}
+_lock = threading.Lock()
+_library_numbers = itertools.count()
+
+
+@dataclass(frozen=True)
+class Symbol:
+    """The address of a loaded function. Its code is unloaded when nothing refers to `owner` any more."""
+
+    address: int
+    owner: object
+
+
+@functools.cache
+def describe(cpu: str | None = None) -> Target:
+    """The target that `cpu` names, or this host."""
+    if cpu:
+        named = targets.named(cpu)
+        return dataclasses.replace(named, fma=named.fma and describe().fma)
+    features = _host_features()
+    level = "neon"
+    if platform.machine().lower() in ("x86_64", "amd64"):
+        level = next(level for level, needs in _X86_LEVELS.items() if all(features.get(need) for need in needs))
+    return targets.of_host(llvm.get_host_cpu_name(), level)
+
+
+def compile_object(text: str, target: Target) -> bytes:
+    with _lock:
+        return bytes(_machine(target).emit_object(_optimised(text, target)))
+
+
+def assembly(text: str, target: Target) -> str:
+    with _lock:
+        return str(_machine(target).emit_assembly(_optimised(text, target)))
+
+
+def load(code: bytes, names: Sequence[str]) -> list[Symbol]:
+    """Link an object file into this process, whose C library serves it."""
+    with _lock:
+        library = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+        for name in names:
+            library.export_symbol(name)
+        tracker = library.link(_engine(), f"tilewise{next(_library_numbers)}")
+    return [Symbol(tracker[name], tracker) for name in names]
+
+
+@functools.cache
+def _host_features() -> dict[str, bool]:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    try:
+        return dict(llvm.get_host_cpu_features())
+    except RuntimeError:
+        return {}
+
+
+@functools.cache
+def _engine() -> Any:
+    _host_features()
+    return llvm.create_lljit_compiler()
+
+
+@functools.cache
+def _machine(target: Target) -> Any:
+    host = describe()
+    order = list(_X86_LEVELS)
+    older = target.level in order and host.level in order and order.index(target.level) > order.index(host.level)
+    if older:
+        # The level's baseline, because a named processor may have extensions that this one lacks.
+        cpu, features = targets.LEVELS[target.level].name, ""
+    else:
+        cpu, features = host.name, ",".join(f"{'-+'[on]}{name}" for name, on in _host_features().items())
+    native = llvm.Target.from_triple(llvm.get_process_triple())
+    return native.create_target_machine(cpu=cpu, features=features, opt=2, reloc="pic", codemodel="small")
+
+
+def _optimised(text: str, target: Target) -> Any:
+    machine = _machine(target)
+    module = llvm.parse_assembly(text, llvm.create_context())
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module.verify()
+    # The loops are vectorised and unrolled already.
+    tuning = llvm.create_pipeline_tuning_options(speed_level=1)
+    tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_unrolling = tuning.loop_interleaving = False
+    # A pass manager that runs twice ends the process, so each module gets a new one.
+    passes = llvm.create_pass_builder(machine, tuning)
+    passes.getModulePassManager().run(module, passes)
+    return module

@@ -1,0 +1,1 @@
+"""Explicit loops over buffers: a plan's steps and tile loops as `ir` functions, and the passes that tidy them."""
