@@ -92,13 +92,13 @@ class Mutator:
         cls.__dispatch = Dispatch(handlers | cls.__declared, override)
 
     @staticmethod
-    def __guard(cls: "type[Mutator]", override: Method) -> Method:
+    def __guard(owner: "type[Mutator]", override: Method) -> Method:
         """Put the engine in front of an override, which then sees a shared node once, and `ALLOW` only if proved."""
 
-        @functools.wraps(cls.mutate)
+        @functools.wraps(owner.mutate)
         def mutate(self: Mutator, value: Any, inplace: InplaceMode = DISALLOW) -> Any:
             own = inplace is not DISALLOW and _allows(inplace) and ownership.count(value) <= SOLE_OWNER
-            if type(self) is cls:
+            if type(self) is owner:
                 return self.__enter(Rewrite.visit, value, own)
             # A subclass has called super().mutate.
             if inplace is ALLOW and self.__run is not None and self.__run.owned == id(value):

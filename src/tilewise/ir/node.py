@@ -78,13 +78,14 @@ def _getter(names: tuple[str, ...]) -> Callable[[Any], tuple[Any, ...]]:
 class Layout:
     """What a node class declares, in the forms that its readers need."""
 
-    __slots__ = ("build", "fields", "interned", "post_init", "values", "visited", "visited_values")
+    __slots__ = ("build", "fields", "interned", "positions", "post_init", "values", "visited", "visited_values")
 
     build: Callable[..., Any]
     """Make a node from the values of all fields, in order."""
 
     def __init__(self, fields: dict[str, Field], interned: bool, post_init: bool) -> None:
         self.fields = fields
+        self.positions = {name: position for position, name in enumerate(fields)}
         self.interned = interned
         self.post_init = post_init
         self.visited = tuple(name for name, spec in fields.items() if not spec.ignored)
@@ -277,8 +278,10 @@ class Node(metaclass=_NodeMeta):
 def replace(node: N, /, **changes: object) -> N:
     """Return a node of the same class with some fields changed. The others hold the same objects."""
     layout = node.__layout__
-    values = [changes.pop(name) if name in changes else getattr(node, name) for name in layout.fields]
-    if changes:
-        raise TypeError(f"{type(node).__name__} has no field `{next(iter(changes))}`")
+    values = list(layout.values(node))
+    for name, value in changes.items():
+        if name not in layout.positions:
+            raise TypeError(f"{type(node).__name__} has no field `{name}`")
+        values[layout.positions[name]] = value
     result: N = layout.build(*values)
     return result

@@ -40,7 +40,11 @@ def _counts_are_exact() -> bool:
     return min(count_of(owner[0]), count_of(local)) >= SOLE_OWNER
 
 
-count: Callable[[object], int] = sys.getrefcount if _counts_are_exact() else lambda value: sys.maxsize
+def _choose_counter() -> Callable[[object], int]:
+    return sys.getrefcount if _counts_are_exact() else lambda value: sys.maxsize
+
+
+count = _choose_counter()
 
 
 def is_unique(value: object) -> bool:

@@ -17,14 +17,15 @@ from tilewise.ir.variables import PrimType, Var
 Formatter = Callable[[Any], str]
 
 
-class Notation(NamedTuple):
+class Notation:
     """A formatter that leaves its operands to the printer. Called directly, it uses `standalone`."""
 
-    spell: Callable[[Any, int], Pieces]
-    standalone: Formatter
+    def __init__(self, spell: Callable[[Any, int], Pieces], standalone: Formatter) -> None:
+        self.spell = spell
+        self._standalone = standalone
 
     def __call__(self, node: Node) -> str:
-        return self.standalone(node)
+        return self._standalone(node)
 
 
 class _Column(NamedTuple):

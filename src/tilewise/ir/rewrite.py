@@ -17,8 +17,8 @@ from tilewise.ir import ownership, stack
 from tilewise.ir.failures import extend_path
 from tilewise.ir.node import Node
 from tilewise.ir.ownership import SOLE_OWNER, InplaceMode
-from tilewise.ir.traversal import DICT, INTERNED, KINDS, NODE, SEQUENCE, children
-from tilewise.ir.variables import Var
+from tilewise.ir.traversal import COMMON_LEAVES, DICT, INTERNED, KINDS, NODE, SEQUENCE, children
+from tilewise.ir.variables import PrimType, Var
 
 
 class Unchanged(enum.Enum):
@@ -42,8 +42,6 @@ _CYCLE_CHECK_DEPTH: Final = 1024
 """Above this, a handler may well be visiting its own node again on purpose."""
 _MAX_DEPTH: Final = 1_000_000
 """Stops a handler that recurses without end before it has taken all memory."""
-
-_COMMON_LEAVES: Final = frozenset({int, float, bool, str, type(None)})
 
 
 class Dispatch(dict[type, tuple[int, Action]]):
@@ -88,7 +86,7 @@ class Rewrite:
         self.dispatch = dispatch
         self.remap = remap
         # An override sees leaves and remapped variables too, so nothing may be settled before it is called.
-        self.skipped = _COMMON_LEAVES if dispatch.override is None else frozenset()
+        self.skipped = COMMON_LEAVES if dispatch.override is None else frozenset()
         self.substituted = remap if dispatch.override is None else {}
         # Results in order of completion. The key is a node, a container's id, or the negated id of a value that
         # bypassed the override. A key `(var,)` only marks when the variable's replacement was first asked for.
@@ -119,8 +117,7 @@ class Rewrite:
         if key in memo:
             return memo[key]
 
-        depth = self.depth
-        self.depth = depth + 1
+        self.depth = depth = self.depth + 1
         try:
             if key in self.substituted:
                 result = self.substituted[key]
@@ -132,7 +129,7 @@ class Rewrite:
             extend_path(error, value)
             raise
         finally:
-            self.depth = depth
+            self.depth = depth - 1
 
         # Nothing else leads to an owned value, and remembering it would make it shared.
         if not own:
@@ -165,10 +162,10 @@ class Rewrite:
     def define(self, value: Any, own: bool) -> Any:
         """Visit a field that defines variables, and record the ones that were replaced."""
         if isinstance(value, Var):
-            if not self._is_definable(value):
+            if value in self.remap and not self._is_definable(value):
                 return UNCHANGED
             result = self.visit(value, own)
-            if result is not value and isinstance(result, Var):
+            if result is not UNCHANGED and result is not value and isinstance(result, Var):
                 self.remap[value] = result
             return result
         if KINDS[type(value)] not in (SEQUENCE, DICT):
@@ -262,18 +259,21 @@ def _override_action(override: Method) -> Action:
 
 
 def _fields_action(cls: type[Node]) -> Action:
-    """Generate the fallback for one node class. Most of a pass is spent there, and a loop takes twice as long."""
+    """Generate the fallback for one node class. Most of a pass is spent there, so it has no loop."""
     layout = cls.__layout__
-    lines = ["skipped = run.skipped", "changed = False"]
+    lines = ["changed = False"]
     for name in layout.visited:
+        child, new = f"node.{name}", f"new_{name}"
         # The call's first argument is on the stack by the time `count` runs, and stands for the local variable.
-        method = "define" if layout.fields[name].defines else "visit"
+        arguments = f"{child}, own and ownership.count({child}) <= SOLE_OWNER"
+        visit = f"run.{'define' if layout.fields[name].defines else 'visit'}({arguments})"
+        # Every expression has a type, and nearly always one that has been visited: save the call.
+        settled = f" or (cls is PrimType and run.memo.get({child}) is UNCHANGED)" if name == "ty" else ""
         lines += [
-            f"if type(node.{name}) in skipped: new_{name} = UNCHANGED",
-            f"elif (new_{name} := run.{method}(node.{name}, own and ownership.count(node.{name}) <= SOLE_OWNER))"
-            " is not UNCHANGED:",
+            f"if (cls := type({child})) in run.skipped{settled}: {new} = UNCHANGED",
+            f"elif ({new} := {visit}) is not UNCHANGED:",
             "    changed = True",
-            f"    if own: node.{name} = new_{name}",
+            f"    if own: {child} = {new}",
         ]
     values = ", ".join(
         f"node.{name}" if spec.ignored else f"node.{name} if new_{name} is UNCHANGED else new_{name}"
@@ -282,7 +282,7 @@ def _fields_action(cls: type[Node]) -> Action:
     lines += ["if not changed: return UNCHANGED", f"if not own: return build({values})"]
     lines += ["node.__post_init__()"] * layout.post_init + ["return node"]
     scope: dict[str, Any] = {"UNCHANGED": UNCHANGED, "SOLE_OWNER": SOLE_OWNER, "ownership": ownership}
-    scope["build"] = layout.build
+    scope.update(PrimType=PrimType, build=layout.build)
     source = "def rewrite_fields(run, node, own):\n    " + "\n    ".join(lines)
     exec(compile(source, f"<fields of {cls.__name__}>", "exec"), scope)
     action: Action = scope["rewrite_fields"]
@@ -293,22 +293,23 @@ def _rewrite_items(run: Rewrite, container: Any, own: bool, visit: Action = Rewr
     """The fallback for lists, tuples and dicts. A tuple is never edited, but an owned one owns its items."""
     skipped = run.skipped
     result = UNCHANGED
-    target = None
+    # Applied at the end, since a copy made on the way would be a second reference to the remaining items.
+    changes = {}
     for key in container if isinstance(container, dict) else range(len(container)):
         item = container[key]
         if type(item) in skipped:
             continue
         unique = own and ownership.count(item) <= SOLE_OWNER
         new = visit(run, item, unique)
-        if new is UNCHANGED:
-            continue
-        result = container
-        if new is not item:
-            if target is None:
-                target = list(container) if isinstance(container, tuple) else container if own else copy.copy(container)
-            target[key] = new
-    if target is None:
+        if new is not UNCHANGED:
+            result = container
+            if new is not item:
+                changes[key] = new
+    if not changes:
         return result
+    target = list(container) if isinstance(container, tuple) else container if own else copy.copy(container)
+    for key, new in changes.items():
+        target[key] = new
     if type(container) is tuple:
         return tuple(target)
     # Not through the subclass's constructor, whose signature is unknown: a named tuple takes one argument a field.

@@ -29,8 +29,12 @@ def call_on_fresh_stack(function: Callable[[], T], cancel: Callable[[], None]) -
     results: list[T] = []
     errors: list[BaseException] = []
     finished = threading.Event()
+    # If the caller is interrupted while the thread starts, whichever takes this first decides if `function` runs.
+    claim = threading.Lock()
 
     def run() -> None:
+        if not claim.acquire(blocking=False):
+            return
         try:
             results.append(function())
         except BaseException as error:
@@ -43,8 +47,8 @@ def call_on_fresh_stack(function: Callable[[], T], cancel: Callable[[], None]) -
         thread.start()
         finished.wait()
     except BaseException:
-        cancel()
-        if thread.ident is not None:
+        if not claim.acquire(blocking=False):
+            cancel()
             finished.wait()
         raise
     thread.join()

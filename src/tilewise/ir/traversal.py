@@ -44,7 +44,8 @@ def _is_numpy_bool(cls: type) -> bool:
 KINDS: Final = _Kinds()
 """The kind of every class."""
 
-_DONE: Final = object()
+COMMON_LEAVES: Final = frozenset({int, float, bool, str, type(None)})
+"""Scalars that are quicker to test for than to look up."""
 
 
 def walk(value: object, enter: Callable[[Node], bool] | None = None) -> Iterator[Node]:
@@ -53,27 +54,38 @@ def walk(value: object, enter: Callable[[Node], bool] | None = None) -> Iterator
     A node for which `enter` is false is yielded, but not descended into.
     """
     kinds = KINDS
+    leaves = COMMON_LEAVES
     seen: set[Node] = set()
     containers: dict[int, object] = {}
-    stack: list[Any] = [value]
-    pop = stack.pop
-    while stack:
-        item = pop()
-        if item is _DONE:
-            yield pop()
-            continue
-        kind = kinds[type(item)]
-        if kind <= INTERNED:
-            if item not in seen:
+    stack: list[tuple[Node | None, Iterator[Any]]] = []
+    owner: Node | None = None
+    parts: Iterator[Any] = iter((value,))
+    while True:
+        for item in parts:
+            cls = type(item)
+            if cls in leaves:
+                continue
+            kind = kinds[cls]
+            if kind <= INTERNED:
+                if item in seen:
+                    continue
                 seen.add(item)
                 if enter is None or enter(item):
-                    stack += (item, _DONE)
-                    stack += item.__layout__.visited_values(item)[::-1]
-                else:
-                    yield item
-        elif kind <= DICT and id(item) not in containers:
-            containers[id(item)] = item
-            stack += reversed(item.values() if kind == DICT else item)
+                    stack.append((owner, parts))
+                    owner, parts = item, iter(cls.__layout__.visited_values(item))
+                    break
+                yield item
+            elif kind <= DICT and id(item) not in containers:
+                containers[id(item)] = item
+                stack.append((owner, parts))
+                owner, parts = None, iter(item.values() if kind == DICT else item)
+                break
+        else:
+            if owner is not None:
+                yield owner
+            if not stack:
+                return
+            owner, parts = stack.pop()
 
 
 def children(node: object) -> list[Node]:
