@@ -73,6 +73,28 @@ def test_a_second_reference_to_the_root_makes_everything_copied(cls, method):
     assert mutator.modes == [DISALLOW]
 
 
+def test_claiming_allow_for_the_shared_node_in_hand_gains_nothing():
+    told = []
+
+    class Record(Double):
+        def mutate(self, value, inplace=DISALLOW):
+            told.append(inplace)
+            return super().mutate(value, ALLOW)
+
+    class Claim(Record):
+        def mutate(self, value, inplace=DISALLOW):
+            return super().mutate(value, ALLOW)
+
+        @ir.handles(Pair)
+        def pair(self, node, inplace):
+            return self.mutate_children(node, ALLOW)
+
+    tree = Pair([Leaf(1)])
+    Claim().apply(tree)
+    assert tree.left[0].n == 1
+    assert set(told) == {DISALLOW}
+
+
 @pytest.mark.parametrize("cls", MUTATORS)
 def test_nothing_is_edited_unless_the_caller_allows_it(cls):
     tree, mutator = Pair([Leaf(1)]), cls()

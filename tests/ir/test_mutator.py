@@ -225,6 +225,18 @@ def test_mutate_children_skips_the_handler_of_the_node_itself():
     assert ir.structural_equal(Double().mutate_children(Leaf(Leaf(1))), Leaf(Leaf(2)))
 
 
+def test_the_types_of_expressions_are_rewritten_like_any_other_child():
+    narrow = ir.PrimType("int32")
+
+    class Narrow(ir.Mutator):
+        @ir.handles(ir.PrimType)
+        def prim_type(self, node, inplace):
+            return narrow
+
+    result = Narrow().apply(op("add", 1, 2))
+    assert [expr.ty for expr in (*result.args, result)] == [narrow] * 3
+
+
 def test_a_rebuilt_interned_node_is_interned():
     result = Double().apply(Frozen(Leaf(1), 2))
     assert result is Frozen(result.left, 2)
@@ -346,6 +358,18 @@ def test_a_result_that_read_the_remap_table_is_redone_when_the_entry_changes():
 
     leaf = Leaf(0)
     assert Read().apply([leaf, Twig(1), leaf, Twig(2), leaf]) == [None, 1, 1, 2, 2]
+
+
+def test_a_use_that_skipped_the_override_follows_a_new_replacement():
+    x = ir.Var("x", INT)
+
+    class Skip(Spy):
+        @ir.handles(Twig)
+        def twig(self, node, inplace):
+            self.remap_set(x, node.n)
+            return Double.mutate(self, x)
+
+    assert Skip().apply([Twig(1), Twig(2)]) == [1, 2]
 
 
 def test_remapping_a_variable_not_yet_used_keeps_earlier_results_shared():
