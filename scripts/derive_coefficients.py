@@ -1,0 +1,222 @@
+"""Derive the polynomials and split constants of the inlined math, and write them as a module.
+
+usage: python scripts/derive_coefficients.py [--check]
+
+Each polynomial minimises the largest relative error of the function that it serves. All arithmetic is mpmath's, so
+every machine writes the same file. `--check` writes nothing, and fails if the file differs.
+"""
+
+import argparse
+import itertools
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from mpmath import mp, mpf
+
+MODULE = Path(__file__).resolve().parents[1] / "src/tilewise/loops/vector_math/coefficients.py"
+PRECISION_BITS = {"float32": 24, "float64": 53}
+GRID_POINTS = 200
+
+Real = Callable[[mpf], mpf]
+
+
+@dataclass(frozen=True)
+class Fit:
+    """The problem `function(x) = fixed(x) + x**power * P(x**step)` on an interval, with P's length for each dtype."""
+
+    name: str
+    formula: str
+    function: Real
+    fixed: Real
+    power: int
+    step: int
+    interval: tuple[mpf, mpf]
+    lengths: dict[str, int]
+
+
+def fits() -> list[Fit]:
+    # The margins allow for the error of the quotient from which a range reduction takes its integer.
+    half, half_ln2, half_pi = mpf("0.5"), mp.ln2 / 2 * mpf("1.0001"), mp.pi / 2
+    exp_range, log_range = (-half_ln2, half_ln2), (mp.sqrt(half) - 1, mp.sqrt(2) - 1)
+
+    def fit(name: str, formula: str, *problem: object, **lengths: int) -> Fit:
+        return Fit(name, formula, *problem, lengths)
+
+    def one(x: mpf) -> mpf:
+        return mpf(1)
+
+    def same(x: mpf) -> mpf:
+        return x
+
+    def exp2(x: mpf) -> mpf:
+        return 2**x
+
+    def third_less(function: Real) -> tuple[Real, Real]:
+        return lambda x: function(x) * 2 / 3, lambda x: mpf(2) / 3
+
+    def log_ratio(s: mpf) -> mpf:
+        return 2 * mp.atanh(s)
+
+    def twice(x: mpf) -> mpf:
+        return 2 * x
+
+    def lowered_sin(x: mpf) -> mpf:
+        """Half an ULP of float32 low at the peak, so that rounding errors never carry it past 1."""
+        return mp.sin(x) - mpf("3e-8") * (x / half_pi) ** 9
+
+    ratio = "log((1 + s) / (1 - s)) = 2s + s^3 P(s^2)"
+    sine = "sin(r) = r + r^3 P(r^2)"
+    return [
+        fit("EXP", "exp(r) = 1 + r P(r)", mp.exp, one, 1, 1, exp_range, float32=5, float64=11),
+        fit("EXP_THIRDS", "2/3 exp(r) = 2/3 + r P(r)", *third_less(mp.exp), 1, 1, exp_range, float32=5),
+        fit("EXP2", "2^r = 1 + r P(r)", exp2, one, 1, 1, (-half, half), float32=5, float64=11),
+        fit("EXP2_THIRDS", "2/3 2^r = 2/3 + r P(r)", *third_less(exp2), 1, 1, (-half, half), float32=5),
+        fit("EXPM1", "expm1(r) = r + r^2 P(r)", mp.expm1, same, 2, 1, exp_range, float32=5, float64=11),
+        fit("TANH", "tanh(x) = x + x^3 P(x^2)", mp.tanh, same, 3, 2, (0, mpf("0.625")), float64=11),
+        fit("LOG", "log(1 + f) = f + f^2 P(f)", mp.log1p, same, 2, 1, log_range, float32=8),
+        fit("LOG_RATIO", ratio, log_ratio, twice, 3, 2, (0, 3 - mp.sqrt(8)), float64=7),
+        fit("LOG1P_RATIO", ratio, log_ratio, twice, 3, 2, (0, mpf("0.2")), float64=7),
+        fit("POW_LOG_RATIO", ratio, log_ratio, twice, 3, 2, (0, 3 - mp.sqrt(8)), float64=4),
+        fit("POW_EXP2", "2^r = 1 + r P(r)", exp2, one, 1, 1, (-half, half), float64=6),
+        fit("SIN_LOWERED", sine, lowered_sin, same, 3, 2, (0, half_pi + mpf("0.011")), float32=4),
+        fit("SIN", sine, mp.sin, same, 3, 2, (0, half_pi * mpf("1.0001")), float64=8),
+        fit("SIN_QUARTER", sine, mp.sin, same, 3, 2, (0, half_pi / 2 * mpf("1.0001")), float64=6),
+        fit("COS_QUARTER", "cos(r) = 1 + r^2 P(r^2)", mp.cos, one, 2, 2, (0, half_pi / 2 * mpf("1.0001")), float64=7),
+        fit("TAN", "tan(r) = r + r^3 P(r^2)", mp.tan, same, 3, 2, (0, half_pi / 2 + mpf("0.011")), float32=6),
+        fit("ATAN", "atan(t) = t + t^3 P(t^2)", mp.atan, same, 3, 2, (0, half), float32=5, float64=12),
+    ]
+
+
+def splits() -> list[tuple[str, str, mpf, dict[str, Sequence[int]]]]:
+    """Constants as sums. Each number says how many bits of the constant have been given out after that part."""
+    for_exponents, for_halves = {"float32": (15, 39), "float64": (42, 95)}, {"float64": (26, 79)}
+    return [
+        ("LN2", "log(2). An exponent times the first part is exact.", mp.ln2, for_exponents),
+        ("LOG10_2", "log10(2), likewise.", mp.log10(2), for_exponents),
+        ("LOG2_E", "log2(e). Half a significand times the first part is exact.", 1 / mp.ln2, for_halves),
+        ("LOG10_E", "log10(e), likewise.", 1 / mp.ln10, for_halves),
+        ("PI", "pi, for fused multiply-adds.", +mp.pi, {"float32": (24, 48, 72), "float64": (53, 106, 159)}),
+        (
+            "PI_UNFUSED",
+            "pi. An integer of 12 bits (20 in float64) times any part but the last is exact.",
+            +mp.pi,
+            {"float32": (12, 24, 36, 48, 72), "float64": (33, 53, 86, 119, 172)},
+        ),
+    ]
+
+
+def rounded(value: mpf, bits: int) -> mpf:
+    with mp.workprec(bits):
+        return +value
+
+
+def split(value: mpf, ends: Sequence[int]) -> list[mpf]:
+    """Cut the binary digits of `value`. No part is negative, which lets a reduction keep the sign of zero."""
+    _, exponent = mp.frexp(value)
+    heads = [mp.ldexp(mp.floor(mp.ldexp(value, end - exponent)), exponent - end) for end in ends]
+    return [head - previous for previous, head in itertools.pairwise([0, *heads])]
+
+
+@dataclass(frozen=True)
+class Sample:
+    """P should be `goal` at `at`, and `weight` turns what it lacks into the function's relative error."""
+
+    at: mpf
+    goal: mpf
+    weight: mpf
+
+    def error(self, coefficients: Sequence[mpf]) -> mpf:
+        return self.weight * (self.goal - mp.polyval(coefficients[::-1], self.at))
+
+
+def sample(fit: Fit) -> list[Sample]:
+    low, high = fit.interval
+    samples = []
+    for index in range(GRID_POINTS + 1):
+        # Chebyshev's spacing, because the error swings fastest near the ends.
+        x = (low + high) / 2 - (high - low) / 2 * mp.cospi(mpf(index) / GRID_POINTS)
+        if abs(x) > 1e-9:
+            value, factor = fit.function(x), x**fit.power
+            samples.append(Sample(x**fit.step, (value - fit.fixed(x)) / factor, abs(factor / value)))
+    return samples
+
+
+def remez(samples: Sequence[Sample], length: int) -> list[mpf]:
+    """The minimax polynomial on a grid: level the error at `length + 1` points, and move them to its extremes."""
+    points = [(2 * index + 1) * len(samples) // (2 * length + 3) for index in range(length + 1)]
+    for _ in range(30):
+        chosen = [samples[point] for point in points]
+        rows = [[s.at**k for k in range(length)] + [(-1) ** i / s.weight] for i, s in enumerate(chosen)]
+        *coefficients, _ = mp.lu_solve(rows, [s.goal for s in chosen])
+        errors = [s.error(coefficients) for s in samples]
+        sizes = [abs(error) for error in errors]
+        runs = itertools.groupby(range(len(samples)), key=lambda index, errors=errors: errors[index] > 0)
+        extremes = [max(run, key=sizes.__getitem__) for _, run in runs]
+        while len(extremes) > length + 1:
+            extremes.pop(0 if sizes[extremes[0]] < sizes[extremes[-1]] else -1)
+        if extremes == points:
+            return coefficients
+        points = extremes
+    raise ArithmeticError("the exchange does not settle")
+
+
+def round_in_turn(samples: Sequence[Sample], exact: Sequence[mpf], bits: int) -> list[mpf]:
+    """Round from the lowest degree up. The higher terms make up for each rounding, by least squares."""
+    moments = [mp.fsum(s.weight**2 * s.at**k for s in samples) for k in range(2 * len(exact))]
+    result = list(exact)
+    for k in range(len(result)):
+        lost = result[k] - rounded(result[k], bits)
+        result[k] -= lost
+        if higher := range(k + 1, len(result)):
+            shares = mp.lu_solve([[moments[i + j] for j in higher] for i in higher], [moments[i + k] for i in higher])
+            for i, share in zip(higher, shares, strict=True):
+                result[i] += lost * share
+    return result
+
+
+def entry(dtype: str, values: Sequence[mpf], remark: str = "") -> Iterator[str]:
+    assert all(value == rounded(value, PRECISION_BITS[dtype]) for value in values)
+    yield f'    "{dtype}": ({remark}'
+    yield from (f"        {float(value)!r}," for value in values)
+    yield "    ),"
+
+
+def lines() -> Iterator[str]:
+    yield '"""Polynomials, lowest degree first, and constants split into sums.'
+    yield ""
+    yield "Written by scripts/derive_coefficients.py: change that, and run it. Each number is exact in its dtype."
+    yield '"""'
+    yield ""
+    yield "Table = dict[str, tuple[float, ...]]"
+    for fit in fits():
+        samples = sample(fit)
+        low, high = map(float, fit.interval)
+        yield from ("", f"# {fit.formula} on [{low:.4g}, {high:.4g}]", f"{fit.name}: Table = {{")
+        for dtype, length in fit.lengths.items():
+            coefficients = round_in_turn(samples, remez(samples, length), PRECISION_BITS[dtype])
+            error = max(abs(s.error(coefficients)) for s in samples)
+            yield from entry(dtype, coefficients, f"  # relative error {float(error):.1e}")
+        yield "}"
+    for name, remark, value, ends in splits():
+        yield from ("", f"# {remark}", f"{name}: Table = {{")
+        for dtype in ends:
+            yield from entry(dtype, split(value, ends[dtype]))
+        yield "}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Derive the coefficients of the inlined math.")
+    parser.add_argument("--check", action="store_true", help="compare with the module instead of writing it")
+    check = parser.parse_args().check
+    with mp.workprec(256):
+        text = "\n".join([*lines(), ""])
+    if not check:
+        MODULE.write_text(text)
+    elif MODULE.read_text() != text:
+        sys.exit(f"{MODULE} is out of date: run {sys.argv[0]}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,98 @@
+"""The layout of a float, and the steps that the expansions share.
+
+Every step is a few instructions on SSE2, AVX2 and NEON alike. That rules out `floor`, `rint`, conversions between
+int64 and float64, and arithmetic shifts of 64 bits.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from tilewise.ir.builder import Builder, Operand, Term
+from tilewise.loops.vector_math.coefficients import Table
+
+
+class Floats:
+    """Builds code in one floating-point dtype."""
+
+    def __init__(self, b: Builder, dtype: str, fma: bool) -> None:
+        self.b = b
+        self.dtype = dtype
+        self.fma = fma
+        self.single = dtype == "float32"
+        self.width, self.fraction_bits, self.bias = (32, 23, 127) if self.single else (64, 52, 1023)
+        self.unsigned = f"uint{self.width}"
+        self.sign_mask = 1 << (self.width - 1)
+        self.fraction_mask = (1 << self.fraction_bits) - 1
+        self.exponent_mask = self.sign_mask - 1 - self.fraction_mask
+        self.rounder = 1.5 * (1 << self.fraction_bits)
+        """Adding this rounds a number to an integer, and leaves that integer in the lowest bits of the sum."""
+
+    def constant(self, value: float) -> Term:
+        return self.b.term(value, self.dtype)
+
+    def pattern(self, value: float) -> int:
+        """The bits of a number."""
+        return int(np.array(value, self.dtype).view(self.unsigned))
+
+    def bits(self, x: Term) -> Term:
+        return x.bitcast(self.unsigned)
+
+    def from_bits(self, bits: Term) -> Term:
+        return bits.bitcast(self.dtype)
+
+    def abs(self, x: Term) -> Term:
+        return self.b.op("abs", x)
+
+    def at_most(self, x: Term, limit: float) -> Term:
+        """Keeps NaN."""
+        return self.b.minimum(self.constant(limit), x)
+
+    def at_least(self, x: Term, limit: float) -> Term:
+        """Keeps NaN."""
+        return self.b.maximum(self.constant(limit), x)
+
+    def flip(self, x: Term, sign: Term) -> Term:
+        """Negate `x` where `sign`, which has no other bit set, has the sign bit."""
+        return self.from_bits(self.bits(x) ^ sign)
+
+    def times_sign(self, x: Term, source: Term) -> Term:
+        return self.flip(x, self.bits(source) & self.sign_mask)
+
+    def nearest(self, x: Term, factor: float, offset: int = 0) -> tuple[Term, Term]:
+        """The integer `n` nearest to `x * factor` as a float, and a word whose lowest bits are `n + offset`."""
+        rounder = self.rounder + offset
+        total = x + rounder if factor == 1 else self.b.muladd(x, factor, rounder)
+        return total - rounder, self.bits(total)
+
+    def reduce(self, x: Term, n: Term, parts: Sequence[float]) -> Term:
+        """`x - n * sum(parts)`, a part at a time, so that what cancels is exact (Cody and Waite)."""
+        for part in parts:
+            x = self.b.muladd(n, -part, x)
+        return x
+
+    def horner(self, x: Term, coefficients: Sequence[float]) -> Term:
+        result = self.constant(coefficients[-1])
+        for coefficient in reversed(coefficients[:-1]):
+            result = self.b.muladd(result, x, coefficient)
+        return result
+
+    def polynomial(self, x: Term, table: Table) -> Term:
+        """A long polynomial runs as two chains, because one would be bound by latency."""
+        coefficients = table[self.dtype]
+        if len(coefficients) <= 8:
+            return self.horner(x, coefficients)
+        # The constant term joins last, so that only one rounding is as large as the result's.
+        return self.b.muladd(self.even_and_odd(x, x * x, coefficients[1:]), x, coefficients[0])
+
+    def even_and_odd(self, x: Term, square: Term, coefficients: Sequence[float]) -> Term:
+        return self.b.muladd(self.horner(square, coefficients[1::2]), x, self.horner(square, coefficients[::2]))
+
+    def odd_series(self, x: Term, table: Table) -> Term:
+        """`x + x**3 * P(x**2)`."""
+        square = x * x
+        # Adding zero clears the sign of a zero product, so that the result keeps the sign of a zero `x`.
+        return self.b.muladd(self.b.muladd(square, self.polynomial(square, table), 0), x, x)
+
+    def select(self, condition: Term, chosen: Operand, otherwise: Operand) -> Term:
+        return self.b.select(condition, self.b.term(chosen, self.dtype), otherwise)

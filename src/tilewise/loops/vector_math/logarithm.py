@@ -1,0 +1,122 @@
+"""Logarithms, and powers in float32, without branches.
+
+Each writes its argument as `2**e * (1 + m)` with `m` near zero. float32 takes a polynomial in `m`. float64 would need
+twenty terms, so it divides once and takes a short one in `m / (2 + m)`.
+"""
+
+import math
+
+from tilewise.ir.builder import Term
+from tilewise.loops.vector_math import coefficients
+from tilewise.loops.vector_math.coefficients import Table
+from tilewise.loops.vector_math.floats import Floats
+
+_ROOT_HALF = math.sqrt(0.5)
+
+
+def log(f: Floats, x: Term) -> Term:
+    e, m = _decompose(f, x)
+    return _specials(f, x, 0, _add_multiple(f, _log1p(f, m, coefficients.LOG_RATIO), e, coefficients.LN2[f.dtype]))
+
+
+def log2(f: Floats, x: Term) -> Term:
+    e, m = _decompose(f, x)
+    return _specials(f, x, 0, _in_base(f, m, 2, coefficients.LOG2_E) + e)
+
+
+def log10(f: Floats, x: Term) -> Term:
+    e, m = _decompose(f, x)
+    large, small = coefficients.LOG10_2[f.dtype]
+    # The exact product joins last, so that powers of ten give whole numbers.
+    return _specials(f, x, 0, f.b.muladd(e, large, f.b.muladd(e, small, _in_base(f, m, 10, coefficients.LOG10_E))))
+
+
+def log1p(f: Floats, x: Term) -> Term:
+    """`1 + x` gives only `e`: `m` is `x / 2**e - (1 - 1 / 2**e)`, which keeps the low bits of `x`."""
+    # From 0.75 on, that difference is exact. float32 can afford its rounding, for a shorter polynomial.
+    word = f.bits(x + 1) - f.pattern(_ROOT_HALF if f.single else 0.75)
+    shift = word & (f.sign_mask | f.exponent_mask)
+    # Four times the power, because the power itself may be subnormal.
+    m = f.from_bits(f.bits(x) - shift) - f.b.muladd(f.from_bits(f.pattern(4) - shift), -0.25, 1)
+    # With both factors negated their product is -0 where e is 0, and adding it keeps the sign of a zero.
+    minus_ln2 = tuple(-part for part in coefficients.LN2[f.dtype])
+    result = _add_multiple(f, _log1p(f, m, coefficients.LOG1P_RATIO), _exponent(f, 0 - shift), minus_ln2)
+    return _specials(f, x, -1, result)
+
+
+def power(f: Floats, x: Term, y: Term) -> Term:
+    """`2**(y * log2|x|)` for float32, in float64, whose spare bits also make powers such as `3**2` exact."""
+    b, wide, size = f.b, Floats(f.b, "float64", f.fma), f.abs(x)
+    e, m = _decompose(f, size)
+    e = f.select(size < math.inf, f.select(size.eq(0), -math.inf, e), size)
+    m = m.cast("float64")
+    s = m / (m + 2)
+    series = [c / math.log(2) for c in (2, *coefficients.POW_LOG_RATIO["float64"])]
+    product = b.muladd(wide.horner(s * s, series), s, e.cast("float64")) * y.cast("float64")
+    product = wide.at_most(wide.at_least(product, -200), 200)
+    n, word = wide.nearest(product, 1, wide.bias)
+    scale = wide.from_bits(word << wide.fraction_bits)
+    result = (wide.horner(product - n, (1, *coefficients.POW_EXP2["float64"])) * scale).cast("float32")
+
+    # Every float32 from 2**24 on is an even integer.
+    count = b.minimum(f.abs(y), 2.0**24)
+    whole = count.cast("int32")
+    is_whole = whole.cast("float32").eq(count)
+    result = f.select(size.eq(1) & count.eq(2.0**24) & y.eq(y), 1, result)
+    result = f.flip(result, b.select(is_whole, whole.bitcast("uint32") << 31, 0) & f.bits(x))
+    result = f.select((x < 0) & (x > -math.inf) & ~is_whole, math.nan, result)
+    return f.select(x.eq(1) | y.eq(0), 1, result)
+
+
+def _decompose(f: Floats, x: Term) -> tuple[Term, Term]:
+    """`e` and `m` of a positive finite number, with `1 + m` between the roots of 1/2 and 2."""
+    start, lift = f.pattern(_ROOT_HALF), f.fraction_bits
+    lifted = f.bits(x * 2.0**lift) - (start + (lift << f.fraction_bits))
+    word = f.b.select(x < 2.0 ** (1 - f.bias), lifted, f.bits(x) - start)
+    return _exponent(f, word), f.from_bits((word & f.fraction_mask) + start) - 1
+
+
+def _exponent(f: Floats, word: Term) -> Term:
+    """The signed integer above the fraction bits, as a float."""
+    if f.single:
+        return (word.bitcast("int32") >> f.fraction_bits).cast(f.dtype)
+    # Toggling the top one of the twelve bits adds 2048 to a signed number.
+    rounder = f.rounder + 2048
+    return f.from_bits((word >> f.fraction_bits) ^ f.pattern(rounder)) - rounder
+
+
+def _excess(f: Floats, m: Term, ratio: Table) -> tuple[Term, Term]:
+    """Two factors of `log(1 + m) - m`. Neither is a square, which would underflow long before `m` does."""
+    if f.single:
+        return m, m * f.polynomial(m, coefficients.LOG)
+    s = m / (m + 2)
+    square = s * s
+    return s, f.b.muladd(square, f.polynomial(square, ratio), -m)
+
+
+def _log1p(f: Floats, m: Term, ratio: Table) -> Term:
+    return f.b.muladd(*_excess(f, m, ratio), m)
+
+
+def _add_multiple(f: Floats, x: Term, e: Term, parts: tuple[float, ...]) -> Term:
+    large, small = parts
+    if f.fma or f.single:
+        return f.b.muladd(e, large + small, x)
+    return f.b.muladd(e, large, f.b.muladd(e, small, x))
+
+
+def _in_base(f: Floats, m: Term, base: int, factor: Table) -> Term:
+    """The logarithm of `1 + m`. In float64 the bulk of the product with `factor`, `1 / log(base)`, is exact."""
+    if f.single:
+        return _log1p(f, m, coefficients.LOG_RATIO) * (1 / math.log(base))
+    large, small = factor[f.dtype]
+    top = f.from_bits(f.bits(m) & -(1 << 27))
+    rest = f.b.muladd(*_excess(f, m, coefficients.LOG_RATIO), m - top)
+    return f.b.muladd(top, large, f.b.muladd(rest, large + small, top * small))
+
+
+def _specials(f: Floats, x: Term, pole: float, result: Term) -> Term:
+    """Minus infinity at the pole, NaN below it, and infinity and NaN for themselves."""
+    result = f.select(x < math.inf, f.select(x.eq(pole), -math.inf, result), x)
+    # All ones is a NaN, and is what a vector comparison yields, so this needs no blend.
+    return f.from_bits(f.bits(result) | -(x < pole).cast(f.unsigned))
