@@ -24,7 +24,7 @@ Real = Callable[[mpf], mpf]
 
 @dataclass(frozen=True)
 class Fit:
-    """The problem `function(x) = fixed(x) + x**power * P(x**step)` on an interval, with P's length for each dtype."""
+    """The problem `function(x) = fixed(x) + x**power * P(x**step)` on an interval."""
 
     name: str
     formula: str
@@ -33,16 +33,14 @@ class Fit:
     power: int
     step: int
     interval: tuple[mpf, mpf]
-    lengths: dict[str, int]
+    lengths: tuple[int, int]
+    """How many coefficients P has in float32 and in float64, or 0 where it is not used."""
 
 
 def fits() -> list[Fit]:
     # The margins allow for the error of the quotient from which a range reduction takes its integer.
     half, half_ln2, half_pi = mpf("0.5"), mp.ln2 / 2 * mpf("1.0001"), mp.pi / 2
     exp_range, log_range = (-half_ln2, half_ln2), (mp.sqrt(half) - 1, mp.sqrt(2) - 1)
-
-    def fit(name: str, formula: str, *problem: object, **lengths: int) -> Fit:
-        return Fit(name, formula, *problem, lengths)
 
     def one(x: mpf) -> mpf:
         return mpf(1)
@@ -53,7 +51,7 @@ def fits() -> list[Fit]:
     def exp2(x: mpf) -> mpf:
         return 2**x
 
-    def third_less(function: Real) -> tuple[Real, Real]:
+    def two_thirds(function: Real) -> tuple[Real, Real]:
         return lambda x: function(x) * 2 / 3, lambda x: mpf(2) / 3
 
     def log_ratio(s: mpf) -> mpf:
@@ -63,29 +61,29 @@ def fits() -> list[Fit]:
         return 2 * x
 
     def lowered_sin(x: mpf) -> mpf:
-        """Half an ULP of float32 low at the peak, so that rounding errors never carry it past 1."""
-        return mp.sin(x) - mpf("3e-8") * (x / half_pi) ** 9
+        """Low enough at the peak that fused float32 arithmetic never passes 1, and high enough that it gets there."""
+        return mp.sin(x) - mpf("1e-8") * (x / half_pi) ** 9
 
     ratio = "log((1 + s) / (1 - s)) = 2s + s^3 P(s^2)"
     sine = "sin(r) = r + r^3 P(r^2)"
     return [
-        fit("EXP", "exp(r) = 1 + r P(r)", mp.exp, one, 1, 1, exp_range, float32=5, float64=11),
-        fit("EXP_THIRDS", "2/3 exp(r) = 2/3 + r P(r)", *third_less(mp.exp), 1, 1, exp_range, float32=5),
-        fit("EXP2", "2^r = 1 + r P(r)", exp2, one, 1, 1, (-half, half), float32=5, float64=11),
-        fit("EXP2_THIRDS", "2/3 2^r = 2/3 + r P(r)", *third_less(exp2), 1, 1, (-half, half), float32=5),
-        fit("EXPM1", "expm1(r) = r + r^2 P(r)", mp.expm1, same, 2, 1, exp_range, float32=5, float64=11),
-        fit("TANH", "tanh(x) = x + x^3 P(x^2)", mp.tanh, same, 3, 2, (0, mpf("0.625")), float64=11),
-        fit("LOG", "log(1 + f) = f + f^2 P(f)", mp.log1p, same, 2, 1, log_range, float32=8),
-        fit("LOG_RATIO", ratio, log_ratio, twice, 3, 2, (0, 3 - mp.sqrt(8)), float64=7),
-        fit("LOG1P_RATIO", ratio, log_ratio, twice, 3, 2, (0, mpf("0.2")), float64=7),
-        fit("POW_LOG_RATIO", ratio, log_ratio, twice, 3, 2, (0, 3 - mp.sqrt(8)), float64=4),
-        fit("POW_EXP2", "2^r = 1 + r P(r)", exp2, one, 1, 1, (-half, half), float64=6),
-        fit("SIN_LOWERED", sine, lowered_sin, same, 3, 2, (0, half_pi + mpf("0.011")), float32=4),
-        fit("SIN", sine, mp.sin, same, 3, 2, (0, half_pi * mpf("1.0001")), float64=8),
-        fit("SIN_QUARTER", sine, mp.sin, same, 3, 2, (0, half_pi / 2 * mpf("1.0001")), float64=6),
-        fit("COS_QUARTER", "cos(r) = 1 + r^2 P(r^2)", mp.cos, one, 2, 2, (0, half_pi / 2 * mpf("1.0001")), float64=7),
-        fit("TAN", "tan(r) = r + r^3 P(r^2)", mp.tan, same, 3, 2, (0, half_pi / 2 + mpf("0.011")), float32=6),
-        fit("ATAN", "atan(t) = t + t^3 P(t^2)", mp.atan, same, 3, 2, (0, half), float32=5, float64=12),
+        Fit("EXP", "exp(r) = 1 + r P(r)", mp.exp, one, 1, 1, exp_range, (5, 11)),
+        Fit("EXP_THIRDS", "2/3 exp(r) = 2/3 + r P(r)", *two_thirds(mp.exp), 1, 1, exp_range, (5, 0)),
+        Fit("EXP2", "2^r = 1 + r P(r)", exp2, one, 1, 1, (-half, half), (5, 11)),
+        Fit("EXP2_THIRDS", "2/3 2^r = 2/3 + r P(r)", *two_thirds(exp2), 1, 1, (-half, half), (5, 0)),
+        Fit("EXPM1", "expm1(r) = r + r^2 P(r)", mp.expm1, same, 2, 1, exp_range, (5, 10)),
+        Fit("TANH", "tanh(x) = x + x^3 P(x^2)", mp.tanh, same, 3, 2, (0, mpf("0.625")), (0, 11)),
+        Fit("LOG", "log(1 + f) = f + f^2 P(f)", mp.log1p, same, 2, 1, log_range, (8, 0)),
+        Fit("LOG_RATIO", ratio, log_ratio, twice, 3, 2, (0, 3 - mp.sqrt(8)), (0, 7)),
+        Fit("LOG1P_RATIO", ratio, log_ratio, twice, 3, 2, (0, mpf("0.2")), (0, 7)),
+        Fit("POW_LOG_RATIO", ratio, log_ratio, twice, 3, 2, (0, 3 - mp.sqrt(8)), (0, 4)),
+        Fit("POW_EXP2", "2^r = 1 + r P(r)", exp2, one, 1, 1, (-half, half), (0, 6)),
+        Fit("SIN_LOWERED", sine, lowered_sin, same, 3, 2, (0, half_pi + mpf("0.011")), (4, 0)),
+        Fit("SIN", sine, mp.sin, same, 3, 2, (0, half_pi + mpf("0.011")), (4, 8)),
+        Fit("SIN_QUARTER", sine, mp.sin, same, 3, 2, (0, half_pi / 2 * mpf("1.0001")), (0, 6)),
+        Fit("COS_QUARTER", "cos(r) = 1 + r^2 P(r^2)", mp.cos, one, 2, 2, (0, half_pi / 2 * mpf("1.0001")), (0, 7)),
+        Fit("TAN", "tan(r) = r + r^3 P(r^2)", mp.tan, same, 3, 2, (0, half_pi / 2 + mpf("0.011")), (6, 0)),
+        Fit("ATAN", "atan(t) = t + t^3 P(t^2)", mp.atan, same, 3, 2, (0, half), (4, 12)),
     ]
 
 
@@ -194,7 +192,9 @@ def lines() -> Iterator[str]:
         samples = sample(fit)
         low, high = map(float, fit.interval)
         yield from ("", f"# {fit.formula} on [{low:.4g}, {high:.4g}]", f"{fit.name}: Table = {{")
-        for dtype, length in fit.lengths.items():
+        for dtype, length in zip(PRECISION_BITS, fit.lengths, strict=True):
+            if not length:
+                continue
             coefficients = round_in_turn(samples, remez(samples, length), PRECISION_BITS[dtype])
             error = max(abs(s.error(coefficients)) for s in samples)
             yield from entry(dtype, coefficients, f"  # relative error {float(error):.1e}")

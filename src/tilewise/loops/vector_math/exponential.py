@@ -95,18 +95,18 @@ def _hyperbolic(f: Floats, x: Term, odd: bool) -> Term:
 
 def tanh(f: Floats, x: Term) -> Term:
     size = f.at_most(f.abs(x), 10 if f.single else 20)
-    return f.b.op("copysign", _tanh_single(f, size) if f.single else _tanh_double(f, size), x)
+    return f.times_sign(_tanh_single(f, size) if f.single else _tanh_double(f, size), x)
 
 
 def _tanh_single(f: Floats, size: Term) -> Term:
-    """`q / (q + 2)` with `q = expm1(-2 * size)`. As `q` falls to -1 both sides move one way, so it ends monotonely."""
+    """`q / (1 - q)` with `q = expm1(-2 * size) / -2`. As `q` nears 1/2 both sides push one way: no wobble."""
     n, word = f.nearest(size, -2 / _LN2, f.bias)
     # The error of a one-part log(2) grows with n, but its effect shrinks with 2**n.
-    r = f.b.muladd(n, -_LN2, size * -2)
-    small = f.b.muladd(r * r, f.polynomial(r, coefficients.EXPM1), r)
+    r = f.b.muladd(n, _LN2 / 2, size)
+    series = [c * (-2) ** (degree + 1) for degree, c in enumerate(coefficients.EXPM1[f.dtype])]
     scale = f.from_bits(word << f.fraction_bits)
-    q = f.b.muladd(scale, small, scale - 1)
-    return q / (q + 2)
+    q = f.b.muladd(scale, f.b.muladd(r * r, f.horner(r, series), r), f.b.muladd(scale, -0.5, 0.5))
+    return q / (1 - q)
 
 
 def _tanh_double(f: Floats, size: Term) -> Term:

@@ -25,6 +25,7 @@ class Floats:
         self.sign_mask = 1 << (self.width - 1)
         self.fraction_mask = (1 << self.fraction_bits) - 1
         self.exponent_mask = self.sign_mask - 1 - self.fraction_mask
+        self.largest = float(np.finfo(dtype).max)
         self.rounder = 1.5 * (1 << self.fraction_bits)
         """Adding this rounds a number to an integer, and leaves that integer in the lowest bits of the sum."""
 

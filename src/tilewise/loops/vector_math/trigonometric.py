@@ -63,7 +63,7 @@ def _half_wave(f: Floats, r: Term, word: Term) -> Term:
     """
     r = f.flip(r, word << (f.width - 1))
     if f.single:
-        return f.odd_series(r, coefficients.SIN_LOWERED)
+        return f.odd_series(r, coefficients.SIN_LOWERED if f.fma else coefficients.SIN)
     # The cubic term is large here, and is kept apart so that it is rounded once.
     cubic, *higher = coefficients.SIN[f.dtype]
     square = r * r

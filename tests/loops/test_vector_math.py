@@ -1,0 +1,255 @@
+"""The inlined math keeps its error bounds and NumPy's special values, with and without fused multiply-adds."""
+
+import ctypes
+import functools
+import math
+import subprocess
+import sys
+from pathlib import Path
+
+import mpmath
+import numpy as np
+import pytest
+
+from tilewise import ir
+from tilewise.ir.builder import Builder
+from tilewise.llvm import machine
+from tilewise.llvm.text import module_text
+from tilewise.loops.passes import Hoist, Simplify, Unroll
+from tilewise.loops.vector_math import EXPANSIONS, ExpandMath
+
+LIMIT_ULP = {"float32": 4, "float64": 2}
+CASES = [(op, dtype) for dtype, ops in EXPANSIONS.items() for op in ops]
+UNARY = [case for case in CASES if case[0] != "pow"]
+
+every_cpu = pytest.mark.parametrize("cpu", ["x86-64", "haswell", "skylake-avx512"])
+every_dtype = pytest.mark.parametrize("dtype", LIMIT_ULP)
+
+
+def ufunc(op):
+    return getattr(np, {"atan": "arctan", "pow": "power"}.get(op, op))
+
+
+def loop_text(op, dtype, target, lanes, copies):
+    b = Builder()
+    count, out = b.param("count_bytes", "int64"), b.param("out", "ptr")
+    sources = [b.param("source", "ptr") for _ in range(ufunc(op).nin)]
+    vector_bytes = lanes * np.dtype(dtype).itemsize
+    with b.loop(0, count, vector_bytes * copies) as start, b.unrolled(copies) as copy:
+        at = start + copy * vector_bytes
+        b.store(out, at, b.op(op, *(b.load(source, at, dtype, lanes) for source in sources)))
+    function = b.function("f")
+    for step in (ExpandMath(target.fma), Hoist(()), Unroll(), Simplify()):
+        function = step.apply(function, ir.InplaceMode.ALLOW)
+    return module_text([function], target.fma)
+
+
+@functools.cache
+def compiled(op, dtype, cpu, lanes=None, copies=1):
+    """`op` as a function of arrays."""
+    target = machine.describe(cpu)
+    lanes = lanes or target.vector_bytes // np.dtype(dtype).itemsize
+    (symbol,) = machine.load(machine.compile_object(loop_text(op, dtype, target, lanes, copies), target), ["f"])
+    signature = ctypes.CFUNCTYPE(None, ctypes.c_int64, *[ctypes.c_void_p] * (1 + ufunc(op).nin))
+
+    def run(*operands):
+        size = len(operands[0])
+        padded = [np.pad(np.asarray(x, dtype), (0, -size % (lanes * copies))) for x in operands]
+        out = np.empty_like(padded[0])
+        signature(symbol.address)(out.nbytes, *(x.ctypes.data for x in (out, *padded)))
+        return out[:size]
+
+    return run
+
+
+def reference(op, *operands):
+    """The result with at least eleven more bits."""
+    wide = np.float64 if operands[0].dtype == np.float32 else np.longdouble
+    if np.finfo(wide).nmant < np.finfo(operands[0].dtype).nmant + 11:
+        pytest.skip("long double is no wider than float64 here")
+    with np.errstate(all="ignore"):
+        return ufunc(op)(*(x.astype(wide) for x in operands))
+
+
+def error_ulp(result, exact):
+    """Infinity counts as the number after the largest, and a NaN on one side only as an infinite error."""
+    info = np.finfo(result.dtype)
+    one = exact.dtype.type(1)
+    beyond = np.ldexp(one, info.maxexp)
+    with np.errstate(all="ignore"):
+        result, exact = (np.clip(x.astype(exact.dtype), -beyond, beyond) for x in (result, exact))
+        _, exponent = np.frexp(np.clip(abs(exact), info.smallest_normal, info.max))
+        error = abs(result - exact) / np.ldexp(one, exponent - info.nmant - 1)
+    return np.where(np.isnan(result) & np.isnan(exact), 0, np.where(np.isnan(error), np.inf, error))
+
+
+def assert_accurate(op, cpu, *operands):
+    dtype = operands[0].dtype.name
+    error = error_ulp(compiled(op, dtype, cpu)(*operands), reference(op, *operands))
+    worst = error.argmax()
+    assert error[worst] <= LIMIT_ULP[dtype], f"{op} at {[float(x[worst]).hex() for x in operands]}"
+
+
+def assert_same_bits(result, expected):
+    """Any NaN is as good as another."""
+    np.testing.assert_array_equal(result, expected)
+    np.testing.assert_array_equal(np.signbit(result) | np.isnan(result), np.signbit(expected) | np.isnan(expected))
+
+
+def around(centres, dtype, steps):
+    """The floats within `steps` of each centre, and their negatives."""
+    bits = np.asarray(centres, dtype).view(dtype.replace("float", "int"))
+    near = (bits[:, None] + np.arange(-steps, steps + 1, dtype=bits.dtype)).view(dtype).ravel()
+    return np.concatenate([near, -near])
+
+
+def samples(dtype, count, seed=0):
+    """Random bit patterns, moderate magnitudes, and the ranges in which the functions do their work."""
+    rng, info = np.random.default_rng(seed), np.finfo(dtype)
+    patterns = np.frombuffer(rng.bytes(count * info.dtype.itemsize), dtype)
+    moderate = rng.choice([-1, 1], count) * np.exp2(rng.uniform(-info.nmant - 4, 44, count))
+    ranges = [rng.uniform(-end, end, count) for end in (1, 2, 5, 45, 1.2 * info.maxexp)]
+    return np.concatenate([patterns, np.concatenate([moderate, *ranges]).astype(dtype)])
+
+
+def edges(dtype):
+    """Where results overflow, vanish or saturate, and where an expansion changes its method."""
+    info = np.finfo(dtype)
+    powers = np.array([info.maxexp, info.maxexp + 1, info.minexp, *(info.minexp - info.nmant - np.arange(4))])
+    seams = [0.25, 0.5, 0.625, 0.75, 1, 1.5, 2, 10, 20, 6400, 2**18, 1.6e6, 2**40, info.eps / 4]
+    roots = [root - shift for root in (0.5**0.5, 2**0.5) for shift in (0, 1)]
+    halves = np.arange(1, 120) * np.log(2) / 4
+    return around(
+        [0, info.smallest_normal, info.max, *powers, *powers * np.log(2), *seams, *roots, *halves], dtype, 200
+    )
+
+
+@functools.cache
+def near_multiples_of_half_pi(dtype):
+    """Small multiples, and in each binade the floats that a continued fraction shows to be closest to one."""
+    precision = np.finfo(dtype).nmant + 1
+    with mpmath.workprec(300):
+        centres = [float(k * mpmath.pi / 2) for k in range(1, 5000)]
+        for exponent in range(1, 45):
+            spacing = mpmath.ldexp(1, exponent - precision)
+            rest, before, numerator = mpmath.pi / 2 / spacing, 0, 1
+            while numerator < 2**precision:
+                centres += [float(k * numerator * spacing) for k in (1, 2, 3)]
+                before, numerator = numerator, int(rest) * numerator + before
+                rest = 1 / mpmath.frac(rest)
+    return around(centres, dtype, 2)
+
+
+def power_samples(count, seed=0):
+    """Bases of every size and near 1, with exponents that spread the results over the whole range."""
+    rng = np.random.default_rng(seed)
+    x = np.exp2(
+        np.concatenate(
+            [rng.uniform(-end, end, count) for end in (1e-4, 0.6, 3, 127)] + [rng.uniform(-149, -126, count)]
+        )
+    ).astype("float32")
+    x = x[x != 1]
+    y = rng.uniform(-155, 130, x.size) / np.log2(x)
+    return np.concatenate([x, -x]), np.concatenate([y, np.rint(y)]).astype("float32")
+
+
+@every_cpu
+@pytest.mark.parametrize(("op", "dtype"), UNARY)
+def test_the_error_is_within_the_limit_over_the_whole_range(op, dtype, cpu):
+    assert_accurate(op, cpu, np.concatenate([samples(dtype, 8000), edges(dtype)]))
+
+
+@every_cpu
+@pytest.mark.parametrize(("op", "dtype"), [case for case in CASES if case[0] in ("sin", "cos", "tan")])
+def test_the_error_is_within_the_limit_next_to_multiples_of_half_pi(op, dtype, cpu):
+    x = near_multiples_of_half_pi(dtype)
+    # The C library serves huge arguments, and glibc itself is several ULP out at a few of these.
+    as_library = compiled(op, dtype, cpu)(x) == list(map(getattr(math, op), x.tolist()))
+    assert_accurate(op, cpu, x[~(as_library & (abs(x) > 1e6))])
+
+
+@every_cpu
+def test_powers_are_within_the_limit_over_the_whole_range(cpu):
+    assert_accurate("pow", cpu, *power_samples(20_000))
+
+
+@every_cpu
+@pytest.mark.parametrize(("op", "dtype"), UNARY)
+def test_special_values_are_numpys(op, dtype, cpu):
+    info = np.finfo(dtype)
+    x = np.array([0, info.smallest_subnormal, info.smallest_normal, 1, 2, 1e4, info.max, np.inf, np.nan], dtype)
+    x = np.concatenate([x, -x, around([np.nan], dtype, 600)])
+    with np.errstate(all="ignore"):
+        expected = reference(op, x).astype(dtype)
+    special = ~np.isfinite(expected) | ~np.isfinite(x) | (expected == 0) | (x == 0)
+    assert_same_bits(compiled(op, dtype, cpu)(x)[special], expected[special])
+
+
+@every_cpu
+def test_special_and_exact_powers_are_numpys(cpu):
+    values = np.array([0, 1e-45, 0.25, 0.5, 1, 1.5, 2, 3, 7, 10, 2**23 + 1, 2**24 - 1, 2**24, 3e38, np.inf, np.nan])
+    x, y = (grid.ravel().astype("float32") for grid in np.meshgrid(*[np.concatenate([values, -values])] * 2))
+    exact = reference("pow", x, y)
+    with np.errstate(all="ignore"):
+        expected = exact.astype("float32")
+    special = ~np.isfinite(expected) | (expected == 0) | (expected == exact)
+    assert_same_bits(compiled("pow", "float32", cpu)(x, y)[special], expected[special])
+
+
+@every_cpu
+@every_dtype
+def test_whole_powers_of_two_and_ten_are_exact(dtype, cpu):
+    info = np.finfo(dtype)
+    n = np.arange(info.minexp - info.nmant, info.maxexp)
+    assert_same_bits(compiled("exp2", dtype, cpu)(n), np.ldexp(1.0, n))
+    assert_same_bits(compiled("log2", dtype, cpu)(np.ldexp(1.0, n)), n)
+    n = np.arange(-37, 39) if dtype == "float32" else np.arange(-307, 309)
+    assert_same_bits(compiled("log10", dtype, cpu)([float(f"1e{k}") for k in n]), n)
+
+
+@every_cpu
+@every_dtype
+@pytest.mark.parametrize(("op", "peak"), [("sin", np.pi / 2), ("cos", 0), ("cos", np.pi)])
+def test_sine_and_cosine_reach_one_and_never_pass_it(op, peak, dtype, cpu):
+    x = peak + np.linspace(-4, 4, 400_001) * np.sqrt(np.finfo(dtype).eps)
+    run = compiled(op, dtype, cpu)
+    assert abs(run([peak])) == 1
+    assert abs(run(x)).max() == 1
+
+
+@every_cpu
+@every_dtype
+def test_tanh_rises_to_exactly_one(dtype, cpu):
+    x = np.linspace(2, 25, 500_000)
+    run = compiled("tanh", dtype, cpu)
+    result = run(x)
+    assert (np.diff(result) >= 0).all()
+    assert (result[x > (9.1 if dtype == "float32" else 19.1)] == 1).all()
+    assert_same_bits(run(-x), -result)
+
+
+@pytest.mark.parametrize(("op", "dtype"), CASES)
+def test_a_lane_has_the_same_bits_alone_and_among_any_neighbours(op, dtype):
+    x = samples(dtype, 300)
+    operands = [np.random.default_rng(seed).permutation(x) for seed in range(ufunc(op).nin)]
+    alone = compiled(op, dtype, "haswell", lanes=1)(*operands)
+    assert_same_bits(compiled(op, dtype, "haswell", copies=2)(*operands), alone)
+
+
+@pytest.mark.parametrize(("op", "dtype"), [case for case in CASES if case[0] not in ("sin", "cos", "tan")])
+def test_the_c_library_is_not_called(op, dtype):
+    text = loop_text(op, dtype, machine.describe("x86-64"), 4, 1)
+    assert all("@llvm." in line for line in text.splitlines() if line.startswith("declare"))
+
+
+def test_a_scalar_operand_fills_every_lane_of_the_same_variable():
+    b = Builder()
+    result = b.op("exp", b.param("x", "float32"), ty=ir.PrimType("float32", 8))
+    last = ExpandMath(fma=True).apply(b.function("f"), ir.InplaceMode.ALLOW).body.body[-1]
+    assert last.var is result.expr
+    assert last.value.ty == result.expr.ty
+
+
+def test_the_script_reproduces_the_coefficients():
+    script = Path(__file__).parents[2] / "scripts" / "derive_coefficients.py"
+    subprocess.run([sys.executable, script, "--check"], check=True)
