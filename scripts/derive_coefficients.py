@@ -62,7 +62,7 @@ def fits() -> list[Fit]:
 
     def lowered_sin(x: mpf) -> mpf:
         """Low enough at the peak that fused float32 arithmetic never passes 1, and high enough that it gets there."""
-        return mp.sin(x) - mpf("1e-8") * (x / half_pi) ** 9
+        return mp.sin(x) - mpf("1.25e-8") * (x / half_pi) ** 9
 
     ratio = "log((1 + s) / (1 - s)) = 2s + s^3 P(s^2)"
     sine = "sin(r) = r + r^3 P(r^2)"

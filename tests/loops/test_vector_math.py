@@ -219,6 +219,14 @@ def test_sine_and_cosine_reach_one_and_never_pass_it(op, peak, dtype, cpu):
 
 @every_cpu
 @every_dtype
+@pytest.mark.parametrize(("op", "phase"), [("sin", 0.5), ("cos", 0)])
+def test_distant_peaks_where_the_reduction_overshoots_stay_within_one(op, phase, dtype, cpu):
+    x = around((np.arange(1, 84_000) + phase) * np.pi, dtype, 2)
+    assert abs(compiled(op, dtype, cpu)(x)).max() == 1
+
+
+@every_cpu
+@every_dtype
 def test_tanh_rises_to_exactly_one(dtype, cpu):
     x = np.linspace(2, 25, 500_000)
     run = compiled("tanh", dtype, cpu)

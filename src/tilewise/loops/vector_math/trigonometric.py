@@ -60,6 +60,7 @@ def _half_wave(f: Floats, r: Term, word: Term) -> Term:
     """`sin(r)` for `|r| <= pi/2`, negated where `word` is odd.
 
     No clamp keeps it within 1: next to pi/2, the errors before the last rounding are too small to carry it over.
+    In float32 that holds only for these very coefficients, and the tests check it.
     """
     r = f.flip(r, word << (f.width - 1))
     if f.single:
