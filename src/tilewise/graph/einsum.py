@@ -1,20 +1,23 @@
-"""Sums of products of any number of operands, as a chain of pairwise reductions.
+"""Sums of products of any number of operands.
 
-A pair's axes are numbered by where they appear in its operands, so equal contractions are one node whatever
-letters the user chose.
+A front end records an einsum as one reduction of one product. `Pairwise` later turns it into a chain of pairs, so
+that the scheduler can choose the order together with the tiling.
 """
 
-import itertools
+import functools
+import math
 from collections.abc import Hashable, Sequence
+from typing import NamedTuple
 
+from tilewise import ir
 from tilewise.errors import Location
-from tilewise.graph import build
+from tilewise.graph import build, nodes
 from tilewise.graph import index as ix
-from tilewise.graph.nodes import Apply, Element
+from tilewise.graph.nodes import Apply, Element, Fold, Map, Read, Reduce
+from tilewise.graph.simplify import Rewriter
 from tilewise.graph.view import View
 
 Labels = Sequence[Hashable]
-_Term = tuple[View, Labels]
 
 
 def einsum(
@@ -24,56 +27,118 @@ def einsum(
 
     The operands have one dtype. A label may repeat within an operand, and an axis of extent 1 broadcasts.
     """
-    terms: list[_Term] = list(zip(operands, labels, strict=True))
-    extents: dict[Hashable, int] = {}
-    for view, names in terms:
+    extents: dict[Hashable, int] = dict.fromkeys(result, 1)
+    for view, names in zip(operands, labels, strict=True):
         for name, extent in zip(names, view.shape, strict=True):
             if extents.get(name, 1) == 1:
                 extents[name] = extent
-    terms = [_without_broadcast_axes(term, extents) for term in terms]
-    singles = [(0,)] * len(terms)
-    for chosen in itertools.chain(singles, _order(terms, result, extents)):
-        group = [terms.pop(position) for position in sorted(chosen, reverse=True)][::-1]
-        needed = {*result, *(name for _, names in terms for name in names)}
-        terms.append(_contract(group, needed, extents, location))
-    ((view, names),) = terms
-    return view.transpose([list(names).index(name) for name in result])
+    space = tuple(extents.values())
+    variables = dict(zip(extents, ix.axes(space), strict=True))
+    views = [
+        view.reindex(space, [variables[name] * (n > 1) for name, n in zip(names, view.shape, strict=True)])
+        for view, names in zip(operands, labels, strict=True)
+    ]
+    return _sum_of_product(views, len(result), location)
 
 
-def _without_broadcast_axes(term: _Term, extents: dict[Hashable, int]) -> _Term:
-    view, names = term
-    full = [extent == extents[name] for name, extent in zip(names, view.shape, strict=True)]
-    key = [range(extent) if keep else 0 for extent, keep in zip(view.shape, full, strict=True)]
-    return view.slice(key), list(itertools.compress(names, full))
+def _sum_of_product(views: Sequence[View], kept: int, location: Location | None) -> View:
+    """The views have one shape, whose first `kept` axes remain."""
+    space = views[0].shape
+    if kept == len(space):
+        return functools.reduce(lambda left, right: build.apply("multiply", left, right, location=location), views)
+    product = functools.reduce(
+        lambda left, right: Apply("multiply", (left, right), left.dtype), (view.element for view in views)
+    )
+    return build.fold("sum", space[:kept], space[kept:], (product,), location)
 
 
-def _order(terms: list[_Term], result: Labels, extents: dict[Hashable, int]) -> list[tuple[int, ...]]:
-    """Which positions to contract at each step. The result of a step goes to the end of the list."""
-    if len(terms) < 3:
-        return [(0, 1)] * (len(terms) - 1)
-    import opt_einsum  # noqa: PLC0415  Most programs never need it.
-
-    letters = {name: opt_einsum.get_symbol(number) for number, name in enumerate(extents)}
-    *inputs, output = ("".join(letters[name] for name in names) for names in [*(n for _, n in terms), result])
-    shapes = [tuple(max(extent, 1) for extent in view.shape) for view, _ in terms]
-    return list(opt_einsum.contract_path(f"{','.join(inputs)}->{output}", *shapes, shapes=True)[0])
+def factors(element: Element) -> list[Element]:
+    """The operands of a product that `einsum` made."""
+    found = []
+    while isinstance(element, Apply) and element.op == "multiply":
+        element, last = element.args
+        found.append(last)
+    return [element, *reversed(found)]
 
 
-def _contract(
-    group: list[_Term], needed: set[Hashable], extents: dict[Hashable, int], location: Location | None
-) -> _Term:
-    names = list(dict.fromkeys(name for _, labels in group for name in labels))
-    kept = [name for name in names if name in needed]
-    space = kept + [name for name in names if name not in needed]
-    shape = tuple(extents[name] for name in space)
-    variables = dict(zip(space, ix.axes(shape), strict=True))
-    views = [view.reindex(shape, [variables[name] for name in labels]) for view, labels in group]
-    if len(kept) == len(space):
-        product = views[0]
-        for view in views[1:]:
-            product = build.apply("multiply", product, view, location=location)
-        return product, kept
-    term: Element = views[0].element
-    for view in views[1:]:
-        term = Apply("multiply", (term, view.element), term.dtype)
-    return build.fold("sum", shape[: len(kept)], shape[len(kept) :], (term,), location), kept
+class _Factor(NamedTuple):
+    """A formula in the variables of the whole einsum, and those that it uses, in the order of its own axes."""
+
+    element: Element
+    axes: tuple[int, ...]
+
+    @classmethod
+    def of(cls, element: Element) -> "_Factor":
+        used = (position for index in nodes.indices((element,)) for position in sorted(ix.positions(index)))
+        return cls(element, tuple(dict.fromkeys(used)))
+
+
+class Pairwise(Rewriter):
+    """Split each sum of a product into pairs. This changes rounding.
+
+    The order has the least arithmetic, or with `smallest` the smallest intermediates. A pair's axes are numbered by
+    where they appear in its operands, so equal contractions are one node whatever their letters and operand order.
+    """
+
+    def __init__(self, smallest: bool = False) -> None:
+        super().__init__()
+        self.smallest = smallest
+        self.made: set[nodes.Value] = set()
+
+    @ir.handles(Reduce)
+    def reduce(self, node: Reduce, inplace: ir.InplaceMode) -> nodes.Operation:
+        node = self.apply_children(node)
+        match node.folds:
+            case (Fold("sum", (Apply("multiply") as product,)),):
+                pass
+            case _:
+                return node
+        terms = [_Factor.of(element) for element in factors(product)]
+        kept = set(range(len(node.shape)))
+        if len(kept.union(*(term.axes for term in terms))) < len(node.extents):
+            return node
+        # Each operand is first summed over the axes that it alone has.
+        for chosen in [(0,)] * len(terms) + self._order(node, terms):
+            group = [terms.pop(position) for position in sorted(chosen, reverse=True)][::-1]
+            terms.append(self._contract(node, group, kept.union(*(term.axes for term in terms))))
+        return Map(node.shape, terms[0].element, node.locations)
+
+    def _order(self, node: Reduce, terms: list[_Factor]) -> list[tuple[int, ...]]:
+        """Which positions to contract at each step. The result of a step goes to the end of the list."""
+        if len(terms) == 2:
+            return [(0, 1)]
+        import opt_einsum  # Most programs never need it.
+
+        inputs, output = [frozenset(term.axes) for term in terms], frozenset(range(len(node.shape)))
+        sizes = dict(enumerate(node.extents))
+        if not self.smallest:
+            return list(opt_einsum.paths.auto(inputs, output, sizes))
+        search = opt_einsum.DynamicProgramming(minimize="size") if len(terms) <= 10 else opt_einsum.paths.greedy
+        return list(search(inputs, output, sizes))
+
+    def _contract(self, node: Reduce, group: list[_Factor], needed: set[int]) -> _Factor:
+        if len(group) == 1 and needed.issuperset(group[0].axes):
+            return group[0]
+        candidates = [self._contract_in_order(node, order, needed) for order in (group, group[::-1])]
+        result = next((c for c in candidates if isinstance(c, Read) and c.source in self.made), candidates[0])
+        if isinstance(result, Read):
+            self.made.add(result.source)
+        return _Factor.of(result)
+
+    def _contract_in_order(self, node: Reduce, group: list[_Factor], needed: set[int]) -> Element:
+        used = list(dict.fromkeys(axis for term in group for axis in term.axes))
+        kept = [axis for axis in used if axis in needed]
+        space = kept + [axis for axis in used if axis not in needed]
+        shape = [node.extents[axis] for axis in space]
+        renamed = dict(zip(space, ix.axes(shape), strict=True))
+        index = [renamed.get(axis, ix.constant(0)) for axis in range(len(node.extents))]
+        views = [View(node.extents, term.element).reindex(shape, index) for term in group]
+        result = _sum_of_product(views, len(kept), next(iter(node.locations), None))
+        variables = ix.axes(node.extents)
+        return nodes.reindex(result.element, tuple(variables[axis] for axis in kept))
+
+
+def has_order_to_choose(graph: nodes.Graph) -> bool:
+    """Whether some sum has three or more factors."""
+    reductions = (node for node in nodes.operations(graph) if isinstance(node, Reduce))
+    return any(len(factors(node.elements[0])) > 2 and math.prod(node.reduced) > 1 for node in reductions)

@@ -8,8 +8,8 @@ gives the same object, which is how subexpressions are shared. dtypes are NumPy'
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, TypeVar
+from collections.abc import Container, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
@@ -206,10 +206,17 @@ class Graph(ir.Node):
     outputs: tuple[Output, ...]
 
 
+def values(root: object, within: Container[Value] | None = None) -> list[Value]:
+    """The values that `root` depends on, each after its operands. Only those `within` are looked into."""
+
+    def enter(node: ir.Node) -> bool:
+        return type(node) is not Index and (within is None or not isinstance(node, Value) or node in within)
+
+    return [node for node in ir.walk(root, enter) if isinstance(node, Value)]
+
+
 def operations(root: object) -> list[Operation]:
-    """The operations that `root` depends on, each after its operands."""
-    found = ir.walk(root, enter=lambda node: type(node) is not Index)
-    return [node for node in found if isinstance(node, Operation)]
+    return [value for value in values(root) if isinstance(value, Operation)]
 
 
 def formula(elements: tuple[Element, ...]) -> Iterator[ir.Node]:
@@ -218,6 +225,7 @@ def formula(elements: tuple[Element, ...]) -> Iterator[ir.Node]:
 
 
 def reads(operation: Operation) -> list[Read]:
+    """The distinct reads of an operation, from left to right."""
     return [node for node in formula(operation.elements) if type(node) is Read]
 
 
@@ -252,3 +260,26 @@ class _Reindex(ir.Mutator):
 def reindex(formulas: T, values: tuple[Index, ...]) -> T:
     """Formulas with each iteration variable replaced by the index at its position in `values`."""
     return _Reindex(values).apply(formulas)
+
+
+class _ReplaceLeaves(ir.Mutator):
+    def __init__(self, replacements: Mapping[Any, Element]) -> None:
+        super().__init__()
+        self.replacements = replacements
+
+    @ir.handles(Read, Iota)
+    def leaf(self, node: Element, inplace: ir.InplaceMode) -> Element:
+        return self.replacements.get(node, node)
+
+
+def replace_leaves(formulas: T, replacements: Mapping[Any, Element]) -> T:
+    """Formulas with some of their reads and iotas replaced."""
+    return _ReplaceLeaves(replacements).apply(formulas)
+
+
+def tabulate(element: Element, extents: Shape, axes: Sequence[int], locations: tuple[Location, ...]) -> Read:
+    """Compute a formula over `extents` as a map of its own, whose axes are those listed, and read that instead."""
+    shape = tuple(extents[axis] for axis in axes)
+    renamed = dict(zip(axes, ix.axes(shape), strict=True))
+    body = reindex(element, tuple(renamed.get(axis, ix.constant(0)) for axis in range(len(extents))))
+    return Read(Map(shape, body, locations), tuple(ix.axis(axis, extents[axis]) for axis in axes))

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tilewise.graph import nodes
 from tilewise.ir.builder import Builder, Term
 
 DTYPES = frozenset(
@@ -47,6 +48,11 @@ class ScalarOp:
 
 
 OPS: dict[str, ScalarOp] = {}
+
+
+def formula_cost(elements: tuple[nodes.Element, ...]) -> float:
+    """About how many instructions some formulas take, with what they share counted once."""
+    return sum(OPS[node.op].cost for node in nodes.formula(elements) if type(node) is nodes.Apply)
 
 
 def _define(name: str, cost: float = 1.0, *, predicate: bool = False, conditions: int = 0, **code: Code) -> None:
@@ -175,18 +181,22 @@ _define("logical_not", predicate=True, biuf=lambda b, x: ~x.cast("bool"))
 _define("left_shift", 4, iu=_shift(left=True))
 _define("right_shift", 4, iu=_shift(left=False))
 
-for _name, _cost in {"exp": 18, "log": 24, "log1p": 30, "sin": 28, "cos": 28, "tanh": 32}.items():
+# These are inlined, except for `tan` and `power` in float64.
+_EXPONENTIALS = {"exp": 15, "exp2": 14, "expm1": 21, "sinh": 28, "cosh": 24, "tanh": 18}
+_LOGARITHMS = {"log": 26, "log2": 27, "log10": 28, "log1p": 26}
+for _name, _cost in (_EXPONENTIALS | _LOGARITHMS | {"sin": 16, "cos": 19, "tan": 19}).items():
     _define(_name, _cost, f=_primitive(_name))
-_define("logaddexp", 55, f=_logaddexp)
+_define("arctan", 22, f=_primitive("atan"))
+_define("power", 102, f=_primitive("pow"))
+_define("logaddexp", 47, f=_logaddexp)
 
 # These call the C library for each lane.
 for _name, _op in {
-    "power": "pow",
     "fmod": "fmod",
     "hypot": "hypot",
     "arctan2": "atan2",
-    **{name: name for name in ("exp2", "expm1", "log2", "log10", "cbrt", "tan", "sinh", "cosh")},
-    **{f"arc{name}": f"a{name}" for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
+    "cbrt": "cbrt",
+    **{f"arc{name}": f"a{name}" for name in ("sin", "cos", "sinh", "cosh", "tanh")},
 }.items():
     _define(_name, 500, f=_primitive(_op))
 

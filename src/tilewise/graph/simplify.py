@@ -1,0 +1,136 @@
+"""Local rewrites of the graph. A rule takes an operation and gives its replacement, or None.
+
+The examples use `simplified`, which is defined by the tests: it traces a function of float32 arrays with the given
+shapes, applies the rules, and prints the operations.
+"""
+
+import itertools
+import math
+from collections.abc import Callable
+
+from tilewise import ir
+from tilewise.graph import index as ix
+from tilewise.graph import nodes
+from tilewise.graph.nodes import Apply, Contract, Element, Fold, Iota, Literal, Map, Operation, Read, Reduce
+from tilewise.graph.reducers import REDUCERS
+
+TINY_EXTENT = 4
+"""Axes up to this long, such as the coordinates of a point, are unrolled."""
+
+_THINNEST_MATRIX = 10
+_SMALLEST_PRODUCT = 8192
+
+
+class Rewriter(ir.Mutator):
+    """The base of graph passes. A handler may return a map that only re-indexes: its readers then read past it."""
+
+    @ir.handles(Read)
+    def read(self, node: Read, inplace: ir.InplaceMode) -> Element:
+        source = self.apply(node.source)
+        if isinstance(source, Map) and not isinstance(source.body, Apply) and source is not node.source:
+            return nodes.reindex(source.body, node.index)
+        return node if source is node.source else Read(source, node.index, node.part)
+
+
+Rule = Callable[[Reduce], Operation | None]
+RULES: list[Rule] = []
+
+
+def rule(function: Rule) -> Rule:
+    """Add a rule. They are tried in the order of their definition."""
+    RULES.append(function)
+    return function
+
+
+class Simplify(Rewriter):
+    """Apply the first rule that matches to each reduction."""
+
+    @ir.handles(Reduce)
+    def reduce(self, node: Reduce, inplace: ir.InplaceMode) -> Operation:
+        node = self.apply_children(node)
+        return next(filter(None, (rewrite(node) for rewrite in RULES)), node)
+
+
+@rule
+def unroll_tiny_reduction(node: Reduce) -> Operation | None:
+    """Write out a reduction of a few terms, so that it fuses like any other map.
+
+    >>> simplified(lambda x: x.max(axis=1), (100, 2))
+    v0 = Map(shape=(100,), body=maximum(x0[i0, 0], x0[i0, 1]))
+    """
+    if len(node.elements) > 1 or math.prod(node.reduced) > TINY_EXTENT:
+        return None
+    (fold,), (term,) = node.folds, node.elements
+    op = REDUCERS[fold.reducer].op
+    assert op is not None
+    points = itertools.product(*(map(ix.constant, range(extent)) for extent in node.reduced))
+    terms = [nodes.reindex(term, ix.axes(node.shape) + point) for point in points]
+    # A sum starts from +0.0, as NumPy's does.
+    total = Literal(0, term.dtype) if fold.reducer == "sum" else terms.pop(0)
+    for later in terms:
+        total = Apply(op, (total, later), term.dtype)
+    return Map(node.shape, total, node.locations)
+
+
+@rule
+def find_contraction(node: Reduce) -> Operation | None:
+    """Give a sum of products to the matrix kernel, unless it is too thin to repay packing. This changes rounding.
+
+    >>> simplified(lambda a, b: (a[:, None] * b).sum(axis=2), (30, 40), (50, 40))
+    v0 = Contract(shape=(30, 50), reduced=(40,), left=x0[i0, i2], right=x1[i1, i2])
+    """
+    term = node.elements[0]
+    if isinstance(term, Read) and isinstance(term.source, Map):
+        term = nodes.reindex(term.source.body, term.index)
+    match node.folds, term:
+        case (Fold("sum"),), Apply("multiply", (Read() as left, Read() as right), "float32" | "float64"):
+            pass
+        case _:
+            return None
+    rows, columns = nodes.used_axes(left), nodes.used_axes(right)
+    if not rows & columns >= set(range(len(node.shape), len(node.extents))):
+        return None
+    sides = [math.prod(node.extents[axis] for axis in axes) for axes in (rows - columns, columns - rows)]
+    if min(sides) < _THINNEST_MATRIX or math.prod(sides) * math.prod(node.reduced) < _SMALLEST_PRODUCT:
+        return None
+    return Contract(node.shape, node.reduced, _affine(left, node), _affine(right, node), node.locations)
+
+
+def _affine(read: Read, node: Reduce) -> Read:
+    if all(index.is_affine for index in read.index):
+        return read
+    return nodes.tabulate(read, node.extents, sorted(nodes.used_axes(read)), node.locations)
+
+
+@rule
+def unroll_tiny_result(node: Reduce) -> Operation | None:
+    """Accumulate each position of a tiny kept axis on its own, so that one pass shares what they have in common.
+
+    >>> simplified(lambda a, b: a @ b, (100, 200), (200, 2))
+    v0 = Reduce(shape=(100,), reduced=(200,), folds=[sum(multiply(x0[i0, i1], x1[i1, 0])), sum(...)])
+    v1 = Map(shape=(100, 2), body=where(equal(i1, 1), v0.1[i0], v0[i0]))
+    """
+    tiny = [axis for axis, extent in enumerate(node.shape) if 1 < extent <= TINY_EXTENT]
+    if len(node.elements) > 1 or not tiny or math.prod(node.reduced) < 4 * TINY_EXTENT:
+        return None
+    axis = tiny[-1]
+    if isinstance(term := node.elements[0], Read) and not isinstance(term.source, Map):
+        return None
+    shape = node.shape[:axis] + node.shape[axis + 1 :]
+    rest = ix.axes(shape + node.reduced)
+    folds = (
+        nodes.reindex(node.folds[0], (*rest[:axis], ix.constant(k), *rest[axis:])) for k in range(node.shape[axis])
+    )
+    parts = Reduce(shape, node.reduced, tuple(folds), node.locations)
+    variables = ix.axes(node.shape)
+    choices = [Read(parts, variables[:axis] + variables[axis + 1 :], k) for k in range(node.shape[axis])]
+    return Map(node.shape, choose(variables[axis], choices), node.locations)
+
+
+def choose(index: ix.Index, choices: list[Read]) -> Element:
+    """`choices[index]`."""
+    result: Element = choices[0]
+    for position, choice in enumerate(choices[1:], start=1):
+        here = Apply("equal", (Iota(index, "int32"), Literal(position, "int32")), "bool")
+        result = Apply("where", (here, choice, result), choice.dtype)
+    return result

@@ -1,0 +1,282 @@
+"""Describe a fused step as a kernel: what its code depends on, and nothing else.
+
+Pointers, extents and strides are arguments, so steps that differ only in those share one function. A kernel is
+specialised on its formula, on which strides are zero, and on whether the vector axis is contiguous.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tilewise import ir
+from tilewise.graph import index as ix
+from tilewise.graph import nodes
+from tilewise.graph.index import Index
+from tilewise.graph.nodes import Element, Fold, Iota, Literal, Read, Reduce, Shape
+from tilewise.graph.reducers import REDUCERS
+from tilewise.graph.scalar import formula_cost
+from tilewise.schedule.layout import Access, LoopOrder, access
+from tilewise.schedule.plan import Buffer, Clear, Compute
+from tilewise.schedule.regions import Region
+from tilewise.target import Target
+
+_TERMS_PER_BLOCK = 64
+"""A float accumulator takes about this many terms before it is added to a compensated total."""
+_UNROLLED_INSTRUCTIONS = 128
+
+
+class Address(ir.Node, interned=True):
+    """A base, plus for each axis its counter times the stride argument with that number, plus `irregular`.
+
+    A `contiguous` address has no stride argument on the vector axis. `irregular` is in absolute positions.
+    """
+
+    strides: tuple[int | None, ...]
+    contiguous: bool
+    irregular: Index | None
+
+    def uses(self, axis: int, vector: int | None) -> bool:
+        in_division = self.irregular is not None and axis in ix.positions(self.irregular)
+        return self.strides[axis] is not None or (self.contiguous and axis == vector) or in_division
+
+
+class Fetch(Element):
+    """The element at the kernel's address with this number, or if it is not `memory` that address as a number."""
+
+    number: int
+    dtype: str
+    memory: bool
+
+
+class Kernel(ir.Node, interned=True):
+    """Loops over `kept` and then `reduced` axes, with arguments in the order of `Invocation`.
+
+    The last addresses are the results'. A map has its formulas in `folds` under the reducer "". The vector axis is
+    unrolled `copies` times, and the innermost other kept axis `block` times. Float sums move into their totals
+    after each `flush[1]` iterations of axis `flush[0]`.
+    """
+
+    kept: int
+    reduced: int
+    folds: tuple[Fold, ...]
+    addresses: tuple[Address, ...]
+    vector: int | None
+    lanes: int
+    copies: int
+    block: int
+    flush: tuple[int, int] | None
+    accumulate: bool
+
+    @property
+    def terms(self) -> tuple[Element, ...]:
+        return tuple(term for fold in self.folds for term in fold.terms)
+
+    @property
+    def is_irregular(self) -> bool:
+        return any(address.irregular is not None for address in self.addresses)
+
+
+class Base(NamedTuple):
+    """`offset` bytes into a buffer, or with no buffer just that number. It is in the tile loops' variables."""
+
+    buffer: Buffer | None
+    offset: Index
+
+
+class Invocation(NamedTuple):
+    """A kernel and its arguments. An extent is a product of lengths, and `origins` are given only if irregular."""
+
+    kernel: Kernel
+    extents: list[list[Index]]
+    origins: list[Index]
+    bases: list[Base]
+    strides: list[int]
+
+
+class Place(NamedTuple):
+    """Where a step finds one operand or result, in the axes of the step."""
+
+    base: Base
+    access: Access
+    irregular: Index | None
+
+
+def place(buffer: Buffer | None, index: Sequence[Index], region: Region, slot: Sequence[Index] = ()) -> Place:
+    """`buffer[slot + index]` over `region`, or with no buffer the number `index[0]`."""
+    strides = buffer.strides[len(slot) :] if buffer else (1,)
+    address = ix.combine(zip(index, strides, strict=True))
+    each = access(address, len(region), buffer.itemsize if buffer else 1)
+    terms = [(span.first, stride) for span, stride in zip(region, each.strides, strict=True)]
+    if buffer:
+        terms += [(span.first, -stride) for span, stride in zip(buffer.region, buffer.strides, strict=True)]
+        terms += zip(slot, buffer.strides, strict=False)
+    divided = tuple(term for term in address.terms if not isinstance(term[0], ix.Axis))
+    return Place(Base(buffer, ix.combine(terms, address.offset)), each, Index(divided, 0) if divided else None)
+
+
+def lengths(region: Region, extents: Shape) -> list[Index]:
+    return [span.last - span.first + 1 if n > 1 else ix.constant(1) for span, n in zip(region, extents, strict=True)]
+
+
+def coalesce(axes: Sequence[int], sizes: list[Index], accesses: Sequence[Access]) -> list[list[int]]:
+    """Group neighbouring axes that one loop can run over. Groups and their axes are outermost first."""
+    groups: list[list[int]] = []
+    for axis in axes:
+        inner = sizes[axis]
+        if groups and not inner.terms:
+            outer = groups[-1][-1]
+            if all(
+                each.strides[outer] == each.strides[axis] * inner.offset and each.irregular.isdisjoint((outer, axis))
+                for each in accesses
+            ):
+                groups[-1].append(axis)
+                continue
+        groups.append([axis])
+    return groups
+
+
+def invocation(step: Compute | Clear, target: Target) -> Invocation:
+    rank = len(step.region)
+    if isinstance(step, Clear):
+        whole, kept, slot, accumulate, repeated = step.results[0].value.shape, rank, (), False, False
+        folds: tuple[Fold, ...] = (Fold("", _initial_state(step)),)
+        order, operands = _memory_order(step.results[0], target), {}
+    else:
+        value, slot, accumulate, repeated = step.value, step.slot, step.accumulate, step.repeated
+        whole, kept, order = value.extents, len(value.shape), step.order
+        folds = value.folds if isinstance(value, Reduce) else (Fold("", value.elements),)
+        buffers = dict(zip(nodes.reads(value), step.sources, strict=True))
+        operands = {
+            leaf: place(buffers[leaf], leaf.index, step.region)
+            if isinstance(leaf, Read)
+            else place(None, [leaf.index], step.region)
+            for leaf in nodes.formula(value.elements)
+            if isinstance(leaf, Read | Iota)
+        }
+    places = [*operands.values(), *(place(b, ix.axes(whole)[:kept], step.region, slot) for b in step.results)]
+    accesses = [each.access for each in places]
+    sizes = lengths(step.region, step.extents)
+
+    # Which axes merge depends on the buffers. That must not change the order of a sum that is computed twice.
+    divided = frozenset().union(*(each.irregular for each in accesses))
+    looped = [
+        a for a in order.axes if step.extents[a] > 1 or a == order.vector or a in divided or (repeated and a >= kept)
+    ]
+    outer = coalesce([axis for axis in looped if axis < kept], sizes, accesses)
+    reduced = [axis for axis in looped if axis >= kept]
+    inner = [[axis] for axis in reduced] if repeated else coalesce(reduced, sizes, accesses)
+    shaping = _Shaping(folds, order, whole, kept, accesses[: len(operands)], target)
+    outer, copies, block = shaping.unroll(outer, inner)
+    groups = outer + inner
+    vector = next((number for number, group in enumerate(groups) if order.vector in group), None)
+
+    numbers: dict[tuple[object, int], int] = {}
+    renamed = {group[-1]: ix.axis(number, whole[group[-1]]) for number, group in enumerate(groups)}
+    variables = tuple(renamed.get(axis, ix.constant(0)) for axis in range(rank))
+
+    def address(each: Place) -> Address:
+        strides = [each.access.strides[group[-1]] for group in groups]
+        contiguous = vector is not None and strides[vector] == each.access.itemsize
+        arguments = (
+            numbers.setdefault(((each.base.buffer, axis), stride), len(numbers))
+            if stride and not (contiguous and axis == vector)
+            else None
+            for axis, stride in enumerate(strides)
+        )
+        return Address(tuple(arguments), contiguous, each.irregular and ix.substitute(each.irregular, variables))
+
+    fetches = {leaf: Fetch(number, leaf.dtype, isinstance(leaf, Read)) for number, leaf in enumerate(operands)}
+    flush = shaping.flush(inner, copies)
+    kernel = Kernel(
+        len(outer),
+        len(inner),
+        nodes.replace_leaves(folds, fetches),
+        tuple(map(address, places)),
+        vector,
+        order.lanes,
+        copies,
+        block,
+        flush and (len(outer) + flush[0], flush[1]),
+        accumulate,
+    )
+    return Invocation(
+        kernel,
+        [[sizes[axis] for axis in group] for group in groups],
+        [step.region[group[-1]].first for group in groups] if kernel.is_irregular else [],
+        [each.base for each in places],
+        [stride for _, stride in numbers],
+    )
+
+
+def _initial_state(step: Clear) -> tuple[Element, ...]:
+    value = step.value
+    folds = value.folds if isinstance(value, Reduce) else (Fold("sum", value.elements[:1]),)
+    numbers = [n for fold in folds for n in REDUCERS[fold.reducer].initial(*(term.dtype for term in fold.terms))]
+    return tuple(map(Literal, numbers, value.dtypes))
+
+
+def _memory_order(buffer: Buffer, target: Target) -> LoopOrder:
+    axes = tuple(sorted(range(len(buffer.strides)), key=lambda axis: (buffer.extents[axis] > 1, -buffer.strides[axis])))
+    widest = max(4, *(np.dtype(dtype).itemsize for dtype in buffer.value.dtypes))
+    return LoopOrder(axes, axes[-1], target.vector_bytes // widest) if axes else LoopOrder((), None, 1)
+
+
+class _Shaping(NamedTuple):
+    """Unrolling and blocking, chosen from the whole value's extents so that they are the same for every tile."""
+
+    folds: tuple[Fold, ...]
+    order: LoopOrder
+    whole: Shape
+    kept: int
+    operands: list[Access]
+    target: Target
+
+    def length(self, group: list[int]) -> int:
+        return math.prod(self.whole[axis] for axis in group)
+
+    def unroll(self, outer: list[list[int]], inner: list[list[int]]) -> tuple[list[list[int]], int, int]:
+        """The kept groups with the blocked one moved inward, the copies of the vector, and the block."""
+        vector, terms = self.order.vector, tuple(term for fold in self.folds for term in fold.terms)
+        if vector is None:
+            return outer, 1, 1
+        gathers = sum(self.order.lanes for each in self.operands if each.is_gather(vector))
+        size = formula_cost(terms) + len(self.operands) + gathers
+        room = self.target.registers // 2 // len(terms) if self.folds[0].reducer else 4
+        total = _power_of_two(min(room, max(_UNROLLED_INSTRUCTIONS / (size + 1), 1 + (size < _UNROLLED_INSTRUCTIONS))))
+        # Copies along another kept axis reuse each vector that the inner loop loads and that lacks that axis.
+        streamed = [
+            each
+            for each in self.operands
+            if each.uses(vector) and self.order.axes[-1] >= self.kept and each.uses(self.order.axes[-1])
+        ]
+        reusing = [
+            a
+            for a in self.order.axes[: self.kept]
+            if a != vector and self.whole[a] >= 4 and any(not e.uses(a) for e in streamed)
+        ]
+        block = min(4, total // 2) if reusing and total >= 4 else 1
+        run = self.length(next(group for group in outer + inner if vector in group))
+        copies = _power_of_two(min(4, total // block, run / self.order.lanes))
+        blocked = next((group for group in reversed(outer) if group[-1] in reusing and vector not in group), None)
+        if block == 1 or blocked is None:
+            return outer, copies, 1
+        return sorted(outer, key=lambda group: (vector in group, group is blocked)), copies, block
+
+    def flush(self, inner: list[list[int]], copies: int) -> tuple[int, int] | None:
+        if not any(fold.reducer == "sum" and fold.terms[0].dtype[0] == "f" for fold in self.folds):
+            return None
+        terms = 1
+        for number in reversed(range(len(inner))):
+            iterations = self.length(inner[number])
+            if self.order.vector in inner[number]:
+                iterations = -(-iterations // (copies * self.order.lanes))
+            if terms * iterations > 2 * _TERMS_PER_BLOCK:
+                return number, _power_of_two(_TERMS_PER_BLOCK / terms)
+            terms *= iterations
+        return None
+
+
+def _power_of_two(at_most: float) -> int:
+    return 1 << max(int(at_most).bit_length() - 1, 0)

@@ -1,0 +1,196 @@
+"""Lower a phase to a task function: its tile loops, and a call for each step.
+
+Every number and every address of a routine comes from a table, so phases of the same structure share their code,
+and a new extent seldom needs any.
+"""
+
+import contextlib
+import functools
+import math
+import operator
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from tilewise import ir
+from tilewise.graph import index as ix
+from tilewise.graph.index import Index
+from tilewise.graph.nodes import Read
+from tilewise.ir.builder import Builder, Operand, Term
+from tilewise.loops.driver import is_running
+from tilewise.loops.indices import evaluate_index
+from tilewise.loops.kernel import Base, Kernel, Place, coalesce, invocation, lengths, place
+from tilewise.loops.matrix import MatrixRoutine
+from tilewise.runtime.abi import WORD_BYTES, Job
+from tilewise.schedule.blocking import blocking
+from tilewise.schedule.plan import Buffer, Clear, Compute, Loop, Multiply, Pack, Phase, Plan, Space, Step, Storage
+from tilewise.schedule.sizing import product
+
+Routine = Kernel | MatrixRoutine
+
+_SHORT_STRETCH = 8
+
+
+class Task(NamedTuple):
+    """The code of a phase. A routine in `numbers` stands for its address."""
+
+    function: ir.Function
+    numbers: list[int | Routine]
+    count: int
+
+
+def lower_phase(phase: Phase, plan: Plan) -> Task:
+    return _TaskWriter(plan).write(phase)
+
+
+def _trips(loop: Loop) -> int:
+    return -(-(loop.span.last.offset - loop.span.first.offset + 1) // loop.size)
+
+
+class _TaskWriter:
+    def __init__(self, plan: Plan) -> None:
+        self.plan, self.b = plan, Builder()
+        self.job, self.table, self.scratch = (self.b.param(name, "ptr") for name in ("job", "numbers", "scratch"))
+        self.index, self.previous = (self.b.param(name, "int64") for name in ("index", "previous"))
+        self.numbers: list[int | Routine] = []
+        self.variables: list[Term] = []
+
+    def write(self, phase: Phase) -> Task:
+        loops = phase.parallel_loops
+        self.parallel(loops, (phase.body,))
+        return Task(self.b.function("task"), self.numbers, math.prod(map(_trips, loops)))
+
+    def number(self, value: int | Routine) -> Term:
+        self.numbers.append(value)
+        return self.b.load(
+            self.table, (len(self.numbers) - 1) * WORD_BYTES, "int64" if isinstance(value, int) else "ptr"
+        )
+
+    def evaluate(self, index: Index) -> Term:
+        return evaluate_index(self.b, index, self.variables, self.number)
+
+    @contextlib.contextmanager
+    def tile(self, first: Term, size: Term, last: Term) -> Iterator[None]:
+        self.variables += [first, self.b.minimum(first + size - 1, last)]
+        yield
+        del self.variables[-2:]
+
+    def parallel(self, loops: Sequence[Loop], items: Sequence[Loop | Step]) -> None:
+        """Decode the task's index into the tiles of `loops`, the first of which is the last of `items`."""
+        if not loops:
+            self.items(items)
+            return
+        b, (loop, *inner) = self.b, loops
+        if len(items) > 1:
+            below = self.number(math.prod(map(_trips, loops)))
+            with b.when((self.previous < 0) | (self.index / below).ne(self.previous / below)):
+                self.items(items[:-1])
+        size = self.number(loop.size)
+        trip = self.index / self.number(math.prod(map(_trips, inner))) % self.number(_trips(loop))
+        with self.tile(self.evaluate(loop.span.first) + trip * size, size, self.evaluate(loop.span.last)):
+            self.parallel(inner, loop.body)
+
+    def items(self, items: Sequence[Loop | Step]) -> None:
+        b = self.b
+        for item in items:
+            match item:
+                case Loop():
+                    last, size = self.evaluate(item.span.last), self.number(item.size)
+                    position = b.declare(self.evaluate(item.span.first), "first")
+                    more = b.declare(position <= last, "more")
+                    with b.repeat(more):
+                        with self.tile(position, size, last):
+                            self.items(item.body)
+                        b.assign(position, position + size)
+                        b.assign(more, (position <= last) & is_running(b, self.job))
+                case Compute() | Clear():
+                    self.fused(item)
+                case Pack():
+                    self.pack(item)
+                case Multiply():
+                    self.multiply(item)
+
+    def pointer(self, storage: Storage, offset: Index = ix.constant(0)) -> Term:  # noqa: B008
+        if storage.space is Space.THREAD:
+            return self.b.offset(self.scratch, self.evaluate(offset + storage.position))
+        word: int = Job.ARENA
+        if storage.space is Space.SHARED:
+            offset += storage.position
+        else:
+            word += 1 + storage.position + len(self.plan.graph.inputs) * (storage.space is Space.RESULT)
+        return self.b.offset(self.b.load(self.job, self.number(word * WORD_BYTES), "ptr"), self.evaluate(offset))
+
+    def base(self, base: Base) -> Term:
+        return self.evaluate(base.offset) if base.buffer is None else self.pointer(base.buffer, base.offset)
+
+    def extent(self, factors: Sequence[Index]) -> Term:
+        fixed = math.prod(factor.offset for factor in factors if not factor.terms)
+        varying = (self.evaluate(factor) for factor in factors if factor.terms)
+        return functools.reduce(operator.mul, varying, self.number(fixed))
+
+    def fused(self, step: Compute | Clear) -> None:
+        call = invocation(step, self.plan.target)
+        self.b.call(
+            self.number(call.kernel),
+            *map(self.extent, call.extents),
+            *map(self.evaluate, call.origins),
+            *map(self.base, call.bases),
+            *map(self.number, call.strides),
+        )
+
+    def operand(self, step: Pack | Multiply, buffer: Buffer, read: Read) -> Place:
+        return place(buffer, read.index, step.region)
+
+    def walk(self, step: Pack | Multiply, axes: Sequence[int], operand: Place) -> Term:
+        """Describe a group of axes as `matrix` expects."""
+        b, sizes = self.b, lengths(step.region, step.extents)
+        groups = coalesce([axis for axis in axes if step.extents[axis] > 1], sizes, [operand.access])[::-1]
+        extents = [self.extent([sizes[axis] for axis in group]) for group in groups] or [b.term(1)]
+        strides = [self.number(operand.access.strides[group[-1]]) for group in groups] or [b.term(0)]
+        words = [b.term(len(extents)), functools.reduce(operator.mul, extents)]
+        words += [word for pair in zip(extents, strides, strict=True) for word in pair]
+        walk = b.call_for("ptr", "stack", len(words) * WORD_BYTES)
+        for position, word in enumerate(words):
+            b.store(walk, position * WORD_BYTES, word)
+        return walk
+
+    def sweep(self, step: Pack | Multiply) -> int:
+        return blocking(self.plan.target, step.value.dtypes[0]).depth(product(step.extents, step.axes.depth))
+
+    def is_deep_first(self, step: Pack | Multiply, operand: Place) -> bool:
+        """Whether neighbours in the depth share cache lines."""
+        moving = [abs(operand.access.strides[axis]) for axis in step.axes.depth if step.extents[axis] > 1]
+        return min(moving, default=0) <= 2 * operand.access.itemsize
+
+    def pack(self, step: Pack) -> None:
+        axes, source = step.axes, self.operand(step, step.source, step.axes.column_operand(step.value))
+        share: Operand = self.variables[-2] if step.shares > 1 else 0
+        self.b.call(
+            self.number(MatrixRoutine("pack", step.value.dtypes[0])),
+            self.base(source.base),
+            self.pointer(step.destination),
+            *(self.walk(step, group, source) for group in (axes.batch, axes.columns, axes.depth)),
+            self.number(self.sweep(step)),
+            self.number(self.sweep(step) if self.is_deep_first(step, source) else _SHORT_STRETCH),
+            share,
+            self.number(step.shares),
+        )
+
+    def multiply(self, step: Multiply) -> None:
+        value, axes = step.value, step.axes
+        block = blocking(self.plan.target, value.dtypes[0])
+        source = self.operand(step, step.rows, axes.row_operand(value))
+        result = place(step.results[0], ix.axes(value.shape), step.region, step.slot)
+        # Rows that lie across the depth would thrash the cache, which a copy repays only if it is used again.
+        copy_rows = not self.is_deep_first(step, source) and product(step.extents, axes.columns) > 2 * block.columns
+        self.b.call(
+            self.number(MatrixRoutine("multiply", value.dtypes[0])),
+            self.base(source.base),
+            self.pointer(step.columns),
+            self.base(result.base),
+            *(self.walk(step, group, source) for group in (axes.batch, axes.rows, axes.depth)),
+            *(self.walk(step, group, result) for group in (axes.batch, axes.rows, axes.columns)),
+            self.number(self.sweep(step)),
+            self.number(block.cached_columns(self.sweep(step))),
+            self.number(int(copy_rows)),
+            self.number(int(step.accumulate)),
+        )

@@ -1,0 +1,89 @@
+"""The compiler, from a graph to a program that runs.
+
+    graph ──schedule──▶ plan ──lower──▶ loops ──llvm──▶ machine code ──▶ program
+
+Each stage takes data and returns data, which `TILEWISE_DUMP` prints.
+"""
+
+import os
+from collections.abc import Hashable
+from typing import TYPE_CHECKING
+
+from tilewise import dump, ir
+from tilewise.graph.nodes import Graph
+from tilewise.llvm.text import module_text
+from tilewise.loops.driver import driver_function
+from tilewise.loops.fused import fused_function
+from tilewise.loops.kernel import Kernel
+from tilewise.loops.matrix import matrix_function
+from tilewise.loops.tasks import Routine, lower_phase
+from tilewise.options import Options
+from tilewise.runtime.code import CodeCache
+from tilewise.runtime.program import NativePhase, Program, Result
+from tilewise.schedule.plan import Plan
+from tilewise.schedule.search import schedule
+from tilewise.target import Target
+
+if TYPE_CHECKING:
+    from tilewise.llvm.machine import Symbol
+
+_code: "CodeCache[tuple[Target, Routine | str], Symbol]" = CodeCache(capacity=2048)
+
+
+def settings() -> Hashable:
+    """What the environment adds to the key of a compiled program."""
+    return os.environ.get("TILEWISE_CPU"), os.environ.get("TILEWISE_DUMP")
+
+
+def dumping() -> bool:
+    return bool(dump.stages())
+
+
+def make_plan(graph: Graph, options: Options) -> Plan:
+    from tilewise.llvm import machine  # llvmlite is slow to import, so it waits until it is needed.
+
+    dump.graph(graph)
+    plan = schedule(graph, options.memory, options.threads, machine.describe(os.environ.get("TILEWISE_CPU")))
+    dump.plan(plan)
+    return plan
+
+
+def make_program(plan: Plan) -> Program:
+    from tilewise.llvm import machine
+
+    target = plan.target
+    tasks = [lower_phase(phase, plan) for phase in plan.phases]
+    routines = [number for task in tasks for number in task.numbers if not isinstance(number, int)]
+    # A routine's description is its key. The other functions have none, so their text is.
+    written = [driver_function(), *(task.function for task in tasks)]
+    texts = [module_text([function], target.fma) for function in written]
+    by_text = dict(zip(texts, written, strict=True))
+
+    def function(key: Routine | str, number: int) -> ir.Function:
+        if isinstance(key, str):
+            made = by_text[key]
+        else:
+            made = fused_function(key, target) if isinstance(key, Kernel) else matrix_function(key, target)
+        return ir.replace(made, name=f"{made.name}{number}")
+
+    def load(missing: list[tuple[Target, Routine | str]]) -> "list[Symbol]":
+        functions = [function(key, number) for number, (_, key) in enumerate(missing)]
+        text = module_text(functions, target.fma)
+        dump.code(functions, text, lambda: machine.assembly(text, target))
+        return machine.load(machine.compile_object(text, target), [each.name for each in functions])
+
+    cache = CodeCache[tuple[Target, Routine | str], "Symbol"](0) if dumping() else _code
+    symbols = {key: symbol for (_, key), symbol in cache.get([(target, k) for k in (*texts, *routines)], load).items()}
+    phases = [
+        NativePhase(
+            symbols[text].address,
+            [number if isinstance(number, int) else symbols[number].address for number in task.numbers],
+            task.count,
+            phase.threads,
+            phase.scratch_offset,
+            phase.thread_bytes,
+        )
+        for phase, task, text in zip(plan.phases, tasks, texts[1:], strict=True)
+    ]
+    results = [Result(output.shape, output.dtype, output.strides) for output in plan.graph.outputs]
+    return Program(symbols[texts[0]].address, phases, results, plan.peak_bytes, plan.seconds, symbols)

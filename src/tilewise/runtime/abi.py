@@ -1,0 +1,39 @@
+"""What generated code and the runtime agree on. Every record is an array of 64-bit words.
+
+`drive(job, thread)` runs the phases in order. For each it takes task indices from a shared counter and calls
+`task(job, numbers, scratch, index, previous)`, where `previous` is the index that this thread ran last, or -1.
+"""
+
+import enum
+
+WORD_BYTES = 8
+
+
+class Job(enum.IntEnum):
+    """One call. The addresses of the arguments and then the results follow `ARENA`."""
+
+    CANCELLED = 0
+    PHASE_COUNT = 1
+    PHASES = 2
+    COUNTERS = 3
+    YIELD = 4
+    """A C function that lets other threads run."""
+    ARENA = 5
+
+
+class PhaseRow(enum.IntEnum):
+    """One row of the table of phases."""
+
+    TASK = 0
+    NUMBERS = 1
+    TASKS = 2
+    THREADS = 3
+    SCRATCH_OFFSET = 4
+    THREAD_BYTES = 5
+
+
+class Counter(enum.IntEnum):
+    """One phase's progress."""
+
+    TAKEN = 0
+    DONE = 1

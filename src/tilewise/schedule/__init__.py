@@ -1,0 +1,1 @@
+"""From a graph, a budget and a target to a plan."""

@@ -1,0 +1,45 @@
+"""How the matrix kernel fits a target: the block that it keeps in registers, and those that it keeps in cache."""
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+
+from tilewise.target import Target
+
+MOST_COLUMNS = 1024
+"""The columns whose offsets the routines tabulate at once. It is a multiple of any panel's."""
+
+
+class Blocking(NamedTuple):
+    """The kernel accumulates `rows` by `vectors` registers of `lanes` elements."""
+
+    itemsize: int
+    lanes: int
+    rows: int
+    vectors: int
+    most_depth: int
+    """The rows of one block, this deep, stay in L1."""
+    cached_bytes: int
+    """This much of the column panels stays in L2."""
+
+    @property
+    def columns(self) -> int:
+        return self.lanes * self.vectors
+
+    def depth(self, total: int) -> int:
+        """The depth of one sweep, such that all sweeps are about equal."""
+        return -(-total // -(-total // self.most_depth))
+
+    def cached_columns(self, depth: int) -> int:
+        return min(max(1, self.cached_bytes // (depth * self.columns * self.itemsize)) * self.columns, MOST_COLUMNS)
+
+
+@functools.cache
+def blocking(target: Target, dtype: str) -> Blocking:
+    itemsize = np.dtype(dtype).itemsize
+    vectors = 4 if target.registers >= 32 else 2
+    # Beside the accumulators there are the column vectors, a broadcast and, without FMA, a product.
+    rows = min(6, (target.registers - vectors - 1 - (not target.fma)) // vectors)
+    most_depth = target.l1_bytes // (4 * 8 * 4) * (8 // itemsize)
+    return Blocking(itemsize, target.vector_bytes // itemsize, rows, vectors, most_depth, target.l2_bytes // 2)

@@ -1,0 +1,127 @@
+"""Decide which maps are computed in their readers' registers.
+
+Takes a graph and returns one whose every operation is a step: one fused loop, or one contraction. A map is inlined
+where that repeats no work, or next to none. Each result then owns the value that is written into it.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Collection
+
+from tilewise import ir
+from tilewise.errors import Location
+from tilewise.graph import index as ix
+from tilewise.graph import nodes
+from tilewise.graph.index import Index
+from tilewise.graph.nodes import Contract, Element, Graph, Map, Operation, Output, Read, Reduce, Value
+from tilewise.graph.scalar import formula_cost
+
+_CHEAP_COST = 2
+"""A map this cheap costs less to repeat than to write to a tile and read back."""
+_MOST_REPEATS = 4
+_TRIVIAL_POINTS = 64
+_LARGEST_STEP = 400
+"""In instructions. It bounds the time to compile one step, and the registers that it spills."""
+
+_Site = tuple[Operation, tuple[Index, ...]]
+"""A step, and the index at which it needs a value."""
+
+
+def fuse(graph: Graph, inline: Collection[Value] = ()) -> Graph:
+    """`inline` has maps that are computed anew for each reader in any case."""
+    operations = nodes.operations(graph)
+    results = {output.value for output in graph.outputs}
+    costs = {operation: formula_cost(operation.elements) for operation in operations}
+    chain_costs = _chain_costs(operations, costs)
+    sites: dict[Value, dict[_Site, None]] = defaultdict(dict)
+    sizes: dict[Operation, float] = defaultdict(float)
+    locations: dict[Operation, set[Location]] = defaultdict(set)
+    inlined: set[Value] = set()
+    for operation in reversed(operations):
+        own = sites[operation]
+        size = costs[operation] + 2 * len(nodes.reads(operation))
+        if (
+            isinstance(operation, Map)
+            and operation not in results
+            and all(not isinstance(step, Contract) and sizes[step] + size <= _LARGEST_STEP for step, _ in own)
+            and (operation in inline or _repeats_little(operation, own, chain_costs[operation]))
+        ):
+            inlined.add(operation)
+        else:
+            own = {(operation, ix.axes(operation.extents)): None}
+        for step, index in own:
+            sizes[step] += size
+            locations[step].update(operation.locations)
+            for read in nodes.reads(operation):
+                sites[read.source][step, tuple(ix.substitute(i, index) for i in read.index)] = None
+    return _assign_results(_Inline(inlined, locations).apply(graph))
+
+
+def _chain_costs(operations: list[Operation], costs: dict[Operation, float]) -> dict[Value, float]:
+    """The cost of each map together with the maps below it that are no smaller, which would be repeated with it."""
+    total: dict[Value, float] = {}
+    for operation in operations:
+        if isinstance(operation, Map):
+            below = (read.source for read in nodes.reads(operation) if read.source.size >= operation.size)
+            total[operation] = min(costs[operation] + sum(total.get(source, 0) for source in below), _LARGEST_STEP)
+    return total
+
+
+def _repeats_little(operation: Map, sites: Collection[_Site], cost: float) -> bool:
+    points = sum(math.prod(step.extents) for step, _ in sites)
+    if points <= operation.size:
+        return True
+    if len(sites) > _MOST_REPEATS:
+        return False
+    # A scalar is hoisted out of the loops again.
+    trivial = points <= _TRIVIAL_POINTS or (operation.size == 1 and cost <= 4 * _CHEAP_COST)
+    return trivial or (cost <= _CHEAP_COST and points <= len(sites) * operation.size)
+
+
+class _Inline(ir.Mutator):
+    def __init__(self, inlined: set[Value], locations: dict[Operation, set[Location]]) -> None:
+        super().__init__()
+        self.inlined = inlined
+        self.locations = locations
+
+    @ir.handles(Read)
+    def read(self, node: Read, inplace: ir.InplaceMode) -> Element:
+        if isinstance(node.source, Map) and node.source in self.inlined:
+            return self.apply(nodes.reindex(node.source.body, node.index))
+        return Read(self.apply(node.source), node.index, node.part)
+
+    @ir.handles(Map)
+    def map(self, node: Map, inplace: ir.InplaceMode) -> Map:
+        return Map(node.shape, self.apply(node.body), tuple(sorted(self.locations[node])))
+
+    @ir.handles(Reduce)
+    def reduce(self, node: Reduce, inplace: ir.InplaceMode) -> Reduce:
+        return Reduce(node.shape, node.reduced, self.apply(node.folds), tuple(sorted(self.locations[node])))
+
+
+def _assign_results(graph: Graph) -> Graph:
+    """Compute a value straight into the result that would only copy it, and copy where two results share a value."""
+    taken: set[tuple[Value, int]] = set()
+    outputs = []
+    for output in graph.outputs:
+        if (value := output.value) is not None:
+            direct = _without_copy(output)
+            if direct is not None and (direct.value, direct.part) not in taken:
+                output = direct
+            while (output.value, output.part) in taken:
+                value = Map(value.shape, Read(value, ix.axes(value.shape), output.part), value.locations)
+                output = ir.replace(output, value=value, part=0)
+            assert output.value is not None
+            taken.add((output.value, output.part))
+        outputs.append(output)
+    return Graph(graph.inputs, tuple(outputs))
+
+
+def _without_copy(output: Output) -> Output | None:
+    match output.value:
+        case Map(shape, Read(Operation() as source, index, part)):
+            order = [i.axis.position for i in index if i.axis]
+            if sorted(order) == list(range(len(shape))) and source.shape == tuple(shape[axis] for axis in order):
+                strides = tuple(output.value_strides[axis] for axis in order)
+                return ir.replace(output, value=source, value_strides=strides, part=part)
+    return None

@@ -1,0 +1,264 @@
+"""Choose each step's vector axis and loop order, and with them the layout of its result.
+
+Takes a fused graph. Returns it with copies added where a small operand is better repacked than gathered. The choices
+belong to the node and not to a tile, so that a value has the same bits wherever it is computed.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from tilewise import ir
+from tilewise.graph import index as ix
+from tilewise.graph import nodes
+from tilewise.graph.nodes import Contract, Element, Graph, Input, Map, Operation, Output, Read, Reduce, Value
+from tilewise.graph.reducers import REDUCERS
+from tilewise.graph.scalar import formula_cost
+from tilewise.graph.view import dense_strides
+from tilewise.target import Target
+
+_REPACK_REUSE = 8
+"""A strided operand is repacked if each of its elements is read at least this often."""
+
+
+class LoopOrder(ir.Node):
+    """A fused loop's axes, outermost first and the kept before the reduced. `vector` is the last of its kind."""
+
+    axes: tuple[int, ...]
+    vector: int | None
+    lanes: int
+
+
+class MatrixAxes(ir.Node):
+    """A contraction's axes in the four groups of a batched matrix product, each outermost first."""
+
+    batch: tuple[int, ...]
+    rows: tuple[int, ...]
+    columns: tuple[int, ...]
+    depth: tuple[int, ...]
+    left_has_columns: bool
+
+    def row_operand(self, contraction: Contract) -> Read:
+        return contraction.right if self.left_has_columns else contraction.left
+
+    def column_operand(self, contraction: Contract) -> Read:
+        return contraction.left if self.left_has_columns else contraction.right
+
+
+class Access(NamedTuple):
+    """How an address moves: bytes for each step of each axis. `irregular` axes go through a division as well."""
+
+    strides: tuple[int, ...]
+    irregular: frozenset[int]
+    itemsize: int
+
+    def uses(self, axis: int) -> bool:
+        return self.strides[axis] != 0 or axis in self.irregular
+
+    def is_gather(self, axis: int) -> bool:
+        return self.strides[axis] not in (0, self.itemsize) or axis in self.irregular
+
+
+def access(address: ix.Index, rank: int, itemsize: int) -> Access:
+    divided = (ix.positions(atom.dividend) for atom, _ in address.terms if not isinstance(atom, ix.Axis))
+    return Access(tuple(map(address.coefficient, range(rank))), frozenset().union(*divided), itemsize)
+
+
+@dataclass(frozen=True)
+class Layouts:
+    """The strategy of every step of `graph`."""
+
+    graph: Graph
+    strategies: dict[Value, LoopOrder | MatrixAxes]
+    results: dict[tuple[Value, int], Output]
+
+    def memory_order(self, value: Value) -> tuple[int, ...]:
+        """The axes of a computed value as they lie in memory, outermost first."""
+        strategy = self.strategies[value]
+        if isinstance(strategy, MatrixAxes):
+            return strategy.batch + strategy.rows + strategy.columns
+        return strategy.axes[: len(value.shape)]
+
+    def strides(self, value: Value, part: int = 0) -> tuple[int, ...]:
+        """Of a value that is held whole."""
+        if isinstance(value, Input):
+            return value.strides
+        if output := self.results.get((value, part)):
+            return output.value_strides
+        return dense_strides(value.shape, self.memory_order(value), _itemsize(value.dtypes[part]))
+
+    def access(self, read: Read, rank: int) -> Access:
+        address = ix.combine(zip(read.index, self.strides(read.source, read.part), strict=True))
+        return access(address, rank, _itemsize(read.dtype))
+
+
+def lay_out(graph: Graph, target: Target) -> Layouts:
+    chooser = _Chooser(graph, target)
+    laid_out = chooser.apply(graph)
+    return Layouts(laid_out, chooser.layouts.strategies, chooser.layouts.results)
+
+
+def contiguous_run(axis: int, candidates: Sequence[int], extents: Sequence[int], accesses: list[Access]) -> list[int]:
+    """`axis` and the candidates that continue it in every access, so that one loop serves them. Innermost first."""
+    run, length = [axis], extents[axis]
+    while not any(axis in each.irregular for each in accesses):
+        continuing = (
+            other
+            for other in reversed(candidates)
+            if other not in run
+            and all(other not in a.irregular and a.strides[other] == a.strides[axis] * length for a in accesses)
+        )
+        if (outer := next(continuing, None)) is None:
+            break
+        run.append(outer)
+        length *= extents[outer]
+    return run
+
+
+def _itemsize(dtype: str) -> int:
+    return np.dtype(dtype).itemsize
+
+
+def _outermost_first(axes: Sequence[int], strides: Sequence[int], innermost: int | None = None) -> tuple[int, ...]:
+    return tuple(sorted(axes, key=lambda axis: (axis == innermost, -abs(strides[axis]))))
+
+
+def _wishes(graph: Graph) -> dict[Value, int]:
+    """For each value, the axis that its largest reader would like to be contiguous."""
+    wishes: dict[Value, tuple[int, int]] = {}
+    for output in graph.outputs:
+        if output.value is not None and output.value.shape:
+            innermost = _outermost_first(range(len(output.value.shape)), output.value_strides)[-1]
+            wishes[output.value] = (2**200, innermost)
+    for operation in reversed(nodes.operations(graph)):
+        if isinstance(operation, Contract) or not operation.extents:
+            continue
+        own = wishes.get(operation, (0, len(operation.shape) - 1))[1]
+        if isinstance(operation, Reduce) and operation.reduced and (own < 0 or operation.reduced[-1] >= 32):
+            own = len(operation.extents) - 1
+        points = math.prod(operation.extents)
+        for read in nodes.reads(operation):
+            for axis, index in enumerate(read.index):
+                if index.coefficient(own) == 1 and points > wishes.get(read.source, (0, 0))[0]:
+                    wishes[read.source] = (points, axis)
+    return {value: axis for value, (_, axis) in wishes.items()}
+
+
+class _Chooser(ir.Mutator):
+    """Goes from the inputs up, so that each step knows the layouts of its operands."""
+
+    def __init__(self, graph: Graph, target: Target) -> None:
+        super().__init__()
+        self.target = target
+        self.wishes = _wishes(graph)
+        self.outputs: dict[Value | None, list[Output]] = {}
+        for output in graph.outputs:
+            self.outputs.setdefault(output.value, []).append(output)
+        self.layouts = Layouts(graph, {}, {})
+
+    @ir.handles(Map, Reduce, Contract)
+    def operation(self, old: Map | Reduce | Contract, inplace: ir.InplaceMode) -> Operation:
+        node = self.apply_children(old)
+        outputs = self.outputs.get(old, [])
+        fixed = outputs[0].value_strides if outputs else None
+        strategy: LoopOrder | MatrixAxes
+        if isinstance(node, Contract):
+            strategy = self._matrix_axes(node, self.wishes.get(old), fixed)
+        else:
+            strategy = self._loop_order(node, self.wishes.get(old), fixed)
+            node = self._repacked(node, strategy)
+        self.layouts.strategies.setdefault(node, strategy)
+        self.layouts.results.update({(node, output.part): output for output in outputs})
+        return node
+
+    def _matrix_axes(self, node: Contract, wish: int | None, fixed: tuple[int, ...] | None) -> MatrixAxes:
+        rank = len(node.extents)
+        left, right = (self.layouts.access(read, rank) for read in (node.left, node.right))
+        in_left, in_right = nodes.used_axes(node.left), nodes.used_axes(node.right)
+        kept = range(len(node.shape))
+        lefts, rights = ([a for a in kept if a not in other] for other in (in_right, in_left))
+        lefts = [axis for axis in lefts if axis not in rights]
+        if wish in lefts + rights:
+            left_has_columns = wish in lefts
+        else:
+            # Columns are packed a vector at a time if they are contiguous.
+            left_dense, right_dense = (
+                a.itemsize in (a.strides[i] for i in own) for a, own in ((left, lefts), (right, rights))
+            )
+            left_has_columns = left_dense and not right_dense
+        (rows, row_access), (columns, column_access) = [(lefts, left), (rights, right)][
+            :: -1 if left_has_columns else 1
+        ]
+        larger = left if node.left.source.size >= node.right.source.size else right
+        return MatrixAxes(
+            _outermost_first([axis for axis in kept if axis not in lefts + rights], fixed or larger.strides),
+            _outermost_first(rows, row_access.strides),
+            _outermost_first(columns, fixed or column_access.strides, wish),
+            _outermost_first(range(len(node.shape), rank), larger.strides),
+            left_has_columns,
+        )
+
+    def _loop_order(self, node: Map | Reduce, wish: int | None, fixed: tuple[int, ...] | None) -> LoopOrder:
+        extents, kept = node.extents, range(len(node.shape))
+        if not extents:
+            return LoopOrder((), None, 1)
+        reduced = range(len(node.shape), len(extents))
+        accesses = [self.layouts.access(read, len(extents)) for read in nodes.reads(node)]
+        dtypes = [element.dtype for element in nodes.formula(node.elements) if isinstance(element, Element)]
+        lanes = self.target.vector_bytes // max(4, *map(_itemsize, dtypes))
+        arithmetic = formula_cost(node.elements) / 2.5
+        terms = math.prod(extents[len(kept) :])
+        merges = sum(REDUCERS[fold.reducer].cost for fold in node.folds) if isinstance(node, Reduce) else 0
+        result = [Access(fixed + (0,) * len(reduced), frozenset(), 0)] if fixed else []
+
+        def run(axis: int) -> list[int]:
+            return contiguous_run(axis, kept if axis in kept else reduced, extents, accesses + result)
+
+        def load_cycles(each: Access, axis: int) -> float:
+            if not each.is_gather(axis):
+                return 0.5 if each.uses(axis) else 0.25
+            gather = lanes * (1.3 if abs(each.strides[axis]) >= 64 else 0.8)
+            reuse = _reuse(each, extents)
+            return 0.5 + gather / reuse if reuse >= _REPACK_REUSE else gather
+
+        def cycles_per_point(axis: int) -> float:
+            length = math.prod(extents[a] for a in run(axis))
+            per_vector = arithmetic + merges / 2.5 + sum(load_cycles(each, axis) for each in accesses)
+            if axis in reduced:
+                finish = 10.0 + 6 * merges
+            else:
+                finish = 1 / lanes if wish in (None, axis) else 1.5 if fixed else 0.8
+            return per_vector * (-(-length // lanes) + 0.5) / length + finish / terms
+
+        vector = min(reversed(range(len(extents))), key=cycles_per_point)
+
+        def order(axes: range, innermost: list[int]) -> tuple[int, ...]:
+            guide = next((each.strides for each in result + accesses if all(map(each.uses, axes))), None)
+            rest = [axis for axis in axes if axis not in innermost]
+            return (*(_outermost_first(rest, guide) if guide else rest), *reversed(innermost))
+
+        if vector in kept:
+            return LoopOrder(order(kept, run(vector)) + order(reduced, []), vector, lanes)
+        return LoopOrder(order(kept, [] if wish is None else [wish]) + order(reduced, run(vector)), vector, lanes)
+
+    def _repacked(self, node: Map | Reduce, order: LoopOrder) -> Map | Reduce:
+        if order.vector is None:
+            return node
+        replacements = {}
+        for read in nodes.reads(node):
+            each = self.layouts.access(read, len(node.extents))
+            if each.is_gather(order.vector) and _reuse(each, node.extents) >= _REPACK_REUSE:
+                axes = [axis for axis in order.axes if each.uses(axis) and axis != order.vector] + [order.vector]
+                copy = replacements[read] = nodes.tabulate(read, node.extents, axes, node.locations)
+                lanes = self.target.vector_bytes // max(4, each.itemsize)
+                self.layouts.strategies.setdefault(
+                    copy.source, LoopOrder(tuple(range(len(axes))), len(axes) - 1, lanes)
+                )
+        return nodes.replace_leaves(node, replacements) if replacements else node
+
+
+def _reuse(each: Access, extents: Sequence[int]) -> int:
+    return math.prod(extent for axis, extent in enumerate(extents) if not each.uses(axis))

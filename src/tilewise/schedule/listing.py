@@ -1,0 +1,35 @@
+"""A plan as text: its steps as bindings, and then each phase as a tree."""
+
+from typing import Any
+
+from tilewise import ir
+from tilewise.graph import listing, nodes
+from tilewise.schedule.layout import LoopOrder
+from tilewise.schedule.plan import Plan, Space, Storage
+from tilewise.schedule.regions import Span
+
+_FOLD = "value span extents sources results source destination rows columns slot order".split()
+_HIDE = "region axes extent seconds scratch_offset".split()
+
+
+def _storage(storage: Storage) -> str:
+    if storage.space in (Space.ARGUMENT, Space.RESULT):
+        return storage.name
+    return f"{storage.name}@{storage.space.name.lower()}+{storage.position}"
+
+
+def _span(span: Span) -> str:
+    text = str(span)
+    for depth in span.loops:
+        text = text.replace(f"i{2 * depth + 1}", f"last{depth}").replace(f"i{2 * depth}", f"first{depth}")
+    return text
+
+
+def _order(order: LoopOrder) -> str:
+    return " ".join(f"i{axis}x{order.lanes}" if axis == order.vector else f"i{axis}" for axis in order.axes) or "()"
+
+
+def format_plan(plan: Plan) -> str:
+    formatters: dict[type, Any] = {**listing.formatters(plan.names), Storage: _storage, Span: _span, LoopOrder: _order}
+    trees = [ir.format_tree(phase, fold=_FOLD, hide=_HIDE, fold_formatters=formatters) for phase in plan.phases]
+    return "\n".join([*listing.bindings(nodes.operations(plan.graph), plan.names), *trees])

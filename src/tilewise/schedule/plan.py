@@ -1,0 +1,184 @@
+"""A plan: plain data that says what runs, in which loops, on which memory.
+
+A plan is a sequence of phases, each a tree of tile loops with steps at its leaves. The loop at depth `d` of a phase
+binds two variables, the first and the last position of its current tile: `index.Axis(2 * d)` and `Axis(2 * d + 1)`.
+"""
+
+from __future__ import annotations
+
+import enum
+
+import numpy as np
+
+from tilewise import ir
+from tilewise.graph.index import Index
+from tilewise.graph.nodes import Contract, Graph, Map, Operation, Reduce, Shape, Value
+from tilewise.schedule.layout import LoopOrder, MatrixAxes
+from tilewise.schedule.regions import Region, Span
+from tilewise.target import Target
+
+
+class Space(enum.Enum):
+    """Whose memory a buffer is, and so what its `position` means."""
+
+    ARGUMENT = enum.auto()
+    """The number of the program's argument."""
+    RESULT = enum.auto()
+    """The number of the program's result."""
+    SHARED = enum.auto()
+    """A byte offset in the arena."""
+    THREAD = enum.auto()
+    """A byte offset in each thread's part of the arena, which starts anew with each phase."""
+
+
+class Partials(Value):
+    """The states of a reduction over each of `shape[0]` ranges of its reduced axes, before they are merged."""
+
+    of: Reduce | Contract
+
+    @property
+    def dtypes(self) -> tuple[str, ...]:
+        return self.of.dtypes
+
+
+class Storage(ir.Node):
+    """Memory that steps read and write."""
+
+    name: str
+    space: Space
+    position: int
+    nbytes: int
+
+
+class Buffer(Storage):
+    """Holds `region` of one part of `value`, which is never larger than `extents`. Its first element is at byte 0."""
+
+    value: Value
+    part: int
+    region: Region
+    extents: Shape
+    strides: tuple[int, ...]
+
+    @property
+    def itemsize(self) -> int:
+        return np.dtype(self.value.dtypes[self.part]).itemsize
+
+
+class Panels(Storage):
+    """Holds a tile of the operand with a contraction's columns, in the order in which the matrix kernel reads it."""
+
+
+class Step(ir.Node):
+    """Work on a `region` of the iteration space of `value`, which is never larger than `extents`."""
+
+    value: Operation
+    region: Region
+    extents: Shape
+
+
+class Clear(Step):
+    """Set the initial state of a reduction. The region is in the axes of the buffers, one for each part."""
+
+    results: tuple[Buffer, ...]
+
+
+class Compute(Step):
+    """One fused loop. `sources` has a buffer for each of `nodes.reads(value)`, and `results` one for each part.
+
+    With `accumulate`, the result is merged into what the buffers hold. `slot` has the leading index into partials.
+    `repeated` says that another step computes the same value, and that both must give the same bits.
+    """
+
+    value: Map | Reduce
+    order: LoopOrder
+    sources: tuple[Buffer, ...]
+    results: tuple[Buffer, ...]
+    slot: tuple[Index, ...] = ()
+    accumulate: bool = False
+    repeated: bool = False
+
+
+class Pack(Step):
+    """Copy a tile of the operand that has the columns into panels.
+
+    The spans of the rows, which it lacks, are the single position 0. With `shares` above 1, the innermost loop runs
+    over `range(shares)`, and each iteration packs that share of the panels.
+    """
+
+    value: Contract
+    axes: MatrixAxes
+    source: Buffer
+    destination: Panels
+    shares: int = 1
+
+
+class Multiply(Step):
+    """The matrix kernel, which reads the rows where they lie. `slot` and `accumulate` are as in `Compute`."""
+
+    value: Contract
+    axes: MatrixAxes
+    rows: Buffer
+    columns: Panels
+    results: tuple[Buffer]
+    slot: tuple[Index, ...] = ()
+    accumulate: bool = False
+
+
+class Loop(ir.Node):
+    """Run `body` on tiles of `size` positions from the start of `span`. The last may be short, and the span empty.
+
+    `extent` is that of the whole axis, and so of the loop's two variables.
+    """
+
+    name: str
+    span: Span
+    size: int
+    extent: int
+    body: tuple[Loop | Step, ...]
+
+
+class Phase(ir.Node):
+    """Work that ends before the next phase starts.
+
+    The outermost `parallel` loops have constant spans, and each is the last item of the one around it. Each of their
+    combined iterations is a task, and at most `threads` threads take them. What lies between those loops is run by
+    each thread that comes to need it. Thread `t` has `thread_bytes` from `scratch_offset + t * thread_bytes`.
+    """
+
+    body: Loop | Step
+    parallel: int = 0
+    threads: int = 1
+    thread_bytes: int = 0
+    scratch_offset: int = 0
+    seconds: float = 0.0
+    """The cost model's estimate."""
+
+    @property
+    def parallel_loops(self) -> list[Loop]:
+        loops, item = [], self.body
+        for _ in range(self.parallel):
+            assert isinstance(item, Loop)
+            loops.append(item)
+            item = item.body[-1]
+        return loops
+
+
+class Plan(ir.Node):
+    """How to run `graph`, whose operations are the steps, within `budget_bytes`.
+
+    `source` is the program as it was written, with its einsums split into pairs. The arena has `peak_bytes`.
+    `roles` says, in words, how each value relates to the tile loops of each nest that computes it.
+    """
+
+    source: Graph
+    graph: Graph
+    phases: tuple[Phase, ...]
+    peak_bytes: int
+    budget_bytes: int
+    target: Target
+    names: dict[Value, str]
+    roles: dict[Value, tuple[str, ...]]
+
+    @property
+    def seconds(self) -> float:
+        return sum(phase.seconds for phase in self.phases)

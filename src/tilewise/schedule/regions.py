@@ -1,0 +1,135 @@
+"""What a tile needs of the values that it reads, by interval arithmetic from consumer to producer.
+
+A span is symbolic in the variables of the tile loops, and knows a bound on its extent for any tile sizes.
+"""
+
+import functools
+from collections.abc import Sequence
+
+from tilewise import ir
+from tilewise.graph import index as ix
+from tilewise.graph.index import Index
+from tilewise.graph.nodes import Read
+
+_WIDEST_HALO = 64
+
+
+class Span(ir.Node, interned=True):
+    """The positions from `first` to `last`, both included.
+
+    `last - first` is at most `slack` plus, for each `(depth, slope)`, that slope times the same difference for the
+    tile of the loop at that depth. `loops` are the depths that it depends on.
+    """
+
+    first: Index
+    last: Index
+    slopes: tuple[tuple[int, float], ...] = ir.field(ignored=True)
+    slack: float = ir.field(ignored=True)
+    loops: frozenset[int] = ir.field(ignored=True)
+
+    def __str__(self) -> str:
+        return f"{self.first}..{self.last}"
+
+    def extent(self, sizes: Sequence[int], limit: int) -> int:
+        """The most positions that it has when the loops have these tile sizes, on an axis of `limit` positions."""
+        width = self.slack
+        for depth, slope in self.slopes:
+            width += slope * (sizes[depth] - 1)
+        return min(int(width * (1 + 1e-15) + 1e-9) + 1, limit)
+
+
+Region = tuple[Span, ...]
+
+
+def _span(first: Index, last: Index, slopes: dict[int, float], slack: float) -> Span:
+    loops = frozenset(position // 2 for position in ix.positions(first) | ix.positions(last))
+    return Span(first, last, tuple(slopes.items()), slack, loops)
+
+
+@functools.lru_cache(maxsize=4096)
+def whole(extent: int) -> Span:
+    return _span(ix.constant(0), ix.constant(extent - 1), {}, extent - 1)
+
+
+@functools.lru_cache(maxsize=4096)
+def tile(depth: int, extent: int) -> Span:
+    """The current tile of the loop at `depth`."""
+    return _span(ix.axis(2 * depth, extent), ix.axis(2 * depth + 1, extent), {depth: 1}, 0)
+
+
+def after(depth: int, extent: int) -> Span:
+    """All that follows the current tile of the loop at `depth`."""
+    return _span(tile(depth, extent).last + 1, ix.constant(extent - 1), {}, extent - 2)
+
+
+def deepest_loop(region: Region) -> int:
+    """The depth of the innermost loop that a region depends on, or -1."""
+    return max((depth for span in region for depth in span.loops), default=-1)
+
+
+@functools.lru_cache(maxsize=16384)
+def _needed(index: Index, region: Region, extent: int) -> Span:
+    span = _interval(index, region)
+    if index.is_affine:
+        return span
+    # Divisions that depend on one another can make the interval wider than the axis.
+    return span if ix.bounds(span.first)[0] >= 0 and ix.bounds(span.last)[1] < extent else whole(extent)
+
+
+def needed(read: Read, region: Region) -> Region:
+    """The box of `read.source` that covers the read at every point of `region`."""
+    return tuple(
+        region[axis.position] if (axis := index.axis) else _needed(index, region, extent)
+        for index, extent in zip(read.index, read.source.shape, strict=True)
+    )
+
+
+def _interval(index: Index, region: Region) -> Span:
+    firsts, lasts = [], []
+    slopes: dict[int, float] = {}
+    slack = 0.0
+    for atom, factor in index.terms:
+        if isinstance(atom, ix.Axis):
+            span = region[atom.position]
+        elif isinstance(atom, ix.Remainder):
+            span = whole(atom.divisor)
+        else:
+            inner, divisor = _interval(atom.dividend, region), atom.divisor
+            scaled = {depth: slope / divisor for depth, slope in inner.slopes}
+            span = _span(inner.first // divisor, inner.last // divisor, scaled, (inner.slack + divisor - 1) / divisor)
+        firsts.append((span.first if factor > 0 else span.last, factor))
+        lasts.append((span.last if factor > 0 else span.first, factor))
+        slack += abs(factor) * span.slack
+        for depth, slope in span.slopes:
+            slopes[depth] = slopes.get(depth, 0) + abs(factor) * slope
+    first, last = ix.combine(firsts, index.offset), ix.combine(lasts, index.offset)
+    if not first.terms and not last.terms:
+        slopes, slack = {}, last.offset - first.offset
+    return _span(first, last, slopes, slack)
+
+
+def contains(outer: Region, inner: Region, shape: Sequence[int]) -> bool:
+    return all(
+        a is b
+        or a is whole(extent)
+        or (_is_shift(a, b) and a.first.offset <= b.first.offset and b.last.offset <= a.last.offset)
+        for a, b, extent in zip(outer, inner, shape, strict=True)
+    )
+
+
+def merge(one: Region, other: Region) -> Region | None:
+    """One region with a halo that covers both, if they are shifts of each other that lie close."""
+    merged = []
+    for a, b in zip(one, other, strict=True):
+        if not _is_shift(a, b):
+            return None
+        low, high = min(a.first.offset, b.first.offset), max(a.last.offset, b.last.offset)
+        growth = (a.first.offset - low) + (high - a.last.offset)
+        if growth > (_WIDEST_HALO if a.loops else b.slack + 2):
+            return None
+        merged.append(_span(Index(a.first.terms, low), Index(a.last.terms, high), dict(a.slopes), a.slack + growth))
+    return tuple(merged)
+
+
+def _is_shift(a: Span, b: Span) -> bool:
+    return a.first.terms == b.first.terms and a.last.terms == b.last.terms

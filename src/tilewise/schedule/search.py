@@ -1,0 +1,240 @@
+"""The whole search: from a graph and a budget to the fastest plan found that fits, or to an error that says what would.
+
+It tries storing more and less. If nothing fits it falls back on the plan with the least memory, which does not depend
+on the budget, so that a call with `needed_bytes` always succeeds.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from tilewise.errors import MemoryBudgetError
+from tilewise.graph import listing, nodes
+from tilewise.graph.einsum import Pairwise, has_order_to_choose
+from tilewise.graph.nodes import Contract, Graph, Map, Operation, Reduce, Value
+from tilewise.graph.pushdown import push_slices
+from tilewise.graph.reducers import REDUCERS
+from tilewise.graph.simplify import Simplify
+from tilewise.schedule.assemble import Assembler
+from tilewise.schedule.cost import FRESH_CYCLES_PER_BYTE, CostModel
+from tilewise.schedule.fuse import fuse
+from tilewise.schedule.layout import lay_out
+from tilewise.schedule.legality import TilePolicy, analyze_legality
+from tilewise.schedule.nest import Kind
+from tilewise.schedule.partition import Forest, Partition, dissolve, join, store_what_fits
+from tilewise.schedule.plan import Plan
+from tilewise.schedule.tiles import Choice
+from tilewise.target import Target
+from tilewise.units import format_budget, format_bytes
+
+_STORED_SHARES = (0.97, 0.7, 0.4, 0.1, 0.01)
+"""How much of the budget stored values may take, in the order tried. The rest is for tiles."""
+_LEAST_CAPACITIES = (0, 2**8, 2**12, 2**16, 2**20, 2**24, 2**28, 2**32, 2**200)
+_CLOSE_TO_IDEAL = 1.1
+
+
+class _Program(NamedTuple):
+    """One way to write the graph: as given with its einsums ordered, and then simplified."""
+
+    source: Graph
+    simple: Graph
+
+
+def schedule(graph: Graph, budget_bytes: int, threads: int, target: Target) -> Plan:
+    programs = list(_programs(graph))
+    plans = []
+    for program in programs:
+        plan, unhindered = _fastest(program, budget_bytes, threads, target)
+        plans += [plan] if plan else []
+        if unhindered:
+            break
+    if plans:
+        return min(plans, key=lambda plan: plan.seconds)
+    least, choices = min((_least(program, budget_bytes, target) for program in programs), key=lambda p: p[0].peak_bytes)
+    if least.peak_bytes > budget_bytes:
+        raise _refusal(least, choices)
+    return least
+
+
+def _programs(graph: Graph) -> Iterator[_Program]:
+    for smallest in (False, True)[: 1 + has_order_to_choose(graph)]:
+        source = Pairwise(smallest).apply(push_slices(graph))
+        yield _Program(source, Simplify().apply(source))
+
+
+def _forest(simple: Graph, budget_bytes: int, threads: int, target: Target) -> Forest:
+    """Fuse. A map too large to store, which each nest reads only once, needs no tile either: fuse that as well."""
+    fused = fuse(simple)
+    limit = min(budget_bytes, 2 * target.l3_bytes)
+    if any(isinstance(step, Map) and step.size * step.element_bytes > limit for step in nodes.operations(fused)):
+        fused = fuse(fused, _read_once_in_each_nest(fused, limit))
+    return Forest(CostModel(lay_out(fused, target), target), threads)
+
+
+def _read_once_in_each_nest(fused: Graph, limit_bytes: int) -> set[Value]:
+    """Maps above the limit whose readers end up in different stored values, and need each element once."""
+    results = {output.value for output in fused.outputs}
+    homes: dict[Value, list[frozenset[Operation]]] = {}
+    repeated: set[Value] = set()
+    found: set[Value] = set()
+    for step in reversed(nodes.operations(fused)):
+        own = frozenset([step])
+        if step not in results and step.size * step.element_bytes > limit_bytes:
+            own = frozenset().union(*homes[step])
+            if isinstance(step, Map) and step not in repeated and sum(map(len, homes[step])) == len(own):
+                found.add(step)
+        for read in nodes.reads(step):
+            homes.setdefault(read.source, []).append(own)
+            if len(nodes.used_axes(read)) < len(step.extents):
+                repeated.add(read.source)
+    return (
+        found if all(_is_separated(homes[value]) for value in found) else {v for v in found if _is_separated(homes[v])}
+    )
+
+
+def _is_separated(homes: list[frozenset[Operation]]) -> bool:
+    return len(homes) > 1
+
+
+def _fastest(program: _Program, budget_bytes: int, threads: int, target: Target) -> tuple[Plan | None, bool]:
+    """The best plan found, and whether the budget cost it next to nothing."""
+    forest = _forest(program.simple, budget_bytes, threads, target)
+    best: tuple[float, Plan] | None = None
+    tried: list[set[Operation]] = []
+    for share in _STORED_SHARES:
+        start = store_what_fits(forest, int(share * budget_bytes))
+        if start.stored in tried:
+            continue
+        tried.append(start.stored)
+        improved = join(forest, dissolve(forest, start, budget_bytes), budget_bytes)
+        for partition in (improved, start):
+            if found := _fit(program, forest, partition, budget_bytes):
+                break
+        else:
+            continue
+        plan, choices = found
+        cycles = sum(choice.cycles for choice in choices) + FRESH_CYCLES_PER_BYTE * max(partition.live_bytes, default=0)
+        if best is not None and cycles >= best[0]:
+            break
+        best = cycles, plan
+        # Storing less helps only if the tiles were short of room.
+        roomier = (forest.search(nest).best(budget_bytes) for nest in partition.nests)
+        if sum(c.cycles for c in choices) <= _CLOSE_TO_IDEAL * sum(c.cycles for c in roomier if c):
+            return plan, len(start.stored) == len(forest.steps)
+    return best and best[1], False
+
+
+def _fit(
+    program: _Program, forest: Forest, partition: Partition, budget_bytes: int
+) -> tuple[Plan, list[Choice]] | None:
+    """Tile each nest within what the stored values leave. Gaps in the arena may call for leaving more."""
+    margin = 0
+    for _ in range(4):
+        choices = []
+        for nest, live_bytes in zip(partition.nests, partition.live_bytes, strict=True):
+            if (choice := forest.search(nest).best(budget_bytes - live_bytes - margin)) is None:
+                return None
+            choices.append(choice)
+        plan = _assemble(program, forest, choices, budget_bytes)
+        if plan is None:
+            return None
+        if plan.peak_bytes <= budget_bytes:
+            return plan, choices
+        predicted = max(live + choice.nbytes for live, choice in zip(partition.live_bytes, choices, strict=True))
+        margin = max(2 * margin, plan.peak_bytes - predicted, 64)
+    return None
+
+
+def _least(program: _Program, budget_bytes: int, target: Target) -> tuple[Plan, list[Choice]]:
+    forest = _forest(program.simple, 0, 1, target)
+    best: tuple[Plan, list[Choice]] | None = None
+    for capacity in _LEAST_CAPACITIES:
+        choices = [forest.search(nest).least() for nest in store_what_fits(forest, capacity).nests]
+        plan = _assemble(program, forest, choices, budget_bytes)
+        if plan is not None and (best is None or plan.peak_bytes < best[0].peak_bytes):
+            best = plan, choices
+        if best is not None and best[0].peak_bytes <= capacity:
+            break
+    assert best is not None
+    return best
+
+
+def _assemble(program: _Program, forest: Forest, choices: list[Choice], budget_bytes: int) -> Plan | None:
+    repeated = _make_sums_agree(forest, choices)
+    if repeated is None:
+        return None
+    graph = forest.model.layouts.graph
+    names = listing.names([*graph.inputs, *forest.steps])
+    assembler = Assembler(forest.model, names, repeated)
+    for choice in choices:
+        assembler.add(choice)
+    phases, peak_bytes = assembler.finish()
+    roles = _roles(choices, names)
+    return Plan(program.source, graph, phases, peak_bytes, budget_bytes, forest.model.target, names, roles)
+
+
+def _make_sums_agree(forest: Forest, choices: list[Choice]) -> set[Operation] | None:
+    """Give a sum that several steps compute the same tiles of its reduced axes in each, and so the same bits.
+
+    Changes `choices`, and returns those sums.
+    """
+    while True:
+        steps = Counter(
+            w.value for c in choices for w in c.skeleton.works if w.kind in (Kind.COMPUTE, Kind.MULTIPLY) and w.result
+        )
+        repeated = {value for value, count in steps.items() if count > 1 and _rounds(value)}
+        smallest: dict[object, int] = {}
+        for choice in choices:
+            for key, size in choice.tiling.sizes.items():
+                if not isinstance(key, int) and key[0] in repeated and key[1] >= len(key[0].shape):
+                    smallest[key] = min(size, smallest.get(key, size))
+        settled = True
+        for number, (skeleton, tiling, _) in enumerate(choices):
+            keys = (
+                [(value, axis) for value in skeleton.nest.absorbed for axis in range(len(value.extents))]
+                if smallest
+                else []
+            )
+            sizes = {**tiling.sizes, **{key: smallest[key] for key in keys if key in smallest}}
+            if sizes != tiling.sizes:
+                if (choice := forest.search(skeleton.nest).evaluate(tiling._replace(sizes=sizes))) is None:
+                    return None
+                choices[number], settled = choice, False
+        if settled:
+            return repeated
+
+
+def _rounds(value: Operation) -> bool:
+    if isinstance(value, Reduce):
+        return any(REDUCERS[fold.reducer].rounds and fold.terms[0].dtype[0] == "f" for fold in value.folds)
+    return isinstance(value, Contract)
+
+
+def _roles(choices: Sequence[Choice], names: dict[Value, str]) -> dict[Value, tuple[str, ...]]:
+    roles: dict[Value, tuple[str, ...]] = {}
+    for skeleton, tiling, _ in choices:
+        nest, last = skeleton.nest, skeleton.nest.roots[-1]
+        tiled = [a for a in range(len(nest.axes)) if a in tiling.sizes or a in tiling.orbit or a == tiling.split]
+        policy = TilePolicy({f"{names[last]}.i{nest.axes[a][-1]}": (last, nest.axes[a][-1]) for a in tiled})
+        for value, legality in (
+            analyze_legality(nest.absorbed + nest.roots, nest.roots, policy).cells.items() if tiled else ()
+        ):
+            roles[value] = (*roles.get(value, ()), *(f"{r.value} on {axis}" for axis, r in legality.per_axis.items()))
+    return roles
+
+
+def _refusal(least: Plan, choices: list[Choice]) -> MemoryBudgetError:
+    tightest = max(choices, key=lambda choice: choice.nbytes)
+    stored = [root for choice in choices for root in choice.skeleton.nest.roots]
+    stored = [root for root in stored if all(root is not output.value for output in least.graph.outputs)]
+    value = max(stored, key=lambda root: root.size * root.element_bytes, default=None)
+    if tightest.estimate.largest and (value is None or value.size * value.element_bytes < tightest.nbytes):
+        value = tightest.estimate.largest[0].value
+    value = value or tightest.skeleton.nest.roots[0]
+    where = f"{value.locations[-1]}: " if value.locations else ""
+    return MemoryBudgetError(
+        f"{where}even in the smallest tiles, computing {value.dtypes[-1]}{list(value.shape)} and what it depends on "
+        f"takes {format_bytes(least.peak_bytes)} of scratch.\nThe budget is {format_bytes(least.budget_bytes)}. "
+        f'It would fit with memory="{format_budget(least.peak_bytes)}".',
+        least.peak_bytes,
+    )

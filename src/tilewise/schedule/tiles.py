@@ -1,0 +1,235 @@
+"""Choose the loops and tile sizes of one nest.
+
+From no tiling at all, a descent repeatedly shrinks the axis that costs least time for the memory that it saves. Its
+path runs from the fastest large tiles down to the least memory, so one descent serves every allowance. The best
+point that fits is then polished by trying the neighbouring sizes.
+"""
+
+import functools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from tilewise.graph import index as ix
+from tilewise.graph.nodes import Contract, Operation
+from tilewise.schedule.cost import CostModel, Estimate
+from tilewise.schedule.nest import Key, Nest, Skeleton, Structure, TooManyInstancesError
+from tilewise.schedule.sizing import Tiling
+
+_NEGLIGIBLE_CYCLES = 50_000
+_LARGEST_ORBIT = 3
+
+
+class Choice(NamedTuple):
+    """A way to run a nest."""
+
+    skeleton: Skeleton
+    tiling: Tiling
+    estimate: Estimate
+
+    @property
+    def cycles(self) -> float:
+        return self.estimate.cycles
+
+    @property
+    def nbytes(self) -> int:
+        return self.estimate.nbytes
+
+
+class TileSearch:
+    """The search for one nest. It remembers what it has seen, so asking again is cheap."""
+
+    def __init__(self, nest: Nest, model: CostModel, threads: int) -> None:
+        self.nest, self.model, self.threads = nest, model, threads
+        self._skeletons: dict[Structure, Skeleton | None] = {}
+        self._choices: dict[object, Choice | None] = {}
+        self._best: dict[int, Choice | None] = {}
+        self._descents: list[tuple[list[Choice], Iterator[Choice]]] = []
+        whole = self.evaluate(Tiling({}, threads))
+        assert whole is not None
+        self.untiled = whole
+
+    def best(self, allowance_bytes: int) -> Choice | None:
+        """The fastest choice found that takes at most the allowance."""
+        if self.untiled.cycles < _NEGLIGIBLE_CYCLES and self.untiled.nbytes <= allowance_bytes:
+            return self.untiled
+        for limit, choice in self._best.items():
+            if limit == allowance_bytes or (choice is not None and choice.nbytes <= allowance_bytes <= limit):
+                return choice
+        found = [self._best_on(path, rest, allowance_bytes) for path, rest in self._started_descents()]
+        choice = min(filter(None, found), key=lambda c: c.cycles, default=None)
+        self._best[allowance_bytes] = choice = choice and self._polish(choice, allowance_bytes)
+        return choice
+
+    def least(self) -> Choice:
+        """The choice found that takes the least memory."""
+        path, rest = self._started_descents()[0]
+        path.extend(rest)
+        return min(path, key=lambda choice: (choice.nbytes, choice.cycles))
+
+    def evaluate(self, tiling: Tiling) -> Choice | None:
+        key = (frozenset(tiling.sizes.items()), *tiling[1:])
+        if key not in self._choices:
+            skeleton = self._skeleton(tiling.structure)
+            self._choices[key] = skeleton and Choice(skeleton, tiling, self.model.estimate(skeleton, tiling))
+        return self._choices[key]
+
+    def _skeleton(self, structure: Structure) -> Skeleton | None:
+        if structure not in self._skeletons:
+            try:
+                self._skeletons[structure] = Skeleton(self.nest, structure, self.model.layouts, self.model.reads)
+            except TooManyInstancesError:
+                self._skeletons[structure] = None
+        return self._skeletons[structure]
+
+    def _started_descents(self) -> list[tuple[list[Choice], Iterator[Choice]]]:
+        if not self._descents:
+            halved = (Tiling({o[0]: -(-self.nest.extent(o[0]) // 2)}, self.threads, o) for o in self._orbits())
+            starts = [self.untiled, *filter(None, map(self.evaluate, halved))]
+            self._descents = [([start], self._descend(start)) for start in starts]
+        return self._descents
+
+    def _orbits(self) -> list[tuple[int, ...]]:
+        """Sets of shared axes whose tiles some value is read at in more than one order."""
+        nest = self.nest
+        extents = [nest.extent(axis) for axis in range(len(nest.axes))]
+        if len(nest.roots) > 1 or not nest.absorbed or len(set(extents)) == len(extents):
+            return []
+        probe = self._skeleton(Structure(frozenset(range(len(extents)))))
+        if probe is None:
+            return []
+        groups = {axis: frozenset([axis]) for axis in range(len(extents))}
+        seen: dict[Operation, list[Key | None]] = {}
+        for store in probe.stores:
+            if not store.packed:
+                keys = [store.home.path[max(span.loops) + 1].key if span.loops else None for span in store.region]
+                earlier = seen.setdefault(store.value, keys)
+                for a, b in zip(earlier, keys, strict=True) if set(earlier) == set(keys) else ():
+                    if isinstance(a, int) and isinstance(b, int) and extents[a] == extents[b]:
+                        union = groups[a] | groups[b]
+                        groups |= dict.fromkeys(union, union)
+        orbits = sorted({tuple(sorted(group)) for group in groups.values() if 1 < len(group) <= _LARGEST_ORBIT})
+        return [orbit for orbit in orbits if len(set(map(nest.is_kept, orbit))) == 1]
+
+    def _best_on(self, path: list[Choice], rest: Iterator[Choice], allowance_bytes: int) -> Choice | None:
+        best: Choice | None = None
+        position = 0
+        while position < len(path) or (path.extend(filter(None, [next(rest, None)])) or position < len(path)):
+            point = path[position]
+            position += 1
+            if point.nbytes > allowance_bytes:
+                continue
+            point = self._with_split(point, allowance_bytes)
+            if best is None or point.cycles < best.cycles:
+                best = point
+            in_cache = point.estimate.footprint < self.threads * self.model.target.l2_bytes / 4
+            if point.cycles > best.cycles * (1.02 if in_cache else 1.5):
+                break
+        return best
+
+    def _descend(self, current: Choice) -> Iterator[Choice]:
+        while True:
+            # Far from the cache's size, longer strides lose nothing.
+            factor = 4 if current.estimate.footprint > 256 * self.threads * self.model.target.l2_bytes else 2
+            options = filter(None, map(self.evaluate, self._smaller(current, factor)))
+            smaller = [option for option in options if option.estimate.footprint < 0.995 * current.estimate.footprint]
+            if not smaller:
+                return
+            current = min(smaller, key=functools.partial(self._price, current))
+            yield current
+
+    def _price(self, current: Choice, option: Choice) -> float:
+        """The time that a move costs for the memory that it saves. If it also saves time, just by how much."""
+        slower = math.log(self._with_split(option, 2**200).cycles / self._with_split(current, 2**200).cycles)
+        saved = math.log(current.estimate.footprint / option.estimate.footprint)
+        return (slower + 0.002) / saved if slower > 0 else slower - 0.002 * saved
+
+    def _smaller(self, current: Choice, factor: int) -> Iterator[Tiling]:
+        tiling = current.tiling
+        moves: dict[frozenset[Key], None] = {
+            frozenset([axis]): None for axis in range(len(self.nest.axes)) if axis not in tiling.orbit[1:]
+        }
+        # A buffer that is whole along an axis shrinks only if all its readers get a loop of their own on that axis.
+        for store in current.estimate.largest:
+            if store.packed and store.value in self.nest.absorbed:
+                moves |= {frozenset([(store.value, a)]): None for a, span in enumerate(store.region) if span.slack}
+            for axis in range(len(store.region)) if not store.packed else ():
+                keys = frozenset(
+                    (work.value, position)
+                    for work, read in store.readers
+                    for position in ix.positions(read.index[axis])
+                    if work.value not in self.nest.roots
+                )
+                moves[keys] = None
+        moves |= {frozenset([key]): None for key in tiling.sizes}
+        for keys in moves:
+            sizes = {key: _shrunk(self.nest.extent(key), tiling.sizes.get(key), factor) for key in keys}
+            if any(size != tiling.sizes.get(key, self.nest.extent(key)) for key, size in sizes.items()):
+                yield tiling._replace(
+                    sizes={**tiling.sizes, **{k: n for k, n in sizes.items() if n < self.nest.extent(k)}}
+                )
+        if tiling.threads > 1 and current.estimate.footprint < tiling.threads * self.model.target.l1_bytes:
+            yield tiling._replace(threads=tiling.threads // 2)
+        elif tiling.threads > 1 and all(size == 1 for size in tiling.sizes.values()) and tiling.sizes:
+            yield tiling._replace(threads=1)
+
+    def _with_split(self, choice: Choice, allowance_bytes: int) -> Choice:
+        """The same tiles, with a reduction split among threads if the kept axes give them too little to do."""
+        tiling, nest = choice.tiling, self.nest
+        tasks = math.prod(
+            -(-nest.extent(a) // n) for a, n in tiling.sizes.items() if isinstance(a, int) and nest.is_kept(a)
+        )
+        reduced = [axis for axis in range(len(nest.axes)) if not nest.is_kept(axis) and axis not in tiling.orbit[1:]]
+        if tiling.threads == 1 or tasks >= 4 * tiling.threads or not reduced or choice.cycles < 4 * _NEGLIGIBLE_CYCLES:
+            return choice
+        trips = {axis: nest.extent(axis) // tiling.sizes[axis] for axis in reduced if axis in tiling.sizes}
+        # The outermost loop that has tiles enough keeps the order of the loops, and so what is hoisted.
+        enough = (axis for axis in trips if trips[axis] * tasks >= 4 * tiling.threads)
+        axis = next(enough, max(trips or reduced, key=lambda a: trips.get(a, nest.extent(a))))
+        large = any(root.size * root.element_bytes > self.model.target.l1_bytes for root in nest.roots)
+        counts = {-(-tiling.threads * many // tasks) for many in ((1, 4) if large else (16,))}
+        options = (self.evaluate(tiling._replace(split=axis, parts=parts)) for parts in sorted(counts) if parts > 1)
+        fitting = [option for option in options if option is not None and option.nbytes <= allowance_bytes]
+        return min([choice, *fitting], key=lambda c: c.cycles)
+
+    def _polish(self, best: Choice, allowance_bytes: int) -> Choice:
+        has_matrices = any(isinstance(value, Contract) for value in self.nest.roots + self.nest.absorbed)
+        for _ in range(3):
+            start = best
+            for key in best.tiling.sizes:
+                for direction in (1, -1):
+                    while key in best.tiling.sizes:
+                        better = self._neighbour(best, key, direction, allowance_bytes, reach=1 + has_matrices)
+                        if better is None:
+                            break
+                        best = better
+            if best.cycles > 0.99 * start.cycles:
+                break
+        return best
+
+    def _neighbour(self, best: Choice, key: Key, direction: int, allowance_bytes: int, reach: int) -> Choice | None:
+        ladder = _ladder(self.nest.extent(key))
+        position = ladder.index(min(ladder, key=lambda size: abs(size - best.tiling.sizes[key])))
+        for rung in range(position + direction, position + direction * (reach + 1), direction):
+            if not 0 <= rung < len(ladder) - (key in best.tiling.orbit):
+                break
+            sizes = {k: n for k, n in {**best.tiling.sizes, key: ladder[rung]}.items() if n < self.nest.extent(k)}
+            option = self.evaluate(best.tiling._replace(sizes=sizes, split=None, parts=1))
+            if option is not None and option.nbytes <= allowance_bytes:
+                option = self._with_split(option, allowance_bytes)
+                if option.cycles < 0.999 * best.cycles:
+                    return option
+        return None
+
+
+@functools.lru_cache(maxsize=1024)
+def _ladder(extent: int) -> list[int]:
+    """The tile sizes worth trying: those that fill vectors and matrix panels, and those that cut the axis evenly."""
+    round_sizes = {base << shift for base in (1, 3) for shift in range(extent.bit_length())}
+    even = {-(-extent // parts) for parts in (1, 2, 4)}
+    return sorted({size for size in round_sizes if size < extent / 2} | even)
+
+
+def _shrunk(extent: int, size: int | None, factor: int) -> int:
+    wanted = -(-(size or extent) // factor)
+    return max(rung for rung in _ladder(extent) if rung <= wanted)
