@@ -22,6 +22,7 @@ from tilewise.runtime.code import CodeCache
 from tilewise.runtime.program import NativePhase, Program, Result
 from tilewise.schedule.plan import Plan
 from tilewise.schedule.search import schedule
+from tilewise.schedule.validate import validate
 from tilewise.target import Target
 
 if TYPE_CHECKING:
@@ -45,6 +46,7 @@ def make_plan(graph: Graph, options: Options) -> Plan:
     dump.graph(graph)
     plan = schedule(graph, options.memory, options.threads, machine.describe(os.environ.get("TILEWISE_CPU")))
     dump.plan(plan)
+    validate(plan)
     return plan
 
 
