@@ -64,13 +64,19 @@ def reduce(reducer: str, operand: View, axes: Collection[int], location: Locatio
 
 def fold(reducer: str, shape: Shape, reduced: Shape, terms: tuple[Element, ...], location: Location | None) -> View:
     """The last part of the state after folding `terms`, which are formulas over `shape + reduced`."""
+    return fold_all(reducer, shape, reduced, terms, location)[-1]
+
+
+def fold_all(
+    reducer: str, shape: Shape, reduced: Shape, terms: tuple[Element, ...], location: Location | None
+) -> list[View]:
     if 0 in shape + reduced:
-        last = REDUCERS[reducer].initial(*(term.dtype for term in terms))[-1]
-        return literal(last, terms[-1].dtype).broadcast(shape)
+        initial = REDUCERS[reducer].initial(*(term.dtype for term in terms))
+        return [literal(number, term.dtype).broadcast(shape) for number, term in zip(initial, terms, strict=True)]
     space, terms = _tighten(shape + reduced, terms, keep=range(len(shape), len(shape + reduced)))
     kept = [piece for piece in space if piece.axis < len(shape)]
     value = Reduce(_extents(kept), _extents(space[len(kept) :]), (Fold(reducer, terms),), _lines(location))
-    return _view(value, len(terms) - 1, shape, kept)
+    return [_view(value, part, shape, kept) for part in range(len(terms))]
 
 
 def output(view: View, order: Sequence[int] | None = None, location: Location | None = None) -> Output:

@@ -40,9 +40,9 @@ def _operation(operation: Operation, values: dict[Value, list[Array]]) -> list[A
             case Literal(value, dtype):
                 known[node] = np.asarray(value, dtype)
             case Iota(index, dtype):
-                known[node] = np.asarray(_index(index, grid)).astype(dtype)
+                known[node] = np.asarray(evaluate_index(index, grid)).astype(dtype)
             case Read(source, index, part):
-                known[node] = np.asarray(values[source][part][tuple(_index(i, grid) for i in index)])
+                known[node] = np.asarray(values[source][part][tuple(evaluate_index(i, grid) for i in index)])
             case Apply("cast", (operand,), dtype):
                 known[node] = known[operand].astype(dtype)
             case Apply(op, args):
@@ -60,22 +60,32 @@ def _operation(operation: Operation, values: dict[Value, list[Array]]) -> list[A
         first = terms(fold.terms[0])
         if op := REDUCERS[fold.reducer].op:
             parts.append(np.asarray(getattr(np, _numpy_name(op)).reduce(first, axis=-1, dtype=first.dtype)))
+        elif not REDUCERS[fold.reducer].positional:
+            parts += _exp_sums(list(map(terms, fold.terms)), linear=fold.reducer == "exp_sums_linear")
         else:
             where = getattr(np, fold.reducer)(first, axis=-1, keepdims=True)
             parts += [np.take_along_axis(terms(term), where, axis=-1)[..., 0] for term in fold.terms]
     return parts
 
 
+def _exp_sums(state: list[Array], linear: bool) -> list[Array]:
+    top, *sums = state
+    gap = np.fmax(top - top.max(axis=-1, keepdims=True), -1e4)
+    if linear:
+        sums[1] = sums[1] + gap * sums[0]
+    return [top.max(axis=-1), *((np.exp(gap) * part).sum(axis=-1) for part in sums)]
+
+
 def _numpy_name(op: str) -> str:
     return "add" if op == "accumulate" else op
 
 
-def _index(index: Index, grid: Sequence[Array]) -> Any:
+def evaluate_index(index: Index, grid: Sequence[Array]) -> Any:
     total: Any = index.offset
     for atom, factor in index.terms:
         if isinstance(atom, Axis):
             total = total + factor * grid[atom.position]
         else:
-            quotient, remainder = divmod(_index(atom.dividend, grid), atom.divisor)
+            quotient, remainder = divmod(evaluate_index(atom.dividend, grid), atom.divisor)
             total = total + factor * (quotient if isinstance(atom, Quotient) else remainder)
     return total

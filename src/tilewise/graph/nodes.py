@@ -277,6 +277,15 @@ def replace_leaves(formulas: T, replacements: Mapping[Any, Element]) -> T:
     return _ReplaceLeaves(replacements).apply(formulas)
 
 
+def choose(index: Index, choices: Sequence[Element]) -> Element:
+    """`choices[index]`."""
+    result = choices[0]
+    for position, choice in enumerate(choices[1:], start=1):
+        here = Apply("equal", (Iota(index, "int32"), Literal(position, "int32")), "bool")
+        result = Apply("where", (here, choice, result), choice.dtype)
+    return result
+
+
 def tabulate(element: Element, extents: Shape, axes: Sequence[int], locations: tuple[Location, ...]) -> Read:
     """Compute a formula over `extents` as a map of its own, whose axes are those listed, and read that instead."""
     shape = tuple(extents[axis] for axis in axes)

@@ -29,11 +29,8 @@ class Reducer:
     cost: float = 1.0
     rounds: bool = False
     """In floating point, the result depends on the order of the terms."""
-
-    @property
-    def positional(self) -> bool:
-        """The state is a value and its position."""
-        return self.op is None
+    positional: bool = False
+    """The state is a value and its position."""
 
 
 def _extremes(dtype: str) -> tuple[Number, Number]:
@@ -68,7 +65,28 @@ def _position_of(largest: bool) -> Reducer:
         return choose(b, beats(b, second[0], first[0]), first, second)
 
     # If nothing beats the initial value then every element equals it, and position 0 is right.
-    return Reducer(lambda dtype, _: (_extremes(dtype)[not largest], 0), merge, step, cost=5)
+    return Reducer(lambda dtype, _: (_extremes(dtype)[not largest], 0), merge, step, cost=5, positional=True)
+
+
+def _exp_sums(linear: bool) -> Reducer:
+    """A maximum `m`, and sums whose terms have the factor `exp(z - m)`: see `streaming`.
+
+    The first sum has no other factor. If `linear`, the second has the factor `z - m` as well.
+    """
+
+    def merge(b: Builder, first: Sequence[Term], second: Sequence[Term]) -> tuple[Term, ...]:
+        rises = second[0] > first[0]
+        high = [b.select(rises, y, x) for x, y in zip(first, second, strict=True)]
+        low = [b.select(rises, x, y) for x, y in zip(first, second, strict=True)]
+        # The bound leaves `exp` at zero, and also stands in for the NaN between two infinite maxima.
+        gap = b.maximum(low[0] - high[0], -1e4)
+        if linear:
+            low[2] = b.muladd(gap, low[1], low[2])
+        scale = b.op("exp", gap)
+        sums = (b.muladd(scale, x, y) for x, y in zip(low[1:], high[1:], strict=True))
+        return (OPS["maximum"].emit(b, first[0], second[0]), *sums)
+
+    return Reducer(lambda _, *sums: (-np.inf, *[0] * len(sums)), merge, merge, cost=OPS["exp"].cost + 12, rounds=True)
 
 
 REDUCERS = {
@@ -78,4 +96,6 @@ REDUCERS = {
     "min": _by("minimum", lambda dtype: _extremes(dtype)[1]),
     "argmax": _position_of(largest=True),
     "argmin": _position_of(largest=False),
+    "exp_sums": _exp_sums(linear=False),
+    "exp_sums_linear": _exp_sums(linear=True),
 }

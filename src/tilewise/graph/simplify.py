@@ -11,7 +11,7 @@ from collections.abc import Callable
 from tilewise import ir
 from tilewise.graph import index as ix
 from tilewise.graph import nodes
-from tilewise.graph.nodes import Apply, Contract, Element, Fold, Iota, Literal, Map, Operation, Read, Reduce
+from tilewise.graph.nodes import Apply, Contract, Element, Fold, Literal, Map, Operation, Read, Reduce, Value
 from tilewise.graph.reducers import REDUCERS
 
 TINY_EXTENT = 4
@@ -30,6 +30,18 @@ class Rewriter(ir.Mutator):
         if isinstance(source, Map) and not isinstance(source.body, Apply) and source is not node.source:
             return nodes.reindex(source.body, node.index)
         return node if source is node.source else Read(source, node.index, node.part)
+
+
+class Replace(Rewriter):
+    """Put operations in the place of others. A replacement may read what is itself replaced."""
+
+    def __init__(self, replacements: dict[Value, Operation]) -> None:
+        super().__init__()
+        self.replacements = replacements
+
+    @ir.handles(Map, Reduce)
+    def operation(self, node: Operation, inplace: ir.InplaceMode) -> Operation:
+        return self.apply_children(self.replacements.get(node, node))
 
 
 Rule = Callable[[Reduce], Operation | None]
@@ -124,13 +136,4 @@ def unroll_tiny_result(node: Reduce) -> Operation | None:
     parts = Reduce(shape, node.reduced, tuple(folds), node.locations)
     variables = ix.axes(node.shape)
     choices = [Read(parts, variables[:axis] + variables[axis + 1 :], k) for k in range(node.shape[axis])]
-    return Map(node.shape, choose(variables[axis], choices), node.locations)
-
-
-def choose(index: ix.Index, choices: list[Read]) -> Element:
-    """`choices[index]`."""
-    result: Element = choices[0]
-    for position, choice in enumerate(choices[1:], start=1):
-        here = Apply("equal", (Iota(index, "int32"), Literal(position, "int32")), "bool")
-        result = Apply("where", (here, choice, result), choice.dtype)
-    return result
+    return Map(node.shape, nodes.choose(variables[axis], choices), node.locations)

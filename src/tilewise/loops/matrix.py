@@ -18,6 +18,7 @@ from tilewise.schedule.blocking import MOST_COLUMNS, Blocking, blocking
 from tilewise.target import Target
 
 _DEPTH_UNROLL = 4
+_LINE_BYTES = 64
 
 
 class MatrixRoutine(NamedTuple):
@@ -25,7 +26,8 @@ class MatrixRoutine(NamedTuple):
     `stretch` of the depth at a time.
 
     `multiply(source, panels, result, source batch, source rows, depth, result batch, result rows, result columns,
-    sweep, cached columns, copy rows, accumulate)` takes the depth in sweeps, and keeps some columns in cache.
+    sweep, cached columns, across, copy rows, accumulate)` takes the depth in sweeps, and keeps some columns in cache.
+    `across` says that cache lines of the source run across its rows, and not along the depth.
     """
 
     name: str
@@ -153,13 +155,13 @@ class _Multiplier(_Writer):
         source, panels, result = self.params("source panels result", "ptr")
         source_batch, source_rows, depth = self.params("source_batch source_rows depth", "ptr")
         result_batch, result_rows, columns = self.params("result_batch result_rows columns", "ptr")
-        sweep, cached, copy_rows, accumulate = self.params("sweep cached copy_rows accumulate", "int64")
+        sweep, cached, across, copy_rows, accumulate = self.params("sweep cached across copy_rows accumulate", "int64")
         most_rows = 32 * block.rows
         self.depths, self.copied_depths = self.stack(8 * block.most_depth), self.stack(8 * block.most_depth)
         self.source_rows, self.result_rows = self.stack(8 * (most_rows + block.rows)), self.stack(8 * most_rows)
         self.columns, self.dense = self.stack(8 * MOST_COLUMNS), self.stack(MOST_COLUMNS)
         self.copy = self.stack(block.most_depth * block.rows * block.itemsize)
-        self.spilled = self.stack(block.rows * block.columns * block.itemsize)
+        self.spilled = self.stack(block.rows * block.lanes * block.itemsize)
         total_rows, total_columns, total_depth = map(self.count, (source_rows, columns, depth))
         width = self.round_up(total_columns, block.columns)
         with b.loop(0, sweep * copy_rows) as k:
@@ -179,6 +181,7 @@ class _Multiplier(_Writer):
                     self.fill(self.depths, depth, k0, deep)
                     packed = b.offset(panels, ((item * total_depth + k0) * width + j0 * deep) * block.itemsize)
                     adding = (accumulate + k0) > 0
+                    ahead = self.round_up(deep * block.columns / wide, _LINE_BYTES // block.itemsize)
                     with b.loop(0, total_rows, most_rows, "rows") as i0:
                         high = b.minimum(total_rows - i0, most_rows)
                         padded = self.round_up(high, block.rows)
@@ -187,8 +190,12 @@ class _Multiplier(_Writer):
                         with b.loop(0, high, block.rows) as i:
                             rows, depths = self.rows(a, i, deep, copy_rows > 0)
                             with b.loop(0, wide, block.columns, "j") as j:
+                                self.prefetch_result(c, i, j)
+                                self.prefetch_rows(
+                                    a, i + block.rows, j / block.columns * ahead, ahead, deep, across > 0
+                                )
                                 sums = self.kernel(rows, depths, b.offset(packed, j * deep * block.itemsize), deep)
-                                self.write_back(sums, c, i, b.minimum(high - i, block.rows), j, wide, adding)
+                                self.write_back(sums, c, i, j, wide, adding)
 
     def rows(self, source: Term, first: Term, deep: Term, copying: Term) -> tuple[list[Term], Term]:
         """Where the kernel finds one block of rows, and their table of depths. Scattered rows are copied first."""
@@ -204,6 +211,30 @@ class _Multiplier(_Writer):
                     b.store(self.copy, k * pitch + number * block.itemsize, b.load(row, depth, self.dtype))
         rows = [b.select(copying, b.offset(self.copy, n * block.itemsize), row) for n, row in enumerate(rows)]
         return rows, b.select(copying, self.copied_depths, self.depths)
+
+    def prefetch_result(self, result: Term, i: Term, j: Term) -> None:
+        b, block = self.b, self.block
+        step = _LINE_BYTES // block.itemsize
+        for column in (*range(step - 1, block.columns - 1, step), block.columns - 1):
+            first = b.offset(result, self.entry(self.columns, j + column))
+            for row in range(block.rows):
+                b.call("prefetch", b.offset(first, self.entry(self.result_rows, i + row)))
+
+    def prefetch_rows(self, source: Term, first: Term, start: Term, count: Term, deep: Term, across: Term) -> None:
+        """Fetch a stretch of the depth of the next block of rows, so that all of it has come when its turn does."""
+        b, block = self.b, self.block
+        stop = b.minimum(start + count, deep)
+
+        def fetch(rows: range, step: int) -> None:
+            pointers = [b.offset(source, self.entry(self.source_rows, first + row)) for row in rows]
+            with b.loop(start, stop, step, "k") as k:
+                for pointer in pointers:
+                    b.call("prefetch", b.offset(pointer, self.entry(self.depths, k)))
+
+        with b.when(across):
+            fetch(range(block.rows - 1, block.rows), 1)
+        with b.otherwise():
+            fetch(range(block.rows), _LINE_BYTES // block.itemsize)
 
     def kernel(self, rows: list[Term], depths: Term, panel: Term, deep: Term) -> list[list[Term]]:
         b, block, dtype = self.b, self.block, self.dtype
@@ -229,29 +260,26 @@ class _Multiplier(_Writer):
             step(k)
         return sums
 
-    def write_back(
-        self, sums: list[list[Term]], result: Term, i: Term, high: Term, j: Term, wide: Term, adding: Term
-    ) -> None:
+    def write_back(self, sums: list[list[Term]], result: Term, i: Term, j: Term, wide: Term, adding: Term) -> None:
         b, block, dtype = self.b, self.block, self.dtype
+
+        def write(values: list[Term], column: Term) -> None:
+            first = b.offset(result, self.entry(self.columns, column))
+            offsets = [self.entry(self.result_rows, i + row) for row in range(block.rows)]
+            # All loads come before any store, so a row that pads the block writes what its twin does.
+            with b.when(adding):
+                for value, offset in zip(values, offsets, strict=True):
+                    b.assign(value, value + b.load(first, offset, dtype, value.lanes))
+            for value, offset in zip(values, offsets, strict=True):
+                b.store(first, offset, value)
+
         for vector in range(block.vectors):
             column, strip = j + vector * block.lanes, [row[vector] for row in sums]
             with b.when(b.load(self.dense, j / block.lanes + vector, "bool")):
-                first = b.offset(result, self.entry(self.columns, column))
-                offsets = [self.entry(self.result_rows, i + row) for row in range(block.rows)]
-                # All loads come before any store, so a row that pads the block writes what its twin does.
-                with b.when(adding):
-                    for total, offset in zip(strip, offsets, strict=True):
-                        b.assign(total, total + b.load(first, offset, dtype, block.lanes))
-                for total, offset in zip(strip, offsets, strict=True):
-                    b.store(first, offset, total)
+                write(strip, column)
             with b.otherwise():
-                for number, total in enumerate(strip):
-                    b.store(self.spilled, number * block.lanes * block.itemsize, total)
+                for row, total in enumerate(strip):
+                    b.store(self.spilled, row * block.lanes * block.itemsize, total)
                 with b.loop(0, b.minimum(wide - column, block.lanes), name="lane") as lane:
-                    first = b.offset(result, self.entry(self.columns, column + lane))
-                    with b.loop(0, high, name="row") as row:
-                        offset = self.entry(self.result_rows, i + row)
-                        element = b.declare(b.load(self.spilled, (row * block.lanes + lane) * block.itemsize, dtype))
-                        with b.when(adding):
-                            b.assign(element, element + b.load(first, offset, dtype))
-                        b.store(first, offset, element)
+                    places = ((row * block.lanes + lane) * block.itemsize for row in range(block.rows))
+                    write([b.declare(b.load(self.spilled, place, dtype)) for place in places], column + lane)

@@ -159,7 +159,7 @@ class _TaskWriter:
     def is_deep_first(self, step: Pack | Multiply, operand: Place) -> bool:
         """Whether neighbours in the depth share cache lines."""
         moving = [abs(operand.access.strides[axis]) for axis in step.axes.depth if step.extents[axis] > 1]
-        return min(moving, default=0) <= 2 * operand.access.itemsize
+        return (moving or [0])[-1] <= 2 * operand.access.itemsize
 
     def pack(self, step: Pack) -> None:
         axes, source = step.axes, self.operand(step, step.source, step.axes.column_operand(step.value))
@@ -181,7 +181,8 @@ class _TaskWriter:
         source = self.operand(step, step.rows, axes.row_operand(value))
         result = place(step.results[0], ix.axes(value.shape), step.region, step.slot)
         # Rows that lie across the depth would thrash the cache, which a copy repays only if it is used again.
-        copy_rows = not self.is_deep_first(step, source) and product(step.extents, axes.columns) > 2 * block.columns
+        across = not self.is_deep_first(step, source)
+        copy_rows = across and product(step.extents, axes.columns) > 2 * block.columns
         self.b.call(
             self.number(MatrixRoutine("multiply", value.dtypes[0])),
             self.base(source.base),
@@ -191,6 +192,7 @@ class _TaskWriter:
             *(self.walk(step, group, result) for group in (axes.batch, axes.rows, axes.columns)),
             self.number(self.sweep(step)),
             self.number(block.cached_columns(self.sweep(step))),
+            self.number(int(across)),
             self.number(int(copy_rows)),
             self.number(int(step.accumulate)),
         )

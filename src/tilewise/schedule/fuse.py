@@ -13,7 +13,8 @@ from tilewise.errors import Location
 from tilewise.graph import index as ix
 from tilewise.graph import nodes
 from tilewise.graph.index import Index
-from tilewise.graph.nodes import Contract, Element, Graph, Map, Operation, Output, Read, Reduce, Value
+from tilewise.graph.nodes import Contract, Element, Graph, Map, Operation, Read, Reduce, Value
+from tilewise.graph.results import assign_results
 from tilewise.graph.scalar import formula_cost
 
 _CHEAP_COST = 2
@@ -54,7 +55,7 @@ def fuse(graph: Graph, inline: Collection[Value] = ()) -> Graph:
             locations[step].update(operation.locations)
             for read in nodes.reads(operation):
                 sites[read.source][step, tuple(ix.substitute(i, index) for i in read.index)] = None
-    return _assign_results(_Inline(inlined, locations).apply(graph))
+    return assign_results(_Inline(inlined, locations).apply(graph))
 
 
 def _chain_costs(operations: list[Operation], costs: dict[Operation, float]) -> dict[Value, float]:
@@ -97,31 +98,3 @@ class _Inline(ir.Mutator):
     @ir.handles(Reduce)
     def reduce(self, node: Reduce, inplace: ir.InplaceMode) -> Reduce:
         return Reduce(node.shape, node.reduced, self.apply(node.folds), tuple(sorted(self.locations[node])))
-
-
-def _assign_results(graph: Graph) -> Graph:
-    """Compute a value straight into the result that would only copy it, and copy where two results share a value."""
-    taken: set[tuple[Value, int]] = set()
-    outputs = []
-    for output in graph.outputs:
-        if (value := output.value) is not None:
-            direct = _without_copy(output)
-            if direct is not None and (direct.value, direct.part) not in taken:
-                output = direct
-            while (output.value, output.part) in taken:
-                value = Map(value.shape, Read(value, ix.axes(value.shape), output.part), value.locations)
-                output = ir.replace(output, value=value, part=0)
-            assert output.value is not None
-            taken.add((output.value, output.part))
-        outputs.append(output)
-    return Graph(graph.inputs, tuple(outputs))
-
-
-def _without_copy(output: Output) -> Output | None:
-    match output.value:
-        case Map(shape, Read(Operation() as source, index, part)):
-            order = [i.axis.position for i in index if i.axis]
-            if sorted(order) == list(range(len(shape))) and source.shape == tuple(shape[axis] for axis in order):
-                strides = tuple(output.value_strides[axis] for axis in order)
-                return ir.replace(output, value=source, value_strides=strides, part=part)
-    return None

@@ -193,11 +193,16 @@ class _Chooser(ir.Mutator):
             :: -1 if left_has_columns else 1
         ]
         larger = left if node.left.source.size >= node.right.source.size else right
+        # The depth follows an operand that is contiguous along it, and the larger one if both are.
+        depth = range(len(node.shape), rank)
+        deep_first = max(
+            (row_access, column_access), key=lambda a: (a.itemsize in a.strides[depth.start :], a is larger)
+        )
         return MatrixAxes(
             _outermost_first([axis for axis in kept if axis not in lefts + rights], fixed or larger.strides),
             _outermost_first(rows, row_access.strides),
             _outermost_first(columns, fixed or column_access.strides, wish),
-            _outermost_first(range(len(node.shape), rank), larger.strides),
+            _outermost_first(depth, deep_first.strides),
             left_has_columns,
         )
 

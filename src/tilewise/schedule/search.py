@@ -14,7 +14,9 @@ from tilewise.graph.einsum import Pairwise, has_order_to_choose
 from tilewise.graph.nodes import Contract, Graph, Map, Operation, Reduce, Value
 from tilewise.graph.pushdown import push_slices
 from tilewise.graph.reducers import REDUCERS
+from tilewise.graph.siblings import share_passes
 from tilewise.graph.simplify import Simplify
+from tilewise.graph.streaming import stream
 from tilewise.schedule.assemble import Assembler
 from tilewise.schedule.cost import FRESH_CYCLES_PER_BYTE, CostModel
 from tilewise.schedule.fuse import fuse
@@ -59,7 +61,7 @@ def schedule(graph: Graph, budget_bytes: int, threads: int, target: Target) -> P
 def _programs(graph: Graph) -> Iterator[_Program]:
     for smallest in (False, True)[: 1 + has_order_to_choose(graph)]:
         source = Pairwise(smallest).apply(push_slices(graph))
-        yield _Program(source, Simplify().apply(source))
+        yield _Program(source, share_passes(Simplify().apply(stream(source))))
 
 
 def _forest(simple: Graph, budget_bytes: int, threads: int, target: Target) -> Forest:
@@ -81,19 +83,14 @@ def _read_once_in_each_nest(fused: Graph, limit_bytes: int) -> set[Value]:
         own = frozenset([step])
         if step not in results and step.size * step.element_bytes > limit_bytes:
             own = frozenset().union(*homes[step])
-            if isinstance(step, Map) and step not in repeated and sum(map(len, homes[step])) == len(own):
+            apart = 1 < len(homes[step]) and sum(map(len, homes[step])) == len(own)
+            if isinstance(step, Map) and apart and step not in repeated:
                 found.add(step)
         for read in nodes.reads(step):
             homes.setdefault(read.source, []).append(own)
             if len(nodes.used_axes(read)) < len(step.extents):
                 repeated.add(read.source)
-    return (
-        found if all(_is_separated(homes[value]) for value in found) else {v for v in found if _is_separated(homes[v])}
-    )
-
-
-def _is_separated(homes: list[frozenset[Operation]]) -> bool:
-    return len(homes) > 1
+    return found
 
 
 def _fastest(program: _Program, budget_bytes: int, threads: int, target: Target) -> tuple[Plan | None, bool]:

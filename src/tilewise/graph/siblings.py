@@ -1,0 +1,58 @@
+"""Give one pass to reductions that run over the same elements, such as a sum and a maximum. It is exact."""
+
+from tilewise import ir
+from tilewise.graph import nodes
+from tilewise.graph.nodes import Graph, Map, Read, Reduce, Value
+
+_MOST_PARTS = 4
+_DEEPEST_LOOK = 3
+
+
+def share_passes(graph: Graph) -> Graph:
+    # Reductions with equally many reductions below them cannot depend on one another.
+    levels: dict[Value, int] = {}
+    groups: dict[tuple[object, ...], list[tuple[list[Reduce], set[Read]]]] = {}
+    for node in nodes.operations(graph):
+        levels[node] = max((levels.get(read.source, 0) for read in nodes.reads(node)), default=0) + (
+            not isinstance(node, Map)
+        )
+        if isinstance(node, Reduce) and (streamed := _streamed_reads(node)):
+            candidates = groups.setdefault((levels[node], node.shape, node.reduced), [])
+            for members, reads in candidates:
+                if not reads.isdisjoint(streamed) and sum(len(m.dtypes) for m in (*members, node)) <= _MOST_PARTS:
+                    members.append(node)
+                    reads |= streamed
+                    break
+            else:
+                candidates.append(([node], streamed))
+    moved: dict[Value, tuple[Value, int]] = {}
+    for members in (members for candidates in groups.values() for members, _ in candidates if len(members) > 1):
+        locations = tuple(sorted({location for member in members for location in member.locations}))
+        shared = Reduce(members[0].shape, members[0].reduced, tuple(f for m in members for f in m.folds), locations)
+        for number, member in enumerate(members):
+            moved[member] = (shared, sum(len(earlier.dtypes) for earlier in members[:number]))
+    return _MoveParts(moved).apply(graph) if moved else graph
+
+
+class _MoveParts(ir.Mutator):
+    def __init__(self, moved: dict[Value, tuple[Value, int]]) -> None:
+        super().__init__()
+        self.moved = moved
+
+    @ir.handles(Read)
+    def read(self, node: Read, inplace: ir.InplaceMode) -> Read:
+        source, first_part = self.moved.get(node.source, (node.source, 0))
+        return Read(self.apply(source), node.index, first_part + node.part)
+
+
+def _streamed_reads(node: Reduce) -> set[Read]:
+    """The reads, also through a few maps, that take a new element at every point of the iteration space."""
+    found: set[Read] = set()
+    level = nodes.reads(node)
+    for _ in range(_DEEPEST_LOOK):
+        level = [read for read in level if len(nodes.used_axes(read)) == len(node.extents) and read not in found]
+        found.update(level)
+        level = [
+            nodes.reindex(inner, r.index) for r in level if isinstance(r.source, Map) for inner in nodes.reads(r.source)
+        ]
+    return found
