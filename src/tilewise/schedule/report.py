@@ -1,10 +1,22 @@
-"""What `explain` returns."""
+"""What `explain` returns: the memory, work and time of a call, its plans, and where it fell back to NumPy.
 
-from collections.abc import Sequence
+Making a report costs nothing. Each figure is worked out when it is first asked for.
+"""
+
+import textwrap
+from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
-from tilewise.schedule.listing import format_plan
+from tilewise.errors import Location
+from tilewise.schedule import explain, html
+from tilewise.schedule.explain import Level, Section, Table, counted
 from tilewise.schedule.plan import Plan
+from tilewise.schedule.work import Work, count_work, recompute
+from tilewise.units import format_bytes
+
+_MOST_PLANS = 4
+_MOST_BREAKS = 20
 
 
 class Break(NamedTuple):
@@ -16,12 +28,134 @@ class Break(NamedTuple):
 
 
 class Report:
-    """The plans of one call."""
+    """The plans of one call, with a plan between any two `breaks`.
 
-    def __init__(self, plans: Sequence[Plan], breaks: Sequence[Break], stopped: str | None = None, held_bytes: int = 0) -> None:
-        self.plans, self.breaks, self.stopped = tuple(plans), tuple(breaks), stopped
-        self.peak_bytes = held_bytes + max((plan.peak_bytes for plan in plans), default=0)
-        self.result_bytes = sum(output.nbytes for plan in plans[-1:] for output in plan.graph.outputs)
+    `stopped` says why the report ends before the function does. `held_bytes` are kept from one plan to the next.
+    """
+
+    def __init__(
+        self, plans: Sequence[Plan], breaks: Sequence[Break], stopped: str | None = None, held_bytes: int = 0
+    ) -> None:
+        self.plans, self.breaks, self.stopped, self.held_bytes = tuple(plans), tuple(breaks), stopped, held_bytes
+
+    @cached_property
+    def peak_bytes(self) -> int:
+        """An upper bound on scratch: all that the call allocates except its results."""
+        return self.held_bytes + max((plan.peak_bytes for plan in self.plans), default=0)
+
+    @cached_property
+    def numpy_bytes(self) -> int:
+        """About how much scratch NumPy would need, if each temporary were freed after its last use."""
+        return max((level.nbytes for level in self._numpy_levels), default=self.held_bytes)
+
+    @cached_property
+    def result_bytes(self) -> int:
+        return sum(output.nbytes for plan in self.plans[-1:] for output in plan.graph.outputs)
+
+    @cached_property
+    def flops(self) -> int:
+        """The arithmetic of the compiled code. A multiply-add is two."""
+        return sum(self._work[plan].flops for plan in self.plans)
+
+    @cached_property
+    def recompute(self) -> float:
+        """`flops` divided by the same count for the program as written."""
+        return recompute(self.flops, sum(self._work[plan].needed_flops for plan in self.plans))
+
+    @cached_property
+    def seconds(self) -> float:
+        """A model's rough estimate of the time in compiled code."""
+        return sum(plan.seconds for plan in self.plans)
+
+    def __repr__(self) -> str:
+        """The same as `str`, since a report is asked for in order to be read."""
+        return str(self)
 
     def __str__(self) -> str:
-        return "\n".join(map(format_plan, self.plans))
+        blocks = ["\n".join(_columns(self._summary()))]
+        blocks += map(_table, self._fallbacks())
+        for title, loops, tables in self._sections:
+            blocks += [title] if title else []
+            if loops:
+                blocks.append("\n".join(["Loops", *("  " * (row.depth + 1) + row.text for row in loops)]))
+            blocks += map(_table, tables)
+        return "\n\n".join(blocks)
+
+    def _repr_html_(self) -> str:
+        planned = [level for plan in self.plans for level in explain.planned_levels(plan)]
+        levels = [Level(duration, nbytes + self.held_bytes) for duration, nbytes in planned]
+        memory = html.memory(levels, self._numpy_levels, self.plans[0].budget_bytes) if levels else ""
+        return html.page(self._summary(), memory, self._fallbacks(), self._sections)
+
+    @cached_property
+    def _work(self) -> dict[Plan, Work]:
+        return {plan: count_work(plan) for plan in dict.fromkeys(self.plans)}
+
+    @cached_property
+    def _numpy_levels(self) -> list[Level]:
+        levels = (level for plan in self.plans for level in explain.numpy_levels(plan.source))
+        return [Level(duration, nbytes + self.held_bytes) for duration, nbytes in levels]
+
+    @cached_property
+    def _sections(self) -> list[Section]:
+        count, sections = len(self.plans), []
+        for number in explain.heaviest(range(count), _MOST_PLANS, lambda n: self.plans[n].seconds):
+            plan = self.plans[number]
+            figures = f"{format_bytes(plan.peak_bytes)} of scratch, {_duration(plan.seconds)}"
+            title = f"Plan {number + 1} of {count}: {figures}" if count > 1 else ""
+            sections.append(explain.describe(title, plan, self._work[plan]))
+        if count > _MOST_PLANS:
+            sections.append(Section(f"... and {counted(count - _MOST_PLANS, 'quicker plan')}", [], []))
+        return sections
+
+    def _summary(self) -> list[tuple[str, ...]]:
+        rows: list[tuple[str, ...]] = [("Scratch", f"{format_bytes(self.peak_bytes)}. Nothing is compiled.")]
+        if self.plans:
+            budget = format_bytes(max(plan.budget_bytes for plan in self.plans))
+            threads = max((phase.threads for plan in self.plans for phase in plan.phases), default=1)
+            theirs = f"NumPy would need about {format_bytes(self.numpy_bytes)}"
+            rows = [
+                ("Scratch", f"{format_bytes(self.peak_bytes)} of the budget of {budget}. {theirs}."),
+                ("Results", format_bytes(self.result_bytes)),
+                ("Work", f"{_flops(self.flops)}, {self.recompute:,.2f} times that of the program as written"),
+                ("Time", f"{_duration(self.seconds)} on {counted(threads, 'thread')}"),
+            ]
+        rows.append(("Breaks", f"{len(self.breaks):,}, whose work and time are not counted" if self.breaks else "none"))
+        return rows + ([("Stopped", self.stopped)] if self.stopped else [])
+
+    def _fallbacks(self) -> list[Table]:
+        places = [(Location(file, line), reason) for file, line, reason in self.breaks[:_MOST_BREAKS]]
+        rows: list[tuple[str, ...]] = [(str(at), reason, explain.source_line(at)) for at, reason in places]
+        note = f"... and {len(self.breaks) - len(rows):,} more, in `.breaks`" if len(self.breaks) > len(rows) else ""
+        return [Table("Fell back to NumPy", ("line", "reason", "source"), rows, note)] if rows else []
+
+
+def _columns(rows: Sequence[tuple[str, ...]]) -> Iterator[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def _table(table: Table) -> str:
+    lines = [*_columns([table.header, *table.rows]), *filter(None, [table.note])]
+    return f"{table.title}\n" + textwrap.indent("\n".join(lines), "  ")
+
+
+def _flops(count: int) -> str:
+    """
+    >>> _flops(999), _flops(999_999), _flops(34_400_000_000)
+    ('999 flop', '1 Mflop', '34.4 Gflop')
+    """
+    rounded = float(f"{count:.3g}")
+    power = sum(rounded >= 1000**n for n in range(1, 7))
+    return f"{rounded / 1000**power:g} {' kMGTPE'[power].strip()}flop"
+
+
+def _duration(seconds: float) -> str:
+    """
+    >>> _duration(1e-5), _duration(0.2345), _duration(4000)
+    ('under 1 ms', 'about 230 ms', 'about 1.1 h')
+    """
+    for unit, length in (("d", 86_400), ("h", 3600), ("min", 60), ("s", 1), ("ms", 1e-3)):
+        if seconds >= length:
+            return f"about {float(f'{seconds / length:.2g}'):,g} {unit}"
+    return "under 1 ms"

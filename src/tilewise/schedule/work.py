@@ -35,8 +35,10 @@ _MOST_RESIDUES = 256
 
 
 class Work(NamedTuple):
-    """`needed_flops` is the count for the program as written. `points` says how many points of each value's
-    iteration space the plan visits, and `flops_of` what that costs."""
+    """What a plan does, beside the `needed_flops` of the program as written.
+
+    `points` counts the visits to points of each value's iteration space, and `flops_of` their arithmetic.
+    """
 
     needed_flops: int
     flops_of: Counter[Value]
@@ -45,6 +47,9 @@ class Work(NamedTuple):
     @property
     def flops(self) -> int:
         return self.flops_of.total()
+
+    def times_computed(self, value: Operation) -> float:
+        return self.points[value] / math.prod(value.extents)
 
 
 def recompute(flops: int, needed_flops: int) -> float:
