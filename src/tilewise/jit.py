@@ -1,0 +1,160 @@
+"""`tw.jit` and `tw.einsum`: the entry points, with their options and their types."""
+
+import functools
+import sys
+from collections.abc import Callable, Mapping
+from types import MethodType
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, Unpack, overload
+
+import numpy as np
+
+from tilewise.options import OptionArguments, resolve, validate
+from tilewise.schedule.report import Report
+from tilewise.trace import preview
+from tilewise.trace.executable import Executable
+from tilewise.trace.routing import Router
+
+P = ParamSpec("P")
+Q = ParamSpec("Q")
+R = TypeVar("R")
+
+
+class Jitted(Generic[P, R]):
+    """A function that is traced on every call, and whose array operations run as compiled code."""
+
+    __wrapped__: Callable[P, R]
+    __name__: str
+    __qualname__: str
+
+    def __init__(self, function: Callable[P, R], options: Mapping[str, object]) -> None:
+        functools.update_wrapper(self, function)
+        self._router = Router(function)
+        self._options = options
+
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        result: R = self._router(resolve(self._options), args, kwargs)
+        return result
+
+    def explain(self, /, *args: Any, **kwargs: Any) -> Report:
+        """What a call would do, without computing anything. A `tw.spec` may stand for any array."""
+        return preview.explain(self._router, resolve(self._options), args, kwargs)
+
+    def compile(self, /, *args: Any, **kwargs: Any) -> Executable[P, R]:
+        """Compile for these shapes and dtypes. A `tw.spec` may stand for any array.
+
+        Raises `GraphBreakError` if part of the function would have to be run by NumPy.
+        """
+        return Executable(self._router, resolve(self._options), args, kwargs)
+
+    @overload
+    def __get__(self, instance: None, owner: type | None = None) -> Self: ...
+    @overload
+    def __get__(
+        self: "Jitted[Concatenate[Any, Q], R]", instance: object, owner: type | None = None
+    ) -> "Jitted[Q, R]": ...
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else _Bound(self, instance)
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        # As a decorator it has taken the function's name, so that is the only way that either can be found.
+        found: object = sys.modules.get(self.__module__)
+        for name in getattr(self, "__qualname__", "").split("."):
+            found = getattr(found, name, None)
+        return self.__qualname__ if found is self else (Jitted, (self.__wrapped__, dict(self._options)))
+
+    def __repr__(self) -> str:
+        return f"<jitted {self.__wrapped__!r}>"
+
+
+class _Bound:
+    """A jitted method with its instance."""
+
+    def __init__(self, method: Jitted[..., Any], instance: object) -> None:
+        self.__func__, self.__self__ = method, instance
+        self.__doc__ = method.__doc__
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        return MethodType(self.__func__.__wrapped__, self.__self__)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.__func__(self.__self__, *args, **kwargs)
+
+    def explain(self, /, *args: Any, **kwargs: Any) -> Report:
+        return self.__func__.explain(self.__self__, *args, **kwargs)
+
+    def compile(self, /, *args: Any, **kwargs: Any) -> Executable[..., Any]:
+        return Executable(Router(self.__wrapped__), resolve(self.__func__._options), args, kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__func__, name)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Bound) and self.__func__ is other.__func__ and self.__self__ is other.__self__
+
+    def __hash__(self) -> int:
+        return hash((self.__func__, id(self.__self__)))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Bound, (self.__func__, self.__self__)
+
+    def __repr__(self) -> str:
+        return f"<jitted {self.__wrapped__!r}>"
+
+
+@overload
+def jit(function: Callable[P, R], /, **options: Unpack[OptionArguments]) -> Jitted[P, R]: ...
+@overload
+def jit(**options: Unpack[OptionArguments]) -> Callable[[Callable[P, R]], Jitted[P, R]]: ...
+def jit(function: Any = None, /, **options: Unpack[OptionArguments]) -> Any:
+    """Compile a NumPy function to fused native code that runs within a memory budget.
+
+    Write `jit(f, ...)`, `@jit` or `@jit(...)`. The options are `memory`, `threads`, `min_work` and `strict`.
+
+    >>> @jit(memory="64MB")
+    ... def nearest(x, y):
+    ...     return np.argmin(np.abs(x[:, None] - y), axis=1)
+    >>> nearest(np.array([0.2, 1.9]), np.arange(3.0))
+    array([0, 2])
+    """
+    validated = validate(options)
+
+    def decorate(function: Any) -> Any:
+        if isinstance(function, staticmethod | classmethod):
+            return type(function)(decorate(function.__func__))
+        if isinstance(function, Jitted):
+            return Jitted(function.__wrapped__, {**function._options, **validated})
+        if not callable(function):
+            raise TypeError(f"jit takes a function, not {function!r}. Options are keywords, as in jit(memory='1GB').")
+        return Jitted(function, validated)
+
+    return decorate if function is None else decorate(function)
+
+
+def _einsum(*operands: Any, **keywords: Any) -> Any:
+    return np.einsum(*operands, **keywords)
+
+
+_EINSUM = Router(_einsum)
+
+
+def einsum(
+    *operands: Any,
+    out: Any = None,
+    dtype: Any = None,
+    order: Any = "K",
+    casting: Any = "safe",
+    optimize: Any = False,
+    **options: Unpack[OptionArguments],
+) -> Any:
+    """`np.einsum`, compiled. It takes the options of `jit` as well. The order of contraction is always optimised.
+
+    >>> einsum("ij,jk->ik", np.eye(2), np.ones((2, 3)), memory="64MB").shape
+    (2, 3)
+    """
+    settled = resolve(validate(options))
+    places = range(1, len(operands)) if operands and isinstance(operands[0], str) else range(0, len(operands) - 1, 2)
+    given = tuple(np.asarray(x) if i in places and isinstance(x, list | tuple) else x for i, x in enumerate(operands))
+    return _EINSUM(
+        settled, given, {"out": out, "dtype": dtype, "order": order, "casting": casting, "optimize": optimize}
+    )

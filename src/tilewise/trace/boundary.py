@@ -1,0 +1,161 @@
+"""The way into a traced call and out of it.
+
+Arrays among the arguments become lazy, in copies of the containers that hold them. Afterwards the results are
+computed, changes to those containers reach the caller's own, and the lazy arrays that are left are made independent
+of memory that the caller may change.
+"""
+
+import gc
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tilewise.trace import feeds, kinds, trees
+from tilewise.trace.call import Call
+from tilewise.trace.evaluator import unique
+from tilewise.trace.lazy import Lazy
+from tilewise.trace.spec import Array, Memory, Spec
+
+
+class Arguments:
+    """The arguments as the body sees them. `lift` gives what stands for a leaf."""
+
+    def __init__(self, arguments: Sequence[Any], keywords: Mapping[str, Any], lift: Callable[[Any], Any]) -> None:
+        self._copies: dict[int, tuple[Any, trees.Items, Any]] = {}
+        self.positional, self.keywords = trees.map_leaves(lift, (arguments, keywords), self._lend)
+
+    def _lend(self, container: Any, before: trees.Items, after: trees.Items) -> Any:
+        lent = trees.replaced(container, before, after)
+        if lent is not container:
+            self._copies[id(lent)] = container, after, lent
+        return lent
+
+    def changed(self) -> list[Any]:
+        """The copies that the body has changed."""
+        return [lent for _, given, lent in self._copies.values() if not trees.same(given, trees.items(lent) or {})]
+
+    def reachable(self) -> list[Any]:
+        """The containers that the caller will see again, where the body may have put results."""
+        return [self.positional, self.keywords, *self.changed()]
+
+    def restore(self, result: Any, settle: Callable[[Any], Any]) -> Any:
+        """The result with `settle` of each leaf, and the caller's containers in place of their copies."""
+
+        def rebuild(container: Any, before: trees.Items, after: trees.Items) -> Any:
+            original, given, _ = self._copies.get(id(container), (container, None, None))
+            if isinstance(container, tuple):
+                return original if given is not None else trees.replaced(container, before, after)
+            if not (trees.same(before, after) if given is None else trees.same(given, before)):
+                trees.assign(original, after)
+            return original
+
+        return trees.map_leaves(settle, (result, self.reachable()), rebuild)[0]
+
+
+def settled(value: Any) -> Any:
+    """A lazy array of an earlier call as its value. Anything else is unchanged."""
+    if isinstance(value, Lazy) and value._call.closed:
+        return value._call.hand_out(value, lambda concrete: concrete, "an argument")
+    return value
+
+
+def adopt_argument(call: Call, memory: Memory, volatile: bool = False) -> Lazy:
+    call.evaluator.cheap_bytes = max(call.evaluator.cheap_bytes, feeds.snapshot_bytes(memory))
+    return call.adopt(memory, volatile=volatile)
+
+
+def lifter(call: Call, volatile: Callable[[Array], bool]) -> Callable[[Any], Any]:
+    """Make arrays lazy, so that one that is passed twice is still one object."""
+    lifted: dict[int, Lazy] = {}
+
+    def lift(leaf: Any) -> Any:
+        leaf = settled(leaf)
+        if type(leaf) is Spec:
+            raise TypeError(f"{leaf} has no contents, so it can be given only to `explain` and `compile`.")
+        if not kinds.is_plain(leaf):
+            return leaf
+        if id(leaf) not in lifted:
+            lifted[id(leaf)] = adopt_argument(call, leaf, volatile(leaf))
+        return lifted[id(leaf)]
+
+    return lift
+
+
+def run(
+    call: Call,
+    function: Callable[..., Any],
+    arguments: Sequence[Any],
+    keywords: Mapping[str, Any],
+    nearby: Sequence[Array],
+) -> Any:
+    """Trace and compute. `nearby` are arrays that the body can reach without being passed them."""
+    lent = Arguments(arguments, keywords, lifter(call, lambda array: any(feeds.overlap(array, n) for n in nearby)))
+    try:
+        with call:
+            result = function(*lent.positional, **lent.keywords)
+        parts = compute_results(call, (result, lent.reachable()))
+    except BaseException:
+        _close(call, lent, None, {})
+        raise
+    return _close(call, lent, result, parts)
+
+
+def compute_results(call: Call, tree: Any) -> dict[int, Lazy]:
+    """Compute the lazy arrays in a tree, and the cheap ones that outlive the call elsewhere.
+
+    Returns what has the value of each of the first, by its `id`.
+    """
+    evaluator = call.evaluator
+    results = {id(leaf): leaf for leaf in trees.leaves(tree) if call.owns(leaf)}
+    parts = dict(zip(results, evaluator.parts(list(results.values())), strict=True))
+    for part in parts.values():
+        if part._storage.memory is not None:
+            evaluator.scratch.discard(part._storage.memory)
+    wanted = unique(part._storage for part in parts.values() if part._storage.memory is None)
+
+    def others() -> list[Any]:
+        live = (array._storage for array in call.live_arrays() if id(array) not in results)
+        return evaluator.cheap(storage for storage in unique(live) if storage not in wanted)
+
+    if not evaluator.can_spare(sum(storage.nbytes for storage in others())) and others():
+        gc.collect()  # Only arrays that the user has kept are worth more than the budget.
+    if evaluator.scratch.held_bytes:
+        evaluator.collect()
+    evaluator.compute(wanted + others(), scratch=False)
+    return parts
+
+
+def _close(call: Call, lent: Arguments, result: Any, parts: Mapping[int, Lazy]) -> Any:
+    call.closed = True
+    call.evaluator.locks.keep(())
+    values: dict[int, Any] = {}
+
+    def settle(leaf: Any) -> Any:
+        if not call.owns(leaf) or (part := parts.get(id(leaf), leaf))._storage.memory is None:
+            return leaf
+        if id(leaf) not in values:
+            values[id(leaf)] = value = call.value(part)
+            leaf._become(part)
+            leaf._origin = value if isinstance(value, np.ndarray) else None
+        return values[id(leaf)]
+
+    result = lent.restore(result, settle)
+    if any(array._storage.memory is None for array in call.live_arrays()):
+        call.evaluator.protect(None, None)
+    else:
+        call.tape, call.external_feeds = {}, {}
+    return result
+
+
+def run_nested(call: Call, function: Callable[..., Any], arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+    """Trace a jitted function as part of the call that it is called from."""
+    lift = lifter(call, lambda array: True)
+    lent = Arguments(arguments, keywords, lift)
+    result = None
+    try:
+        result = function(*lent.positional, **lent.keywords)
+    finally:
+        borrowed = lambda leaf: call.owns(leaf) and leaf._storage.volatile and leaf._origin is not None  # noqa: E731
+        result = lent.restore(result, lambda leaf: leaf._origin if borrowed(leaf) else leaf)
+    return result

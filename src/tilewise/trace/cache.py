@@ -1,0 +1,126 @@
+"""Find the compiled code for a segment.
+
+Programs are shared by every function in the process. They are keyed by structure, the scalars that are compiled in,
+the options and the pipeline's settings. A scalar is compiled in until a function is seen to change it; from then on
+it is an argument, so a time step costs one more compilation and no more.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections import OrderedDict
+from collections.abc import Hashable, Sequence
+from typing import Generic, NamedTuple, TypeVar
+
+import numpy as np
+
+from tilewise import pipeline
+from tilewise.options import Options
+from tilewise.runtime.program import Program
+from tilewise.trace.segment import Cost, Segment, measure, to_graph
+from tilewise.trace.spec import Array
+
+MAX_PROGRAMS = 256
+
+V = TypeVar("V")
+
+
+class Recent(Generic[V]):
+    """A thread-safe mapping that forgets what was used longest ago."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self._values: OrderedDict[Hashable, V] = OrderedDict()
+        self._lock = threading.RLock()
+
+    def get(self, key: Hashable) -> V | None:
+        with self._lock:
+            value = self._values.get(key)
+            if value is not None:
+                self._values.move_to_end(key)
+            return value
+
+    def put(self, key: Hashable, value: V) -> None:
+        with self._lock:
+            self._values[key] = value
+            while len(self._values) > self.capacity:
+                self._values.popitem(last=False)
+
+    def clear(self) -> None:
+        with self._lock:
+            self._values.clear()
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+
+class _Hashed:
+    """A large key that is hashed once, however many tables it is looked up in."""
+
+    __slots__ = ("_hash", "key")
+
+    def __init__(self, key: Hashable) -> None:
+        self.key = key
+        self._hash = hash(key)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Hashed) and self.key == other.key
+
+
+class Compiled(NamedTuple):
+    program: Program
+    parameters: tuple[int, ...]
+    """The positions of the scalars that it takes as arguments."""
+
+    def __call__(self, feeds: Sequence[Array], scalars: Sequence[np.generic]) -> list[Array]:
+        return self.program([*feeds, *(np.asarray(scalars[position]) for position in self.parameters)])
+
+
+Bits = tuple[bytes | None, ...]
+"""Each scalar's bytes, or None for one that varies."""
+
+_programs: Recent[Compiled] = Recent(MAX_PROGRAMS)
+_costs: Recent[Cost] = Recent(MAX_PROGRAMS)
+_scalars: Recent[Bits] = Recent(4 * MAX_PROGRAMS)
+
+
+def compiled(segment: Segment, options: Options, owner: Hashable) -> Compiled:
+    """The code for a segment of the function `owner`. Threads that miss together may each compile it."""
+    structure = _Hashed(segment.structure)
+    bits = _settled_bits(segment, (owner, structure))
+    key = structure, bits, options.memory, options.threads, pipeline.settings()
+    found = _programs.get(key)
+    if found is None:
+        parameters = tuple(position for position, known in enumerate(bits) if known is None)
+        found = Compiled(pipeline.make_program(pipeline.make_plan(to_graph(segment, parameters), options)), parameters)
+        _programs.put(key, found)
+    return found
+
+
+def cost(segment: Segment) -> Cost:
+    found = _costs.get(segment.structure)
+    if found is None:
+        found = measure(segment.structure)
+        _costs.put(segment.structure, found)
+    return found
+
+
+def _settled_bits(segment: Segment, key: Hashable) -> Bits:
+    if not segment.scalars:
+        return ()
+    bits: Bits = tuple([scalar.data.tobytes() for scalar in segment.scalars])
+    before = _scalars.get(key)
+    if before != bits:
+        if before is not None:
+            bits = tuple([old if old == new else None for old, new in zip(before, bits, strict=True)])
+        if before != bits:
+            _scalars.put(key, bits)
+    return bits
+
+
+def clear() -> None:
+    _programs.clear()
+    _scalars.clear()

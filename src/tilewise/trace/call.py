@@ -1,0 +1,195 @@
+"""One traced call of a jitted function: its tape, its lazy arrays, and the way from an operation to either.
+
+An operation goes to its handler, which records it. One that has no handler, or that its handler declines, goes to
+`breaks`. Values are computed by the call's `Evaluator`.
+"""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, TypeVar
+
+import numpy as np
+
+from tilewise.errors import GraphBreakError, Location
+from tilewise.options import Options
+from tilewise.schedule.report import Break
+from tilewise.trace import breaks, layout
+from tilewise.trace.evaluator import Evaluator
+from tilewise.trace.layout import Order, Shape
+from tilewise.trace.lazy import Lazy, LazyArray, LazyScalar, Storage, apply_access
+from tilewise.trace.location import user_line
+from tilewise.trace.primitives import COMPILED_DTYPES
+from tilewise.trace.recorder import Attributes, Op, Tracer
+from tilewise.trace.registry import Handler, UnsupportedError
+from tilewise.trace.spec import DType, Memory, Spec
+
+T = TypeVar("T")
+
+
+class Call(Tracer):
+    """The tracer of a jitted function. `owner` identifies the function from one call to the next."""
+
+    computes = True
+    """Whether there are values. `explain` and `compile` trace without any."""
+
+    def __init__(self, options: Options, owner: Hashable) -> None:
+        super().__init__()
+        self.options = options
+        self.owner = owner
+        self.line = user_line()
+        """Where the operation in progress was written."""
+        self.breaks: dict[Break, int] = {}
+        """Each with the number of times that it was met."""
+        self.closed = False
+        """The function has returned, so the arrays that are left stand for their values."""
+        self.inherited_obstacle: tuple[Op, str] | None = None
+        """That of the recording which this call replays."""
+        self.evaluator = Evaluator(self)
+        self._arrays: list[weakref.ref[Lazy]] = []
+        self._composing = False
+        self._lock = threading.RLock()  # The body may share its arrays with other threads.
+
+    # Operations.
+
+    def dispatch(
+        self,
+        function: Callable[..., Any],
+        arguments: tuple[Any, ...],
+        keywords: Mapping[str, Any],
+        handler: Handler | None,
+    ) -> Any:
+        """The result of `function(*arguments, **keywords)`, lazy if `handler` can make it so."""
+        with self._lock:
+            if self.closed:
+                return breaks.run_on_values(self, function, arguments, keywords)
+            outermost = not self._composing
+            if outermost:
+                self.line = user_line()
+                self._composing = True
+            try:
+                if handler is None:
+                    raise UnsupportedError
+                try:
+                    return handler(*arguments, **keywords)
+                except TypeError as error:
+                    if error.__traceback__ is None or error.__traceback__.tb_next is not None:
+                        raise
+                    # The handler was never entered, so it lacks one of these parameters.
+                    raise UnsupportedError(breaks.unknown_arguments(handler, keywords)) from None
+            except UnsupportedError as declined:
+                if not outermost:
+                    raise
+                detail = str(declined)
+            finally:
+                self._composing = not outermost
+            return breaks.run_in_numpy(self, function, arguments, keywords, breaks.reason(function, detail))
+
+    def look_at(self, array: Lazy, function: Callable[[Any], T], what: str) -> T:
+        """A break for Python to see a value. `function` neither writes to it nor keeps it."""
+        with self._lock:
+            self.line = user_line()
+            return breaks.look_at(self, array, function, what)
+
+    def text_of(self, array: Lazy, function: Callable[[Any], str]) -> str:
+        return self.look_at(array, function, "printing")
+
+    def hand_out(self, array: Lazy, function: Callable[[Any], Any], what: str) -> Any:
+        """A break whose result is not lazy, and may be a way to the array's memory."""
+        with self._lock:
+            if self.closed:
+                return breaks.run_on_values(self, function, (array,), {})
+            self.line = user_line()
+            return breaks.run_in_numpy(self, function, (array,), {}, f"{what} needs the value", what=what)
+
+    def note_break(self, reason: str, line: tuple[str, int] | None = None) -> None:
+        met = Break(*(line or self.line), reason)
+        if self.options.strict:
+            raise GraphBreakError(
+                f"{Location(met.file, met.line)}: {reason}. With strict=True nothing may be handed to NumPy."
+            )
+        self.breaks[met] = self.breaks.get(met, 0) + 1
+
+    def call_numpy(self, function: Callable[..., Any], arguments: tuple[Any, ...], keywords: Mapping[str, Any]) -> Any:
+        """Run a break whose operands have been computed."""
+        return breaks.call_with_values(self, function, arguments, keywords)
+
+    # The tape.
+
+    def record(self, name: str, operands: tuple[int, ...], attributes: Attributes, shape: Shape, dtype: DType) -> int:
+        value = self.fresh_id()
+        self.tape[value] = (name, operands, attributes, shape, dtype, self.line)
+        return value
+
+    def constant(self, scalar: np.generic) -> int:
+        return self.record("constant", (), (("value", scalar),), (), scalar.dtype)
+
+    def read(self, array: Lazy) -> int:
+        """The id of what an array holds now."""
+        storage = array._storage
+        if array._seen != storage.version:
+            if storage.dtype not in COMPILED_DTYPES:
+                raise UnsupportedError(f"for {storage.dtype}")
+            if storage.volatile:
+                return self.evaluator.capture(self.value(array))
+            value = storage.version
+            for name, attributes, shape in array._access:
+                value = self.record(name, (value,), attributes, shape, storage.dtype)
+            array._id, array._seen = value, storage.version
+        return array._id
+
+    def id_of(self, value: object) -> int | None:
+        if isinstance(value, Lazy) and value._call is self and value.dtype in COMPILED_DTYPES:
+            return self.read(value)
+        return super().id_of(value)
+
+    # The arrays.
+
+    def new(self, value: int, shape: Shape, dtype: DType, order: Order, scalar: bool = False) -> Lazy:
+        """A fresh array that holds `value`. With `scalar`, one without axes is a scalar, as a ufunc's result is."""
+        cls = LazyScalar if scalar and not shape else LazyArray
+        return cls(self, Storage(value, shape, dtype, order), (), shape, layout.dense(shape, order, dtype.itemsize))
+
+    def copy(self, array: Lazy, letter: str = "K", scalar: bool = False) -> Lazy:
+        shape, dtype = array.shape, array.dtype
+        order = layout.copy_order(shape, array.strides, dtype.itemsize, letter)
+        value = self.record("copy", (self.read(array),), (("order", order),), shape, dtype)
+        return self.new(value, shape, dtype, order, scalar)
+
+    def adopt(self, memory: Memory, *, pinned: bool = True, volatile: bool = False) -> Lazy:
+        """A lazy array for one that exists."""
+        order = layout.copy_order(memory.shape, memory.strides, memory.dtype.itemsize, "K")
+        storage = Storage(self.fresh_id(), memory.shape, memory.dtype, order)
+        storage.pinned, storage.volatile = pinned, volatile
+        array = LazyArray(self, storage, (), memory.shape, memory.strides)
+        if pinned and not isinstance(memory, Spec):
+            array._origin, array._writeable = memory, self.evaluator.locks.was_writeable(memory)
+            memory = np.ndarray.view(memory, np.ndarray)  # Its shape stays, whatever is done to the user's object.
+        storage.memory = self.external_feeds[storage.version] = memory
+        return array
+
+    def scalar_of(self, array: Lazy) -> Lazy:
+        return LazyScalar(self, array._storage, array._access, (), ())
+
+    def value(self, array: Lazy) -> Any:
+        """The NumPy array or scalar that an array stands for, once its storage is in memory."""
+        if array._origin is not None:
+            return array._origin
+        memory = array._storage.memory
+        assert isinstance(memory, np.ndarray)
+        view = apply_access(memory, array._access, array._writeable)
+        return view[()] if type(array) is LazyScalar else view
+
+    def owns(self, value: object) -> bool:
+        return isinstance(value, Lazy) and value._call is self
+
+    def watch(self, array: Lazy) -> None:
+        self._arrays.append(weakref.ref(array))
+
+    def live_arrays(self) -> list[Lazy]:
+        """The arrays that the program can still reach. The tape holds only ids, so it keeps none alive."""
+        live = [array for reference in self._arrays if (array := reference()) is not None]
+        self._arrays = list(map(weakref.ref, live))
+        return live

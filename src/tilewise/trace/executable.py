@@ -1,0 +1,198 @@
+"""A function compiled for one signature, which runs without its Python body."""
+
+import copy
+import inspect
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, Generic, NoReturn, ParamSpec, TypeVar
+
+import numpy as np
+
+from tilewise.errors import GraphBreakError, Location
+from tilewise.options import Options
+from tilewise.schedule.report import Report
+from tilewise.trace import boundary, cache, feeds, kinds, preview, routing, trees
+from tilewise.trace.call import Call
+from tilewise.trace.evaluator import Evaluator
+from tilewise.trace.lazy import Access, Lazy, LazyScalar, apply_access
+from tilewise.trace.segment import Segment
+from tilewise.trace.spec import Array, Memory, Spec, describe
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class _Result:
+    """How to make one returned array: as a view of an argument, a feed or one of the program's results."""
+
+    def __init__(self, array: Lazy) -> None:
+        self.source = array._storage.memory
+        self.access: Access = array._access
+        self.scalar = type(array) is LazyScalar
+        self.writeable = array._writeable
+
+
+class _Compiler(Evaluator):
+    piece: Segment | None = None
+    results: Sequence[Memory] = ()
+
+    def execute(self, piece: Segment, held_bytes: int) -> Sequence[Memory]:
+        self.note_obstacle()
+
+        def compile_within(left: Options) -> tuple[cache.Compiled, Options]:
+            return cache.compiled(piece, left, self.call.owner), left
+
+        self.code, self.options = self.within_budget(compile_within, held_bytes)
+        self.piece, self.results = piece, preview.described_results(piece)
+        return self.results
+
+
+class _Compilation(Call):
+    computes = False
+    evaluator: _Compiler
+
+    def __init__(self, options: Options, owner: Hashable) -> None:
+        super().__init__(options, owner)
+        self.evaluator = _Compiler(self)
+
+    def note_break(self, reason: str, line: tuple[str, int] | None = None) -> NoReturn:
+        raise GraphBreakError(
+            f"{Location(*(line or self.line))}: {reason}. An Executable has no Python body to fall back on: "
+            "call the jitted function itself."
+        )
+
+
+class Executable(Generic[P, R]):
+    """A function compiled for the shapes and dtypes of some arguments. Get one from `f.compile(...)`.
+
+    Calling it does not run the Python body. So whatever else the body read is as it was at compilation, and arguments
+    that are not arrays must be the same as they were.
+    """
+
+    def __init__(
+        self, router: routing.Router, options: Options, arguments: Sequence[Any], keywords: Mapping[str, Any]
+    ) -> None:
+        self._router, self._options = router, options
+        self._name = getattr(router.function, "__qualname__", type(router.function).__name__)
+        try:
+            self._signature: inspect.Signature | None = inspect.signature(router.function)
+        except ValueError:
+            self._signature = None
+        self._examples = trees.map_leaves(_described, (arguments, keywords), trees.copied)
+        self._compile(arguments, keywords)
+
+    def _compile(self, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> None:
+        call = _Compilation(self._options, self._router.owner)
+        if (reason := routing.foreign_reason(trees.leaves((arguments, keywords)))) is not None:
+            call.note_break(reason)
+        lent = boundary.Arguments(arguments, keywords, lambda leaf: preview.lift_description(call, leaf))
+        self._expected = {
+            path: leaf._storage.memory if call.owns(leaf) else leaf
+            for path, leaf in self._leaves(lent.positional, lent.keywords).items()
+        }
+        try:
+            with call:
+                result = self._router.function(*lent.positional, **lent.keywords)
+            if lent.changed():
+                call.note_break("the function changes a container among its arguments")
+            parts = boundary.compute_results(call, result)
+        finally:
+            call.closed = True
+            call.evaluator.locks.keep(())
+
+        recipes = {key: _Result(part) for key, part in parts.items()}
+        self._result = trees.map_leaves(lambda leaf: recipes.get(id(leaf)) or _fresh(leaf), result, trees.copied)
+        self._piece, self._made = call.evaluator.piece, call.evaluator.results
+        if self._piece is not None:
+            self._code, self._planned_options = call.evaluator.code, call.evaluator.options
+            # A feed that was only locked is the user's to change again.
+            owned = call.evaluator.scratch.holds
+            kept = [f if type(f) is Spec or owned(f) else _frozen(f) for f in self._piece.feeds]  # type: ignore[arg-type]
+            self._piece = self._piece._replace(feeds=kept)
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        given = self._leaves(args, kwargs)
+        self._check(given)
+        if (outer := routing.open_call(list(given.values()))) is not None:
+            return boundary.run_nested(outer, self._router.function, args, kwargs)  # type: ignore[no-any-return]
+        memory: dict[int, Any] = {
+            id(expected): boundary.settled(given[path])
+            for path, expected in self._expected.items()
+            if type(expected) is Spec
+        }
+        if self._piece is not None:
+            arrays = [np.asarray(memory.get(id(feed), feed)) for feed in self._piece.feeds]
+            piece = self._piece.fed(arrays)
+            same_strides = piece.structure.feeds == self._piece.structure.feeds
+            code = self._code if same_strides else cache.compiled(piece, self._planned_options, self._router.owner)
+            memory |= zip(map(id, self._made), code(arrays, piece.scalars), strict=True)
+        values: dict[int, Any] = {}
+
+        def make(leaf: Any) -> Any:
+            if type(leaf) is _Result and id(leaf) not in values:
+                view = apply_access(memory.get(id(leaf.source), leaf.source), leaf.access, leaf.writeable)
+                values[id(leaf)] = view[()] if leaf.scalar else view
+            return values[id(leaf)] if type(leaf) is _Result else _fresh(leaf)
+
+        return trees.map_leaves(make, self._result, trees.copied)  # type: ignore[no-any-return]
+
+    def explain(self) -> Report:
+        """The plan. The Python body is traced again to make it."""
+        return preview.explain(self._router, self._options, *self._examples)
+
+    def __repr__(self) -> str:
+        arguments = (f"{trees.spell(path)}: {_spell(leaf)}" for path, leaf in self._expected.items())
+        return f"<Executable {self._name}({', '.join(arguments)})>"
+
+    def _leaves(self, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> dict[trees.Path, Any]:
+        if self._signature is None:
+            return dict(trees.paths({"args": tuple(arguments), **keywords}))
+        try:
+            return dict(trees.paths(dict(self._signature.bind(*arguments, **keywords).arguments)))
+        except TypeError as error:
+            raise TypeError(f"{self._name}(): {error}") from None
+
+    def _check(self, given: Mapping[trees.Path, Any]) -> None:
+        if given.keys() != self._expected.keys():
+            wanted, got = (", ".join(map(trees.spell, paths)) or "nothing" for paths in (self._expected, given))
+            other = "other kinds of container" if wanted == got else got
+            raise TypeError(f"{self._name} was compiled for the arguments {wanted}, and was given {other}.")
+        for path, expected in self._expected.items():
+            value = given[path]
+            if type(expected) is not Spec:
+                error = None if _same_constant(value, expected) else ValueError
+            elif not (kinds.is_plain(value) or isinstance(value, Lazy)) or value.dtype != expected.dtype:
+                error = TypeError  # type: ignore[assignment]
+            else:
+                error = None if value.shape == expected.shape else ValueError
+            if error is not None:
+                advice = "" if type(expected) is Spec else " To let a number vary, pass it as a 0-d array."
+                raise error(
+                    f"{self._name} was compiled for `{trees.spell(path)}` as {_spell(expected)}, "
+                    f"and was given {_spell(value)}.{advice}"
+                )
+
+
+def _described(leaf: Any) -> Any:
+    return Spec(leaf.shape, leaf.dtype, leaf.strides) if kinds.is_plain(leaf) else leaf
+
+
+def _fresh(leaf: Any) -> Any:
+    return copy.copy(leaf) if issubclass(type(leaf), np.ndarray) else leaf
+
+
+def _frozen(feed: Array) -> Memory:
+    return feeds.snapshot(feed) if feeds.can_change(feed) else feed
+
+
+def _same_constant(value: Any, expected: Any) -> bool:
+    if value is expected or type(value) is not type(expected):
+        return value is expected
+    if isinstance(value, float | complex | np.generic):
+        return np.asarray(value).tobytes() == np.asarray(expected).tobytes()
+    return (value == expected) is True
+
+
+def _spell(value: Any) -> str:
+    if kinds.is_plain(value) or isinstance(value, Lazy | Spec):
+        return describe(value.shape, value.dtype)
+    return repr(value) if np.isscalar(value) or value is None else kinds.name_of(value)

@@ -1,0 +1,136 @@
+"""The memory that a traced call reads, and the part of it that counts as scratch.
+
+Work on the tape is deferred, so an array that untraced code can write to is either copied when it is read, or locked
+until nothing pending reads it.
+"""
+
+import contextlib
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from tilewise.trace.spec import Array, Memory, Spec
+
+_COMPARED_AT_ONCE = 8192
+
+
+def owner(memory: Memory) -> Memory:
+    """The array whose life keeps this one's memory allocated."""
+    while isinstance(base := getattr(memory, "base", None), np.ndarray):
+        memory = base
+    return memory
+
+
+def overlap(first: Memory, second: Memory) -> bool:
+    """Whether two arrays may share memory."""
+    if isinstance(first, Spec) or isinstance(second, Spec):
+        return first is second
+    return bool(np.may_share_memory(first, second))
+
+
+def distinct(array: Array) -> Array:
+    """An array without the repeats that broadcasting added."""
+    if 0 not in array.strides:
+        return array
+    return array[tuple(slice(None) if stride else slice(1) for stride in array.strides)]
+
+
+def snapshot_bytes(memory: Memory) -> int:
+    return (memory if isinstance(memory, Spec) else distinct(memory)).nbytes
+
+
+def snapshot(memory: Memory) -> Memory:
+    if isinstance(memory, Spec):
+        return Spec(memory.shape, memory.dtype, memory.strides)
+    copied = distinct(memory).copy(order="K")
+    return copied if copied.shape == memory.shape else np.broadcast_to(copied, memory.shape)
+
+
+def same_bits(first: Array, second: Array) -> bool:
+    """For arrays of one shape and dtype. It allocates little, however large they are."""
+    if first.size <= _COMPARED_AT_ONCE:
+        return first.tobytes() == second.tobytes()
+    pairs: Any = np.nditer([first, second], ["external_loop", "buffered"], buffersize=_COMPARED_AT_ONCE)
+    return all(left.tobytes() == right.tobytes() for left, right in pairs)
+
+
+def can_change(array: Array) -> bool:
+    whole = owner(array)
+    return array.flags.writeable or (isinstance(whole, np.ndarray) and whole.flags.writeable)
+
+
+class Scratch:
+    """Counts the arrays that the front end has caused to be allocated, for as long as they live."""
+
+    def __init__(self) -> None:
+        self.held_bytes = 0
+        self._arrays: dict[int, tuple[weakref.ref[Memory], int]] = {}
+
+    def add(self, memory: Memory) -> None:
+        whole = owner(memory)
+        if (key := id(whole)) not in self._arrays:
+            self._arrays[key] = weakref.ref(whole, lambda _: self._forget(key)), whole.nbytes
+            self.held_bytes += whole.nbytes
+
+    def holds(self, memory: Memory) -> bool:
+        return id(owner(memory)) in self._arrays
+
+    def discard(self, memory: Memory) -> None:
+        """Stop counting an array, which has turned out to be a result."""
+        self._forget(id(owner(memory)))
+
+    def _forget(self, key: int) -> None:
+        self.held_bytes -= self._arrays.pop(key, (None, 0))[1]
+
+
+class Locks:
+    """Keeps feeds read-only, with the arrays that they are views of."""
+
+    def __init__(self) -> None:
+        self._feeds: dict[int, Array] = {}
+        self._locked: list[Array] = []
+
+    def add(self, feed: int, array: Array) -> None:
+        self._feeds[feed] = array
+        self._lock(array)
+
+    def was_writeable(self, array: Array) -> bool:
+        """Whether the user may write to an array, but for a lock."""
+        return array.flags.writeable or any(array is locked for locked in self._locked)
+
+    def keep(self, feeds: Iterable[int]) -> None:
+        """Release every feed but these."""
+        if self._feeds:
+            with self.lifted():
+                self._feeds = {feed: self._feeds[feed] for feed in self._feeds.keys() & feeds}
+
+    def discard(self, feed: int) -> None:
+        self.keep(self._feeds.keys() - {feed})
+
+    @contextlib.contextmanager
+    def lifted(self) -> Iterator[None]:
+        # Owners go first, since a view cannot be made writeable before its owner is.
+        for array in sorted(self._locked, key=lambda array: owner(array) is not array):
+            array.flags.writeable = True
+        self._locked.clear()
+        try:
+            yield
+        finally:
+            for array in self._feeds.values():
+                self._lock(array)
+
+    def _lock(self, array: Array) -> None:
+        whole: Any = owner(array)
+        unlockable = whole.flags.owndata or whole.base is not None
+        if unlockable and not any(whole is locked for locked in self._locked):
+            try:
+                whole.flags.writeable = whole.flags.writeable  # NumPy refuses this where it would refuse to unlock.
+            except ValueError:
+                return
+            unlockable = whole.flags.writeable
+        for each in (array, whole) if unlockable else ():
+            if each.flags.writeable:
+                each.flags.writeable = False
+                self._locked.append(each)

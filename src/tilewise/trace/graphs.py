@@ -1,0 +1,50 @@
+"""The graph of a function, for the scheduler's public analyses."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+from tilewise.errors import GraphBreakError, Location
+from tilewise.graph.einsum import Pairwise
+from tilewise.graph.nodes import Graph
+from tilewise.graph.results import assign_results
+from tilewise.options import resolve
+from tilewise.trace import boundary, preview, segment
+from tilewise.trace.call import Call
+from tilewise.trace.evaluator import Evaluator
+from tilewise.trace.spec import Memory
+
+
+class _Keeper(Evaluator):
+    graph = Graph((), ())
+
+    def execute(self, piece: segment.Segment, held_bytes: int) -> Sequence[Memory]:
+        self.note_obstacle()
+        self.graph = segment.to_graph(piece)
+        return preview.described_results(piece)
+
+
+class _Recording(Call):
+    computes = False
+
+    def note_break(self, reason: str, line: tuple[str, int] | None = None) -> NoReturn:
+        raise GraphBreakError(f"{Location(*(line or self.line))}: {reason}. A function with a break has no one forest.")
+
+
+def traced_graph(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Graph:
+    """The graph as the scheduler is given it. Its inputs are the arrays that the results depend on, in order."""
+    call = _Recording(resolve({}), function)
+    keeper = call.evaluator = _Keeper(call)
+    lent = boundary.Arguments(arguments, keywords, lambda leaf: preview.lift_description(call, leaf))
+    try:
+        with call:
+            result = function(*lent.positional, **lent.keywords)
+        boundary.compute_results(call, result)
+    finally:
+        call.closed = True
+        keeper.locks.keep(())
+    return keeper.graph
+
+
+def forest(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Graph:
+    """The results of a function with every repeated subexpression shared. A `tw.spec` may stand for any array."""
+    return assign_results(Pairwise().apply(traced_graph(function, *arguments, **keywords)))

@@ -1,0 +1,79 @@
+"""The shapes and dtypes that a break would return, without running it at its true size.
+
+NumPy is run on small stand-ins, and only for functions that are known to have no side effects and results whose
+shapes do not depend on values. Each long extent is given a short one of its own; that is done twice, which tells an
+extent that is carried through from one that is computed.
+"""
+
+import contextlib
+import operator
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from tilewise.trace import layout, trees
+from tilewise.trace.lazy import Lazy, Method
+from tilewise.trace.registry import HANDLERS
+from tilewise.trace.spec import Spec
+
+_STATIC = frozenset(
+    """accumulate angle append argpartition argsort around average column_stack concatenate convolve corrcoef cov cross
+    cumprod cumsum diag diff dstack gradient hstack interp isclose median meshgrid nan_to_num nanmax nanmean nanmin nanstd
+    nansum nanvar outer pad partition percentile quantile reduce roll round searchsorted select sinc sort split stack take
+    take_along_axis tile tril triu vstack""".split()
+)
+_SHORT_EXTENT = 12
+_MAX_ELEMENTS = 2**18
+
+
+def _is_static(function: Any, arguments: tuple[Any, ...]) -> bool:
+    name = function.name if isinstance(function, Method) else getattr(function, "__name__", "")
+    if function is operator.getitem:
+        return not any(getattr(leaf, "dtype", None) == np.bool_ for leaf in trees.leaves(arguments[1]))
+    if function is np.where:
+        return len(arguments) == 3
+    library = getattr(function, "__module__", None) in ("numpy.linalg", "numpy.fft") and name != "lstsq"
+    return library or isinstance(function, np.ufunc) or name in _STATIC or name in HANDLERS or function in HANDLERS
+
+
+def infer(function: Callable[..., Any], arguments: tuple[Any, ...], keywords: Mapping[str, Any]) -> Any:
+    """The result with a `Spec` for each array and a zero for each scalar, or None if it cannot be known."""
+    if not _is_static(function, arguments):
+        return None
+    shapes = [leaf.shape for leaf in trees.leaves((arguments, keywords)) if isinstance(leaf, Lazy | np.ndarray)]
+    long = sorted({extent for shape in shapes for extent in shape if extent > _SHORT_EXTENT})
+    if np.prod(long, dtype=float) <= _MAX_ELEMENTS and sum(np.prod(s, dtype=float) for s in shapes) <= _MAX_ELEMENTS:
+        long = []
+    scales = [{extent: _SHORT_EXTENT + step * rank for rank, extent in enumerate(long, start=1)} for step in (1, 3)]
+    if sum(np.prod([scales[1].get(n, n) for n in shape], dtype=float) for shape in shapes) > 16 * _MAX_ELEMENTS:
+        return None
+    extents = {(scales[0][extent], scales[1][extent]): extent for extent in long}
+
+    # Whatever goes wrong with stand-ins says nothing about the true operands.
+    with contextlib.suppress(Exception), np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+        first, second = (_run(function, arguments, keywords, scale) for scale in scales)
+        others = iter(trees.leaves(second))
+
+        def described(leaf: Any) -> Any:
+            pairs = zip(leaf.shape, next(others).shape, strict=True)
+            shape = tuple(a if a == b else extents[a, b] for a, b in pairs)
+            order = layout.copy_order(leaf.shape, leaf.strides, leaf.itemsize, "K")
+            return leaf if np.isscalar(leaf) else Spec(shape, leaf.dtype, layout.dense(shape, order, leaf.itemsize))
+
+        return trees.map_leaves(described, first)
+    return None
+
+
+def _run(function: Any, arguments: tuple[Any, ...], keywords: Mapping[str, Any], scale: Mapping[int, int]) -> Any:
+    def stand_in(leaf: Any) -> Any:
+        if not isinstance(leaf, Lazy | np.ndarray):
+            return leaf
+        array = np.zeros([scale.get(extent, extent) for extent in leaf.shape], leaf.dtype)
+        if array.ndim > 1 and array.dtype.kind in "fc":
+            array += np.eye(*array.shape[-2:])  # So that it can be factorised.
+        return array[()] if np.isscalar(leaf) else array
+
+    arguments, keywords = trees.map_leaves(stand_in, (arguments, keywords))
+    return function(*arguments, **keywords)

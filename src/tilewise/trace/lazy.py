@@ -1,0 +1,435 @@
+"""Lazy arrays: what a jitted function's body works on.
+
+A lazy array is a `Storage` and an access map, the steps that lead from the storage to this view of it. The storage's
+contents are a value on the tape, and a write makes the next one. This module gives them the face of `np.ndarray`;
+everything that they are asked to do goes to their `Call`.
+"""
+
+from __future__ import annotations
+
+import copy
+import math
+import operator
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tilewise.trace import layout
+from tilewise.trace.layout import Order, Shape, Strides
+from tilewise.trace.primitives import PRIMITIVES, Site
+from tilewise.trace.recorder import Attributes
+from tilewise.trace.registry import HANDLERS
+from tilewise.trace.spec import Array, DType, Memory
+
+if TYPE_CHECKING:
+    from tilewise.trace.call import Call
+
+Access = tuple[tuple[str, Attributes, Shape], ...]
+"""View primitives, each with its attributes and its result's shape."""
+
+NO_KEYWORDS: Mapping[str, Any] = {}
+STALE = -2
+
+
+class Storage:
+    """The elements that an array and its views share."""
+
+    __slots__ = ("dtype", "memory", "order", "pinned", "shape", "version", "volatile")
+
+    def __init__(self, version: int, shape: Shape, dtype: DType, order: Order) -> None:
+        self.version = version
+        """The id of its contents. No other storage has it."""
+        self.shape = shape
+        self.dtype = dtype
+        self.order = order
+        """The order that NumPy would have given its memory."""
+        self.memory: Memory | None = None
+        """Where the contents are, once they have been computed."""
+        self.pinned = False
+        """Something else refers to the memory, so a write has to happen there."""
+        self.volatile = False
+        """Code that is not traced can write to the memory at any time."""
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+def apply_access(memory: Array, access: Access, writeable: bool) -> Array:
+    """The NumPy view of a storage's memory."""
+    for name, attributes, shape in access:
+        memory = PRIMITIVES[name].run(Site(shape, memory.dtype), memory, **dict(attributes))
+    if memory.flags.writeable and not writeable:
+        memory = memory.view()
+        memory.flags.writeable = False
+    return memory
+
+
+class Lazy:
+    """What lazy arrays and lazy scalars have in common. Its own state is private, so that it adds no names to NumPy's."""
+
+    __slots__ = (
+        "__weakref__",
+        "_access",
+        "_call",
+        "_id",
+        "_origin",
+        "_seen",
+        "_shape",
+        "_storage",
+        "_strides",
+        "_writeable",
+    )
+
+    def __init__(
+        self, call: Call, storage: Storage, access: Access, shape: Shape, strides: Strides, writeable: bool = True
+    ) -> None:
+        self._call = call
+        self._storage = storage
+        self._access = access
+        self._shape = shape
+        self._strides = strides
+        self._writeable = writeable
+        self._origin: Any = None  # The NumPy array that this very object stands for.
+        self._id = self._seen = STALE  # Its own value on the tape, and the storage's version that this was read from.
+        call.watch(self)
+
+    def _become(self, other: Lazy) -> None:
+        self._storage, self._access, self._seen = other._storage, other._access, STALE
+        self._shape, self._strides = other._shape, other._strides
+
+    # What is known without computing.
+
+    @property
+    def shape(self) -> Shape:
+        return self._shape
+
+    @shape.setter
+    def shape(self, shape: Any) -> None:
+        self._call.dispatch(_set_shape, (self, shape), NO_KEYWORDS, _set_lazy_shape)
+
+    @property
+    def dtype(self) -> DType:
+        return self._storage.dtype
+
+    @property
+    def strides(self) -> Strides:
+        return self._strides
+
+    @property
+    def ndim(self) -> int:
+        return len(self._shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self._shape)
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.itemsize
+
+    @property
+    def flags(self) -> Flags:
+        return Flags(self)
+
+    @property
+    def device(self) -> str:
+        return "cpu"
+
+    def to_device(self, device: str, /, *, stream: None = None) -> Lazy:
+        np.empty(0).to_device(device, stream=stream)  # type: ignore[arg-type]
+        return self
+
+    def __array_namespace__(self, *, api_version: Any = None) -> Any:
+        return np.empty(0).__array_namespace__(api_version=api_version)
+
+    # NumPy's protocols.
+
+    __array_priority__ = 0.0
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:
+        if method == "__call__":
+            return self._call.dispatch(ufunc, inputs, keywords, HANDLERS.get(ufunc))
+        return self._call.dispatch(getattr(ufunc, method), inputs, keywords, HANDLERS.get((ufunc, method)))
+
+    def __array_function__(self, function: Any, types: Any, arguments: Any, keywords: Any) -> Any:
+        return self._call.dispatch(function, arguments, keywords, HANDLERS.get(function))
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        return self._call.hand_out(self, lambda value: np.array(value, dtype, copy=copy), "conversion to a NumPy array")
+
+    def __dlpack__(self, **keywords: Any) -> Any:
+        return self._call.hand_out(self, lambda value: value.__dlpack__(**keywords), "export through DLPack")
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return np.empty(0).__dlpack_device__()
+
+    # Methods whose arguments differ from those of the function with their name. The others are added below.
+
+    def _method(self, name: str, arguments: tuple[Any, ...], keywords: Mapping[str, Any] = NO_KEYWORDS) -> Any:
+        return self._call.dispatch(Method(name), (self, *arguments), keywords, HANDLERS.get(name))
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._call.dispatch(operator.getitem, (self, key), NO_KEYWORDS, HANDLERS[operator.getitem])
+
+    @property
+    def T(self) -> Any:  # noqa: N802
+        return self._method("transpose", ())
+
+    @property
+    def mT(self) -> Any:  # noqa: N802
+        return np.matrix_transpose(self)
+
+    @property
+    def real(self) -> Any:
+        return np.real(self)
+
+    @real.setter
+    def real(self, value: Any) -> None:
+        self.real[...] = value
+
+    @property
+    def imag(self) -> Any:
+        return np.imag(self)
+
+    @imag.setter
+    def imag(self, value: Any) -> None:
+        self.imag[...] = value
+
+    @property
+    def flat(self) -> Any:
+        return self._call.hand_out(self, operator.attrgetter("flat"), "ndarray.flat")
+
+    @flat.setter
+    def flat(self, value: Any) -> None:
+        self.flat[:] = value
+
+    def __copy__(self) -> Any:
+        return self._method("copy", ("K",))
+
+    def __deepcopy__(self, memo: object) -> Any:
+        return copy.copy(self)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._call.look_at(self, lambda value: copy.copy(value).__reduce_ex__(protocol), "pickling")
+
+    def __getattr__(self, name: str) -> Any:
+        if not name.startswith("__") and name not in Lazy.__slots__:
+            if callable(getattr(self.__class__, name, None)) and self._origin.__class__ in (np.ndarray, type(None)):
+                return lambda *arguments, **keywords: self._method(name, arguments, keywords)
+            if hasattr(np.ndarray, name):
+                if callable(getattr(np.ndarray, name)):
+                    return lambda *arguments, **keywords: self._method(name, arguments, keywords)
+                return self._call.hand_out(self, operator.attrgetter(name), f"ndarray.{name}")
+            if self._origin is not None:
+                return getattr(self._origin, name)
+            if hasattr(self.__class__, name):
+                return self._call.look_at(self, operator.attrgetter(name), f"the attribute {name}")
+        raise AttributeError(f"'numpy.{self.__class__.__name__}' object has no attribute {name!r}")
+
+
+class LazyArray(Lazy):
+    """Stands for an `np.ndarray`."""
+
+    __slots__ = ()
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return np.ndarray if self._origin is None else type(self._origin)
+
+    def __len__(self) -> int:
+        if not self._shape:
+            raise TypeError("len() of unsized object")
+        return self._shape[0]
+
+    def __iter__(self) -> Iterator[Any]:
+        if not self._shape:
+            raise TypeError("iteration over a 0-d array")
+        return map(self.__getitem__, range(self._shape[0]))
+
+    def __contains__(self, value: Any) -> bool:
+        return bool(np.any(self == value))
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self._call.dispatch(operator.setitem, (self, key, value), NO_KEYWORDS, HANDLERS[operator.setitem])
+
+    def __delitem__(self, key: Any) -> None:
+        raise ValueError("cannot delete array elements")
+
+    __hash__ = None  # type: ignore[assignment]
+
+
+class LazyScalar(Lazy):
+    """Stands for a NumPy scalar, such as the result of a full reduction. It cannot be written to."""
+
+    __slots__ = ()
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return self.dtype.type  # type: ignore[no-any-return]
+
+    __iter__ = None
+
+    def __hash__(self) -> int:
+        return self._call.look_at(self, hash, "hash()")
+
+    def __round__(self, digits: int | None = None) -> Any:
+        return self._call.look_at(self, lambda value: round(value, digits), "round()")
+
+    def __trunc__(self) -> Any:
+        return self._call.look_at(self, math.trunc, "math.trunc()")
+
+
+class Method:
+    """A method of arrays, as a function of whichever array or scalar it is given."""
+
+    __slots__ = ("name",)
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __call__(self, array: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        return getattr(array, self.name)(*arguments, **keywords)
+
+
+class Flags:
+    """`ndarray.flags`, from the strides that NumPy would have used."""
+
+    __slots__ = ("_array",)
+    writebackifcopy = False
+    _LETTERS = dict(
+        zip(
+            "CFWOAX",
+            ("c_contiguous", "f_contiguous", "writeable", "owndata", "aligned", "writebackifcopy"),
+            strict=True,
+        )
+    )
+
+    def __init__(self, array: Lazy) -> None:
+        self._array = array
+
+    @property
+    def c_contiguous(self) -> bool:
+        return layout.is_contiguous(self._array.shape, self._array.strides, self._array.itemsize)
+
+    @property
+    def f_contiguous(self) -> bool:
+        return layout.is_contiguous(self._array.shape, self._array.strides, self._array.itemsize, fortran=True)
+
+    contiguous, fortran = c_contiguous, f_contiguous
+
+    @property
+    def forc(self) -> bool:
+        return self.c_contiguous or self.f_contiguous
+
+    @property
+    def fnc(self) -> bool:
+        return self.f_contiguous and not self.c_contiguous
+
+    @property
+    def writeable(self) -> bool:
+        return self._array._writeable
+
+    @writeable.setter
+    def writeable(self, allowed: bool) -> None:
+        self._array.setflags(write=allowed)
+
+    @property
+    def owndata(self) -> bool:
+        origin = self._array._origin
+        return not self._array._access if origin is None else bool(origin.flags.owndata)
+
+    @property
+    def aligned(self) -> bool:
+        memory = self._array._storage.memory
+        return not isinstance(memory, np.ndarray) or memory.flags.aligned
+
+    @property
+    def behaved(self) -> bool:
+        return self.aligned and self.writeable
+
+    def __getitem__(self, key: str) -> bool:
+        flag = getattr(self, self._LETTERS.get(key, key.lower()), None)
+        if not isinstance(flag, bool):
+            raise KeyError("Unknown flag")
+        return flag
+
+    def __setitem__(self, key: str, value: bool) -> None:
+        setattr(self, self._LETTERS.get(key, key.lower()), value)
+
+
+def _set_shape(array: Array, shape: Any) -> None:
+    array.shape = shape
+
+
+def _set_lazy_shape(array: Lazy, shape: Any) -> None:
+    view = array.reshape(shape)
+    if view._storage is not array._storage:
+        raise AttributeError("Incompatible shape for in-place modification. Use `.reshape()` to make a copy.")
+    array._become(view)
+    if array._origin is not None and array._call.computes:
+        array._origin.shape = view.shape
+
+
+def _operator(function: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:
+    """A break runs Python's operator and not the ufunc, so that the other operand has its say, as it does in NumPy."""
+
+    def method(self: Lazy, *others: Any) -> Any:
+        operands = (*others, self) if reflected else (self, *others)
+        return self._call.dispatch(function, operands, NO_KEYWORDS, HANDLERS.get(function))
+
+    return method
+
+
+def _conversion(function: Callable[..., Any], what: str) -> Callable[..., Any]:
+    def method(self: Lazy, *arguments: Any, **keywords: Any) -> Any:
+        return self._call.look_at(self, lambda value: function(value, *arguments, **keywords), what)
+
+    return method
+
+
+def _text(function: Callable[..., str]) -> Callable[..., str]:
+    def method(self: Lazy, *arguments: Any) -> str:
+        return self._call.text_of(self, lambda value: function(value, *arguments))
+
+    return method
+
+
+def _add_operators() -> None:
+    for name in (
+        "add",
+        "sub",
+        "mul",
+        "truediv",
+        "floordiv",
+        "mod",
+        "pow",
+        "matmul",
+        "and",
+        "or",
+        "xor",
+        "lshift",
+        "rshift",
+    ):
+        function = getattr(operator, f"__{name}__")
+        setattr(Lazy, f"__{name}__", _operator(function))
+        setattr(Lazy, f"__r{name}__", _operator(function, reflected=True))
+        setattr(LazyArray, f"__i{name}__", _operator(getattr(operator, f"__i{name}__")))
+    for name in ("lt", "le", "gt", "ge", "eq", "ne", "neg", "pos", "abs", "invert"):
+        setattr(Lazy, f"__{name}__", _operator(getattr(operator, name)))
+    for name, reflected in (("__divmod__", False), ("__rdivmod__", True)):
+        setattr(Lazy, name, _operator(divmod, reflected))
+    for function in (bool, int, float, complex, operator.index):
+        setattr(Lazy, f"__{function.__name__}__", _conversion(function, f"{function.__name__}()"))
+    for name in ("item", "tolist", "tobytes", "tofile", "dump", "dumps"):
+        setattr(Lazy, name, _conversion(Method(name), f"ndarray.{name}"))
+    for function in (repr, str, format):
+        setattr(Lazy, f"__{function.__name__}__", _text(function))
+
+
+_add_operators()

@@ -1,0 +1,21 @@
+"""Find the line of the user's program that is running."""
+
+import os
+import sys
+from pathlib import Path
+
+import numpy as np
+
+_HERE = Path(__file__).parent
+_NOT_THE_USERS = (f"{_HERE}{os.sep}", str(_HERE.parent / "jit.py"), f"{Path(np.__file__).parent}{os.sep}")
+
+
+def user_line() -> tuple[str, int]:
+    """The file and line of the innermost frame outside the front end and NumPy.
+
+    It is a bare tuple, since one is made for every operation of every call.
+    """
+    frame = sys._getframe(1)
+    while frame.f_code.co_filename.startswith(_NOT_THE_USERS) and (caller := frame.f_back) is not None:
+        frame = caller
+    return frame.f_code.co_filename, frame.f_lineno

@@ -1,0 +1,115 @@
+"""Trace without values, for `explain`: every step of a real call is taken, and plans are made in place of results."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from tilewise import pipeline
+from tilewise.errors import Location
+from tilewise.options import Options
+from tilewise.schedule.plan import Plan
+from tilewise.schedule.report import Break, Report
+from tilewise.trace import boundary, breaks, inference, kinds, layout, routing, segment, trees
+from tilewise.trace.call import Call
+from tilewise.trace.evaluator import Evaluator
+from tilewise.trace.lazy import Lazy
+from tilewise.trace.location import user_line
+from tilewise.trace.segment import Segment
+from tilewise.trace.spec import Memory, Spec, describe
+
+
+class _Stop(BaseException):
+    """Python needs a value. It is no `Exception`, so that the body does not catch it and carry on."""
+
+
+def described_results(piece: Segment) -> list[Memory]:
+    feeds, scalars, steps, results = piece.structure
+    made = [(steps[value - len(feeds) - len(scalars)], order) for value, order in results]
+    return [Spec(shape, dtype, layout.dense(shape, order, dtype.itemsize)) for (*_, shape, dtype), order in made]
+
+
+def lift_description(call: Call, leaf: Any) -> Any:
+    """A lazy array without contents for an array or a spec."""
+    leaf = boundary.settled(leaf)
+    if type(leaf) is Spec:
+        return boundary.adopt_argument(call, Spec(leaf.shape, leaf.dtype, leaf.strides))
+    if not kinds.is_plain(leaf):
+        return leaf
+    array = boundary.adopt_argument(call, Spec(leaf.shape, leaf.dtype, leaf.strides))
+    array._origin, array._writeable = leaf, leaf.flags.writeable
+    return array
+
+
+class _Planner(Evaluator):
+    def __init__(self, call: Call) -> None:
+        super().__init__(call)
+        self.plans: list[Plan] = []
+        self.peak_held_bytes = 0
+
+    def execute(self, piece: Segment, held_bytes: int) -> Sequence[Memory]:
+        if not self.note_obstacle():
+            graph = segment.to_graph(piece)
+            self.plans.append(self.within_budget(lambda left: pipeline.make_plan(graph, left), held_bytes))
+        self.peak_held_bytes = max(self.peak_held_bytes, held_bytes)
+        return described_results(piece)
+
+
+class _Preview(Call):
+    computes = False
+    evaluator: _Planner
+
+    def __init__(self, options: Options, owner: Hashable) -> None:
+        super().__init__(replace(options, strict=False), owner)
+        self.evaluator = _Planner(self)
+
+    def text_of(self, array: Lazy, function: Callable[[Any], str]) -> str:
+        if not self.closed:
+            try:
+                super().text_of(array, function)
+            except _Stop:
+                pass
+        return f"<{describe(array.shape, array.dtype)}>"
+
+    def call_numpy(self, function: Callable[..., Any], arguments: tuple[Any, ...], keywords: Mapping[str, Any]) -> Any:
+        *first, out = breaks.written(function, arguments, keywords)
+        if out is not None:
+            return out[0] if isinstance(out, tuple) and len(out) == 1 else out
+        if first and (breaks.is_in_place_operator(function) or breaks.returns_nothing(function)):
+            return first[0] if breaks.is_in_place_operator(function) else None
+        result = inference.infer(function, arguments, keywords)
+        if result is None:
+            raise _Stop
+        return trees.map_leaves(self._made_by_numpy, result)
+
+    def _made_by_numpy(self, leaf: Any) -> Lazy:
+        memory = Spec(leaf.shape, leaf.dtype, leaf.strides)
+        self.evaluator.scratch.add(memory)
+        self.evaluator.cheap_bytes = max(self.evaluator.cheap_bytes, memory.nbytes)
+        array = self.adopt(memory, pinned=False)
+        return array if type(leaf) is Spec else self.scalar_of(array)
+
+
+def explain(router: routing.Router, options: Options, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Report:
+    if (reason := routing.foreign_reason(trees.leaves((arguments, keywords)))) is not None:
+        return Report([], [Break(*user_line(), reason)])
+    call = _Preview(options, router.owner)
+    lifted: dict[int, Any] = {}
+
+    def lift(leaf: Any) -> Any:
+        # One spec may stand for several arrays, but one array is one array.
+        if type(leaf) is Spec or id(leaf) not in lifted:
+            lifted[id(leaf)] = lift_description(call, leaf)
+        return lifted[id(leaf)]
+
+    stopped = None
+    lent = boundary.Arguments(arguments, keywords, lift)
+    try:
+        with call:
+            result = router.function(*lent.positional, **lent.keywords)
+        boundary.compute_results(call, (result, lent.reachable()))
+    except _Stop:
+        stopped = f"{Location(*call.line)}: what follows depends on values, and explain computes none"
+    finally:
+        call.closed = True
+        call.evaluator.locks.keep(())
+    return Report(call.evaluator.plans, list(call.breaks), stopped, call.evaluator.peak_held_bytes)

@@ -1,0 +1,152 @@
+"""The operations that lazy arrays put on the tape: what each is in the graph, and what it is in NumPy.
+
+Operands have been checked and promoted. A primitive's attributes reach both of its functions as keywords.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tilewise.errors import Location
+from tilewise.graph import build
+from tilewise.graph import index as ix
+from tilewise.graph.einsum import einsum
+from tilewise.graph.scalar import DTYPES, OPS
+from tilewise.graph.view import View
+from tilewise.trace.layout import Order, Shape
+from tilewise.trace.spec import DType
+
+COMPILED_DTYPES: dict[DType, str] = {np.dtype(name): name for name in DTYPES}
+"""With their names in the graph. Asking a dtype for its name costs more than tracing an operation."""
+
+Key = tuple[int | range | None, ...]
+Labels = tuple[tuple[int, ...], ...]
+
+
+class Site(NamedTuple):
+    """The result that an entry promises."""
+
+    shape: Shape
+    dtype: DType
+    location: Location | None = None
+
+
+def _no_work(site: Site, *shapes: Shape, **attributes: Any) -> int:
+    return 0
+
+
+def _result_size(site: Site, *shapes: Shape, **attributes: Any) -> int:
+    return math.prod(site.shape)
+
+
+class Primitive(NamedTuple):
+    """Each function takes a `Site`, then the operands (as views, arrays or shapes), then the attributes."""
+
+    lower: Callable[..., View]
+    run: Callable[..., Any]
+    work: Callable[..., int] = _result_size
+    """The number of element operations."""
+
+
+def _lower_map(op: str, site: Site, *operands: View) -> View:
+    return build.apply(op, *operands, location=site.location)
+
+
+def _run_map(function: Callable[..., Any], site: Site, *operands: Any) -> Any:
+    return function(*operands)
+
+
+def _reduction(reducer: str, function: Callable[..., Any]) -> Primitive:
+    def lower(site: Site, x: View, axes: tuple[int, ...]) -> View:
+        return build.reduce(reducer, x, axes, site.location).reshape(site.shape)
+
+    def run(site: Site, x: Any, axes: tuple[int, ...]) -> Any:
+        if isinstance(function, np.ufunc):
+            return function.reduce(x, axes, x.dtype).reshape(site.shape)
+        return function(x, axes[0] if len(axes) == 1 else None).reshape(site.shape)
+
+    return Primitive(lower, run, lambda site, shape, axes: math.prod(shape))
+
+
+def _run_slice(site: Site, x: Any, key: Key) -> Any:
+    def as_slice(positions: range) -> slice:
+        return slice(positions.start, positions.stop if positions.stop >= 0 else None, positions.step)
+
+    # The ellipsis keeps a single element a view.
+    return x[(*(as_slice(item) if isinstance(item, range) else item for item in key), ...)]
+
+
+def _lower_diagonal(site: Site, x: View, axes: tuple[int, ...]) -> View:
+    variables = ix.axes(site.shape)
+    return x.reindex(site.shape, [variables[axis] for axis in axes])
+
+
+def _run_copy(site: Site, x: Any, order: Order) -> Any:
+    return np.copy(x.transpose(order), order="C").transpose(np.argsort(order))
+
+
+def _lower_integer_power(site: Site, x: View, exponent: int, within: str) -> View:
+    """By repeated squaring, in the dtype `within`."""
+    apply = functools.partial(build.apply, location=site.location)
+    base = build.cast(x, within, site.location)
+    result = base = apply("reciprocal", base) if exponent < 0 else base
+    for digit in f"{abs(exponent):b}"[1:]:
+        result = apply("multiply", result, result)
+        if digit == "1":
+            result = apply("multiply", result, base)
+    return build.cast(result, x.dtype, site.location)
+
+
+def _lower_einsum(site: Site, *operands: View, labels: Labels, numpy: object) -> View:
+    return einsum(operands, labels[:-1], labels[-1], site.location)
+
+
+def _run_einsum(site: Site, *operands: Any, labels: Labels, numpy: Sequence[Any]) -> Any:
+    """`numpy` is the call that the user wrote, so that a small one gives the very bits that it would have."""
+    function, keywords = numpy[0], dict(numpy[1:])
+    if function is not np.einsum:
+        return function(*operands, **keywords)
+    arguments = [item for pair in zip(operands, map(list, labels), strict=False) for item in pair]
+    return function(*arguments, list(labels[-1]), **keywords)
+
+
+def _einsum_work(site: Site, *shapes: Shape, labels: Labels, numpy: object) -> int:
+    extents: dict[int, int] = {}
+    for shape, names in zip(shapes, labels, strict=False):
+        extents |= {name: extent for name, extent in zip(names, shape, strict=True) if extent != 1}
+    return math.prod(extents.values())
+
+
+PRIMITIVES: dict[str, Primitive] = {
+    **{
+        op: Primitive(functools.partial(_lower_map, op), functools.partial(_run_map, getattr(np, op)))
+        for op in OPS.keys() - {"accumulate", "cast"}
+    },
+    "cast": Primitive(
+        lambda site, x: build.cast(x, COMPILED_DTYPES[site.dtype], site.location), lambda site, x: x.astype(site.dtype)
+    ),
+    "integer_power": Primitive(_lower_integer_power, lambda site, x, exponent, within: x**exponent),
+    # Picking out one element is no work, so it never costs a compilation.
+    "copy": Primitive(lambda site, x, order: x, _run_copy, lambda site, shape, order: math.prod(shape) if shape else 0),
+    "sum": _reduction("sum", np.add),
+    "prod": _reduction("prod", np.multiply),
+    "max": _reduction("max", np.maximum),
+    "min": _reduction("min", np.minimum),
+    "argmax": _reduction("argmax", np.argmax),
+    "argmin": _reduction("argmin", np.argmin),
+    "einsum": Primitive(_lower_einsum, _run_einsum, _einsum_work),
+    # Views. In NumPy each gives a view too, which is how a lazy array's access map is applied to memory.
+    "slice": Primitive(lambda site, x, key: x.slice(key), _run_slice, _no_work),
+    "transpose": Primitive(lambda site, x, axes: x.transpose(axes), lambda site, x, axes: x.transpose(axes), _no_work),
+    "reshape": Primitive(lambda site, x: x.reshape(site.shape), lambda site, x: x.reshape(site.shape), _no_work),
+    "broadcast": Primitive(
+        lambda site, x: x.broadcast(site.shape), lambda site, x: np.broadcast_to(x, site.shape), _no_work
+    ),
+    # `axes` has the result's axis for each of the operand's.
+    "diagonal": Primitive(
+        _lower_diagonal, lambda site, x, axes: np.einsum(x, list(axes), list(range(len(site.shape)))), _no_work
+    ),
+}

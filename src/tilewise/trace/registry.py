@@ -1,0 +1,27 @@
+"""The table of NumPy's functions that stay lazy.
+
+A handler has its function's signature, or the part of it that it supports. It composes other NumPy functions on lazy
+arrays, or records a primitive. It raises NumPy's error for a wrong call, and `UnsupportedError` for a right one that it
+cannot trace; then the whole of the user's operation is a break.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+Handler = Callable[..., Any]
+H = TypeVar("H", bound=Handler)
+
+HANDLERS: dict[object, Handler] = {}
+"""By function or ufunc, and by `(ufunc, method)` for a ufunc's methods."""
+
+
+class UnsupportedError(Exception):
+    """Why an operation has to be run by NumPy. It never reaches the user."""
+
+
+def implements(*functions: object) -> Callable[[H], H]:
+    def register(handler: H) -> H:
+        HANDLERS.update(dict.fromkeys(functions, handler))
+        return handler
+
+    return register

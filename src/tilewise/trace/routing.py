@@ -1,0 +1,118 @@
+"""Choose how a call of a jitted function runs: traced, as part of an outer call, or in plain NumPy.
+
+How much work a call does is known only from tracing it. So the first call with some signature is traced, and if it
+turns out to be small, later ones go straight to the body.
+"""
+
+import math
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from types import CodeType
+from typing import Any
+
+import numpy as np
+
+from tilewise.errors import GraphBreakError, Location
+from tilewise.options import Options
+from tilewise.trace import boundary, kinds, trees
+from tilewise.trace.call import Call
+from tilewise.trace.evaluator import always_compiles
+from tilewise.trace.lazy import Lazy
+from tilewise.trace.location import user_line
+from tilewise.trace.recorder import current_tracer
+from tilewise.trace.spec import Array
+
+_MAX_SIGNATURES = 1024
+
+_SCALAR_LOOP_BREAKS = 256
+"""A call that breaks this often without work worth compiling is an element-by-element loop."""
+
+
+def foreign_reason(leaves: Sequence[Any]) -> str | None:
+    """Why a call with these arguments has to run in plain NumPy, if it does."""
+    for leaf in leaves:
+        if not isinstance(leaf, Lazy) and kinds.has_own_semantics(leaf):
+            return f"an argument is {kinds.name_of(leaf)}, which has semantics of its own, so NumPy runs the whole call"
+    return None
+
+
+def open_call(leaves: Sequence[Any]) -> Call | None:
+    """The traced call that this one is made from, in this thread or another."""
+    tracer = current_tracer()
+    if isinstance(tracer, Call):
+        return tracer
+    return next((leaf._call for leaf in leaves if isinstance(leaf, Lazy) and not leaf._call.closed), None)
+
+
+class Router:
+    """Runs one function, and remembers the signatures with which it had nothing to gain."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+        code = getattr(function, "__code__", None)
+        self.owner: Hashable = code or type(function)
+        """The same for every closure of one definition."""
+        self._names = _names(code) if isinstance(code, CodeType) else ()
+        self._small: set[Hashable] = set()
+
+    def __call__(self, options: Options, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+        leaves = trees.leaves((arguments, keywords))
+        if (outer := open_call(leaves)) is not None:
+            return boundary.run_nested(outer, self.function, arguments, keywords)
+        nearby = self._nearby(leaves)
+        signature = None
+        if not always_compiles(options):
+            signature = options.memory, options.min_work, *keywords, *map(_outline, leaves), *map(_outline, nearby)
+            if signature in self._small:
+                return self.function(*arguments, **keywords)
+        if (reason := foreign_reason(leaves)) is not None:
+            if options.strict:
+                raise GraphBreakError(f"{Location(*user_line())}: {reason}. strict=True forbids that.")
+            arguments, keywords = trees.map_leaves(boundary.settled, (arguments, keywords))
+            return self.function(*arguments, **keywords)
+        call = Call(options, self.owner)
+        result = boundary.run(call, self.function, arguments, keywords, nearby)
+        if signature is not None and _stays_small(call, leaves):
+            if len(self._small) >= _MAX_SIGNATURES:
+                self._small.clear()
+            self._small.add(signature)
+        return result
+
+    def _nearby(self, leaves: Sequence[Any]) -> list[Array]:
+        """The arrays among the function's globals and closure, and among the attributes of its arguments."""
+        function = self.function
+        scope = getattr(function, "__globals__", {})
+        values = [scope[name] for name in self._names if name in scope]
+        for cell in getattr(function, "__closure__", None) or ():
+            try:
+                values.append(cell.cell_contents)
+            except ValueError:  # The variable has not been assigned yet.
+                continue
+        for leaf in (*leaves, getattr(function, "__self__", None)):
+            if type(leaf) is not np.ndarray and not isinstance(leaf, Lazy):
+                values += getattr(leaf, "__dict__", {}).values()
+        return [value for value in values if issubclass(type(value), np.ndarray)]
+
+
+def _names(code: CodeType) -> tuple[str, ...]:
+    inner = (name for constant in code.co_consts if isinstance(constant, CodeType) for name in _names(constant))
+    return tuple(dict.fromkeys((*code.co_names, *inner)))
+
+
+def _outline(leaf: Any) -> Hashable:
+    """What the amount of work may depend on. An integer counts by its magnitude, since it may be a step's number."""
+    cls = type(leaf)
+    if issubclass(cls, np.ndarray | Lazy):
+        return cls, leaf.shape, leaf.dtype
+    if issubclass(cls, int | np.integer):
+        return int(leaf) if -16 < leaf < 16 else (cls, int(leaf).bit_length())
+    return leaf if cls is str else getattr(leaf, "__code__", cls)  # type: ignore[no-any-return]
+
+
+def _stays_small(call: Call, leaves: Sequence[Any]) -> bool:
+    if call.evaluator.compiled:
+        return False
+    if not call.breaks or sum(call.breaks.values()) >= _SCALAR_LOOP_BREAKS:
+        return True
+    # Other values may take another branch. That is safe only if even all pairs of elements would fit the budget.
+    elements = sum(math.prod(leaf.shape) for leaf in leaves if isinstance(leaf, np.ndarray))
+    return bool(8 * elements**2 <= call.options.memory)

@@ -1,0 +1,136 @@
+"""Cut from the tape what some values depend on, and give it a meaning: as a graph, or by running it in NumPy.
+
+A segment's structure is flat tuples, numbered from zero. It holds no contents, no scalars and no lines, so it is equal
+for all calls that can share code.
+"""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tilewise.errors import Location
+from tilewise.graph import build
+from tilewise.graph.nodes import Graph, Input
+from tilewise.graph.view import View
+from tilewise.trace import layout
+from tilewise.trace.layout import Order, Shape
+from tilewise.trace.primitives import COMPILED_DTYPES, PRIMITIVES, Site
+from tilewise.trace.recorder import Attributes, Entry
+from tilewise.trace.spec import Array, DType, Memory
+
+Step = tuple[str, tuple[int, ...], Attributes, Shape, DType]
+
+
+class Structure(NamedTuple):
+    """Values are numbered through the feeds, then the scalars, then the steps."""
+
+    feeds: tuple[tuple[Shape, DType, layout.Strides], ...]
+    scalars: tuple[DType, ...]
+    steps: tuple[Step, ...]
+    results: tuple[tuple[int, Order], ...]
+
+
+class Segment(NamedTuple):
+    structure: Structure
+    feeds: Sequence[Memory]
+    scalars: Sequence[np.generic]
+    lines: Sequence[tuple[str, int]]
+    """One for each step."""
+
+    def fed(self, feeds: Sequence[Memory]) -> "Segment":
+        """The same work on other arrays."""
+        return self._replace(structure=self.structure._replace(feeds=_layouts(feeds)), feeds=feeds)
+
+
+class Cost(NamedTuple):
+    """What it takes NumPy to run a segment."""
+
+    work: int
+    operations: int
+    scratch_bytes: int
+
+
+def reachable(tape: Mapping[int, Entry], feeds: Collection[int], roots: Iterable[int]) -> set[int]:
+    """The ids that `roots` depend on, with themselves. The search stops at feeds."""
+    found = set(roots)
+    stack = list(found)
+    while stack:
+        value = stack.pop()
+        if value not in feeds:
+            for operand in tape[value][1]:
+                if operand not in found:
+                    found.add(operand)
+                    stack.append(operand)
+    return found
+
+
+def cut(tape: Mapping[int, Entry], feeds: Mapping[int, Memory], results: Sequence[tuple[int, Order]]) -> Segment:
+    fed: list[int] = []
+    constants: list[int] = []
+    computed: list[int] = []
+    for value in sorted(reachable(tape, feeds, [value for value, _ in results])):
+        (fed if value in feeds else computed if tape[value][1] else constants).append(value)
+    number = {value: position for position, value in enumerate(fed + constants + computed)}.__getitem__
+    arrays = [feeds[value] for value in fed]
+    entries = [tape[value] for value in computed]
+    structure = Structure(
+        _layouts(arrays),
+        tuple([tape[value][4] for value in constants]),
+        tuple([(name, tuple(map(number, ins)), attrs, shape, dtype) for name, ins, attrs, shape, dtype, _ in entries]),
+        tuple([(number(value), order) for value, order in results]),
+    )
+    return Segment(structure, arrays, [tape[value][2][0][1] for value in constants], [entry[5] for entry in entries])
+
+
+def _layouts(arrays: Sequence[Memory]) -> tuple[tuple[Shape, DType, layout.Strides], ...]:
+    return tuple([(array.shape, array.dtype, array.strides) for array in arrays])
+
+
+def measure(structure: Structure) -> Cost:
+    shapes = [shape for shape, _, _ in structure.feeds] + [()] * len(structure.scalars)
+    work = operations = scratch_bytes = 0
+    for name, operands, attributes, shape, dtype in structure.steps:
+        count = PRIMITIVES[name].work(Site(shape, dtype), *(shapes[i] for i in operands), **dict(attributes))
+        shapes.append(shape)
+        work += count
+        operations += count > 0
+        scratch_bytes += count * dtype.itemsize
+    return Cost(work, operations, scratch_bytes)
+
+
+def to_graph(segment: Segment, parameters: Sequence[int] = ()) -> Graph:
+    """The graph whose inputs are the feeds, and then the scalars at the positions `parameters`."""
+    feeds, scalars, steps, results = segment.structure
+    layouts = [*feeds, *(((), scalars[position], ()) for position in parameters)]
+    inputs = [Input(shape, COMPILED_DTYPES[dtype], strides, i) for i, (shape, dtype, strides) in enumerate(layouts)]
+    varying = dict(zip(parameters, inputs[len(feeds) :], strict=True))
+    views: list[View] = [build.argument(value) for value in inputs[: len(feeds)]]
+    for position, scalar in enumerate(segment.scalars):
+        literal = position not in varying
+        views.append(
+            build.literal(scalar, COMPILED_DTYPES[scalar.dtype]) if literal else build.argument(varying[position])
+        )
+    locations: list[Location | None] = [None] * len(views)
+    for (name, operands, attributes, shape, dtype), line in zip(steps, segment.lines, strict=True):
+        locations.append(Location(*line))
+        site = Site(shape, dtype, locations[-1])
+        views.append(PRIMITIVES[name].lower(site, *(views[i] for i in operands), **dict(attributes)))
+    return Graph(tuple(inputs), tuple(build.output(views[i], order, locations[i]) for i, order in results))
+
+
+def run_in_numpy(segment: Segment) -> list[Array]:
+    """The results, each fresh and in its order."""
+    values: list[Any] = [*segment.feeds, *segment.scalars]
+    # The error state that the user chose for these operations may have ended, so they are as silent as compiled ones.
+    with np.errstate(all="ignore"):
+        for name, operands, attributes, shape, dtype in segment.structure.steps:
+            values.append(PRIMITIVES[name].run(Site(shape, dtype), *(values[i] for i in operands), **dict(attributes)))
+    return [_in_order(np.asarray(values[i]), order) for i, order in segment.structure.results]
+
+
+def _in_order(array: Array, order: Order) -> Array:
+    if array.transpose(order).flags.c_contiguous:
+        return array
+    ordered: Array = PRIMITIVES["copy"].run(Site(array.shape, array.dtype), array, order)
+    return ordered

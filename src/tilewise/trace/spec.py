@@ -1,0 +1,76 @@
+"""Arrays without contents, for `explain` and `compile`."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Iterable
+from typing import Any, SupportsIndex
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from tilewise.trace import layout
+from tilewise.trace.layout import Shape, Strides
+
+Array = NDArray[Any]
+DType = np.dtype[Any]
+
+
+class Spec:
+    """The shape, dtype and strides of an array. Make one with `tw.spec`."""
+
+    __slots__ = ("__weakref__", "dtype", "shape", "strides")
+
+    def __init__(self, shape: Shape, dtype: DType, strides: Strides) -> None:
+        self.shape = shape
+        self.dtype = dtype
+        self.strides = strides
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    def __repr__(self) -> str:
+        return f"spec({self.shape}, {str(self.dtype)!r})"
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Spec):
+            return NotImplemented
+        return (self.shape, self.dtype, self.strides) == (other.shape, other.dtype, other.strides)
+
+    def __hash__(self) -> int:
+        return hash((self.shape, self.dtype, self.strides))
+
+
+Memory = Array | Spec
+"""What holds a value: an array, or only its description when nothing is run."""
+
+
+def spec(shape: SupportsIndex | Iterable[SupportsIndex], dtype: DTypeLike = np.float64) -> Spec:
+    """Stand for a C-contiguous array in `explain` and `compile`. It may be far larger than the machine.
+
+    >>> spec((10**6, 10**6), "float32").nbytes
+    4000000000000
+    """
+    try:
+        extents = tuple(map(operator.index, shape if isinstance(shape, Iterable) else (shape,)))
+    except TypeError:
+        raise TypeError(f"the shape of a spec is an integer or a sequence of integers, not {shape!r}.") from None
+    if min(extents, default=0) < 0:
+        raise ValueError(f"the shape of a spec cannot have a negative extent: {extents}.")
+    element = np.dtype(dtype)
+    return Spec(extents, element, layout.dense(extents, None, element.itemsize))
+
+
+def describe(shape: Shape, dtype: DType) -> str:
+    """An array as errors name it, such as `float64[20000, 3]`."""
+    return f"{dtype}[{', '.join(map(str, shape))}]"
