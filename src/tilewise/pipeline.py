@@ -23,6 +23,7 @@ from tilewise.runtime.program import NativePhase, Program, Result
 from tilewise.schedule.plan import Plan
 from tilewise.schedule.search import schedule
 from tilewise.schedule.validate import validate
+from tilewise.schedule.work_warning import warn_of_recomputation
 from tilewise.target import Target
 
 if TYPE_CHECKING:
@@ -44,9 +45,11 @@ def make_plan(graph: Graph, options: Options) -> Plan:
     from tilewise.llvm import machine  # llvmlite is slow to import, so it waits until it is needed.
 
     dump.graph(graph)
-    plan = schedule(graph, options.memory, options.threads, machine.describe(os.environ.get("TILEWISE_CPU")))
+    target = machine.describe(os.environ.get("TILEWISE_CPU"))
+    plan = schedule(graph, options.memory, options.threads, target)
     dump.plan(plan)
     validate(plan)
+    warn_of_recomputation(plan, lambda memory: schedule(graph, memory, options.threads, target))
     return plan
 
 

@@ -160,6 +160,7 @@ def _brief(words: Iterable[str]) -> str:
 
 def _values(plan: Plan, work: Work, operations: list[Operation], steps: dict[Value, list[Compute | Multiply]]) -> Table:
     shown = heaviest(operations, _MOST_VALUES, work.flops_of.__getitem__)
+    flops = work.flops or 1
     one_file = len({location.file for value in operations for location in value.locations}) == 1
     rows: list[tuple[str, ...]] = [
         (
@@ -168,13 +169,14 @@ def _values(plan: Plan, work: Work, operations: list[Operation], steps: dict[Val
             _brief(str(at.line if one_file else at) for at in value.locations),
             _held(steps[value]),
             _times(work.times_computed(value)),
+            f"{work.flops_of[value] / flops:.0%}",
             _roles(plan.roles.get(value, ())),
         )
         for value in shown
     ]
     hidden = len(operations) - len(shown)
     note = f"... and {counted(hidden, 'cheaper value')}" if hidden else ""
-    return Table("Values", ("name", "array", "lines", "held", "computed", "roles"), rows, note)
+    return Table("Values", ("name", "array", "lines", "held", "computed", "work", "roles"), rows, note)
 
 
 def _held(steps: Sequence[Compute | Multiply]) -> str:

@@ -84,8 +84,13 @@ class Report:
     def _repr_html_(self) -> str:
         planned = [level for plan in self.plans for level in explain.planned_levels(plan)]
         levels = [Level(duration, nbytes + self.held_bytes) for duration, nbytes in planned]
-        memory = html.memory(levels, self._numpy_levels, self.plans[0].budget_bytes) if levels else ""
+        memory = html.memory(levels, self._numpy_levels, self._budget_bytes) if levels else ""
         return html.page(self._summary(), memory, self._fallbacks(), self._sections)
+
+    @property
+    def _budget_bytes(self) -> int:
+        """A plan's own budget lacks whatever is held while it runs."""
+        return max(plan.budget_bytes for plan in self.plans)
 
     @cached_property
     def _work(self) -> dict[Plan, Work]:
@@ -111,7 +116,7 @@ class Report:
     def _summary(self) -> list[tuple[str, ...]]:
         rows: list[tuple[str, ...]] = [("Scratch", f"{format_bytes(self.peak_bytes)}. Nothing is compiled.")]
         if self.plans:
-            budget = format_bytes(max(plan.budget_bytes for plan in self.plans))
+            budget = format_bytes(self._budget_bytes)
             threads = max((phase.threads for plan in self.plans for phase in plan.phases), default=1)
             theirs = f"NumPy would need about {format_bytes(self.numpy_bytes)}"
             rows = [
