@@ -112,11 +112,7 @@ def combine(weighted: Iterable[tuple[Index, int]], offset: int = 0) -> Index:
         for atom, factor in index.terms:
             factors[atom] = factors.get(atom, 0) + factor * weight
     result = _normal(factors, offset)
-    if sum(type(atom) is not Axis for atom, _ in result.terms) > 1:
-        rejoined = _without_remainders(result)
-        if len(rejoined.terms) < len(result.terms):
-            return rejoined
-    return result
+    return min(result, _without_remainders(result), key=_divisions) if _divisions(result) > 1 else result
 
 
 @functools.lru_cache(maxsize=16384)
@@ -151,6 +147,10 @@ def bounds(index: Index) -> tuple[int, int]:
         low += factor * (least if factor > 0 else most)
         high += factor * (most if factor > 0 else least)
     return low, high
+
+
+def _divisions(index: Index) -> int:
+    return sum(type(atom) is not Axis for atom, _ in index.terms)
 
 
 def _normal(factors: dict[Atom, int], offset: int) -> Index:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from tilewise import ir
+from tilewise.errors import Location
 from tilewise.graph import nodes
 from tilewise.graph.index import Index
 from tilewise.graph.nodes import Apply, Fold, Graph, Input, Iota, Literal, Read, Value
@@ -36,6 +37,7 @@ def formatters(name: dict[Value, str]) -> Formatters:
     table: Formatters = {
         Value: name.__getitem__,
         Index: str,
+        Location: str,
         Literal: lambda node: f"{node.value:.7g}" if isinstance(node.value, float) else str(node.value),
         Iota: lambda node: str(node.index),
         Read: read,
@@ -45,9 +47,9 @@ def formatters(name: dict[Value, str]) -> Formatters:
     return table
 
 
-def bindings(values: Iterable[Value], name: dict[Value, str]) -> list[str]:
-    fold = ["shape", "reduced", "strides", "body", "folds", "left", "right"]
-    options: dict[str, Any] = {"fold": fold, "hide": ["position"], "fold_formatters": formatters(name)}
+def bindings(values: Iterable[Value], name: dict[Value, str], lines: bool = True) -> list[str]:
+    fold = ["shape", "reduced", "strides", "body", "folds", "left", "right"] + ["locations"] * lines
+    options: dict[str, Any] = {"fold": fold, "hide": ["position", "locations"], "fold_formatters": formatters(name)}
     return [f"{name[value]} = {ir.format_tree(value, **options)}" for value in values]
 
 

@@ -10,11 +10,13 @@ def assign_results(graph: Graph) -> Graph:
     taken: set[tuple[Value, int]] = set()
     outputs = []
     for output in graph.outputs:
-        if (value := output.value) is not None:
+        if output.value is not None:
             direct = _without_copy(output)
             if direct is not None and (direct.value, direct.part) not in taken:
                 output = direct
             while (output.value, output.part) in taken:
+                value = output.value
+                assert value is not None
                 value = Map(value.shape, Read(value, ix.axes(value.shape), output.part), value.locations)
                 output = ir.replace(output, value=value, part=0)
             assert output.value is not None

@@ -55,7 +55,11 @@ def rule(function: Rule) -> Rule:
 
 
 class Simplify(Rewriter):
-    """Apply the first rule that matches to each reduction."""
+    """Apply the first rule that matches to each reduction, and strength reduction to each formula."""
+
+    @ir.handles(Apply)
+    def scalar(self, node: Apply, inplace: ir.InplaceMode) -> Element:
+        return multiply_by_exact_reciprocal(self.apply_children(node))
 
     @ir.handles(Reduce)
     def reduce(self, node: Reduce, inplace: ir.InplaceMode) -> Operation:
@@ -63,12 +67,26 @@ class Simplify(Rewriter):
         return next(filter(None, (rewrite(node) for rewrite in RULES)), node)
 
 
+def multiply_by_exact_reciprocal(node: Apply) -> Element:
+    """Dividing by a power of two is multiplying, to the bit.
+
+    >>> simplified(lambda x: x / 8 / 3, (100,))
+    v0 = Map(shape=[100], body=multiply(x0[i0], 0.125))
+    v1 = Map(shape=[100], body=divide(v0[i0], 3))
+    """
+    match node:
+        case Apply("divide", (dividend, Literal(divisor)), dtype) if 2**-100 < abs(divisor) < 2**100:
+            if abs(math.frexp(divisor)[0]) == 0.5:
+                return Apply("multiply", (dividend, Literal(1 / divisor, dtype)), dtype)
+    return node
+
+
 @rule
 def unroll_tiny_reduction(node: Reduce) -> Operation | None:
     """Write out a reduction of a few terms, so that it fuses like any other map.
 
     >>> simplified(lambda x: x.max(axis=1), (100, 2))
-    v0 = Map(shape=(100,), body=maximum(x0[i0, 0], x0[i0, 1]))
+    v0 = Map(shape=[100], body=maximum(x0[i0, 0], x0[i0, 1]))
     """
     if len(node.elements) > 1 or math.prod(node.reduced) > TINY_EXTENT:
         return None
@@ -89,7 +107,7 @@ def find_contraction(node: Reduce) -> Operation | None:
     """Give a sum of products to the matrix kernel, unless it is too thin to repay packing. This changes rounding.
 
     >>> simplified(lambda a, b: (a[:, None] * b).sum(axis=2), (30, 40), (50, 40))
-    v0 = Contract(shape=(30, 50), reduced=(40,), left=x0[i0, i2], right=x1[i1, i2])
+    v0 = Contract(shape=[30, 50], reduced=[40], left=x0[i0, i2], right=x1[i1, i2])
     """
     term = node.elements[0]
     if isinstance(term, Read) and isinstance(term.source, Map):
@@ -119,8 +137,8 @@ def unroll_tiny_result(node: Reduce) -> Operation | None:
     """Accumulate each position of a tiny kept axis on its own, so that one pass shares what they have in common.
 
     >>> simplified(lambda a, b: a @ b, (100, 200), (200, 2))
-    v0 = Reduce(shape=(100,), reduced=(200,), folds=[sum(multiply(x0[i0, i1], x1[i1, 0])), sum(...)])
-    v1 = Map(shape=(100, 2), body=where(equal(i1, 1), v0.1[i0], v0[i0]))
+    v0 = Reduce(shape=[100], reduced=[200], folds=[sum(multiply(x0[i0, i1], x1[i1, 0])), sum(...)])
+    v1 = Map(shape=[100, 2], body=where(equal(i1, 1), v0.1[i0], v0[i0]))
     """
     tiny = [axis for axis, extent in enumerate(node.shape) if 1 < extent <= TINY_EXTENT]
     if len(node.elements) > 1 or not tiny or math.prod(node.reduced) < 4 * TINY_EXTENT:

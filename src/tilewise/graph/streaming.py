@@ -79,6 +79,7 @@ class _Stream:
         self.top, self.dtype = top, top.dtypes[0]
         self.location = next(iter(top.locations), None)
         self.dependent: set[Value] = {top}
+        self.shifted: set[Value] = set()
         self.sums: dict[Value, _Sum] = {}
         for node in later:
             if any(read.source in self.dependent for read in nodes.reads(node)):
@@ -131,6 +132,7 @@ class _Stream:
                     and nodes.reindex(self.top.elements[0], rows + reduced) is value
                 ):
                     found.rows = rows
+                    self.shifted.update(read.source for read in [element] if isinstance(read, Read))
                     return True, None
             case Apply("subtract", (value, constant)) if not nested and self.is_constant(found, constant):
                 return self.difference(found, value, nested=True)[0], constant
@@ -170,12 +172,8 @@ class _Stream:
         return replaced
 
     def is_shifted_elsewhere(self, graph: Graph) -> bool:
-        """Whether some value along the whole axis still depends on the maximum once the sums are streamed."""
-        remaining = nodes.values(graph, within=_AllBut(self.sums))
-        return any(
-            node in self.dependent and node not in self.sums and node.size >= math.prod(self.top.extents)
-            for node in remaining
-        )
+        """Whether anything still needs `d` once the sums are streamed."""
+        return not self.shifted.isdisjoint(nodes.values(graph, within=_AllBut(self.sums)))
 
     def at(self, part: View, index: tuple[ix.Index, ...]) -> Element:
         return nodes.reindex(part.element, index + (ix.constant(0),) * (len(part.shape) - len(index)))

@@ -4,6 +4,7 @@ Takes a fused graph. Returns it with copies added where a small operand is bette
 belong to the node and not to a tile, so that a value has the same bits wherever it is computed.
 """
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -69,9 +70,11 @@ def access(address: ix.Index, rank: int, itemsize: int) -> Access:
 
 @dataclass(frozen=True)
 class Layouts:
-    """The strategy of every step of `graph`."""
+    """The strategy of every step of `graph`, and which step of the `given` graph it is, unless it is a new copy."""
 
+    given: Graph
     graph: Graph
+    origins: dict[Value, Value]
     strategies: dict[Value, LoopOrder | MatrixAxes]
     results: dict[tuple[Value, int], Output]
 
@@ -98,7 +101,7 @@ class Layouts:
 def lay_out(graph: Graph, target: Target) -> Layouts:
     chooser = _Chooser(graph, target)
     laid_out = chooser.apply(graph)
-    return Layouts(laid_out, chooser.layouts.strategies, chooser.layouts.results)
+    return dataclasses.replace(chooser.layouts, graph=laid_out)
 
 
 def contiguous_run(axis: int, candidates: Sequence[int], extents: Sequence[int], accesses: list[Access]) -> list[int]:
@@ -157,7 +160,7 @@ class _Chooser(ir.Mutator):
         self.outputs: dict[Value | None, list[Output]] = {}
         for output in graph.outputs:
             self.outputs.setdefault(output.value, []).append(output)
-        self.layouts = Layouts(graph, {}, {})
+        self.layouts = Layouts(graph, graph, {}, {}, {})
 
     @ir.handles(Map, Reduce, Contract)
     def operation(self, old: Map | Reduce | Contract, inplace: ir.InplaceMode) -> Operation:
@@ -170,6 +173,7 @@ class _Chooser(ir.Mutator):
         else:
             strategy = self._loop_order(node, self.wishes.get(old), fixed)
             node = self._repacked(node, strategy)
+        self.layouts.origins[node] = old
         self.layouts.strategies.setdefault(node, strategy)
         self.layouts.results.update({(node, output.part): output for output in outputs})
         return node

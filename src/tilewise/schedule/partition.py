@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tilewise.graph.nodes import Contract, Input, Operation, Value
 from tilewise.schedule.arena import aligned
@@ -16,10 +17,10 @@ from tilewise.schedule.cost import FRESH_CYCLES_PER_BYTE, CostModel
 from tilewise.schedule.legality import TilePolicy, analyze_legality
 from tilewise.schedule.nest import Nest
 from tilewise.schedule.order import build_ordered_schedule
-from tilewise.schedule.tiles import Choice, TileSearch
+from tilewise.schedule.tiles import TileSearch
 
 _LARGEST_VOLUNTARY_NEST = 24
-_WORTHWHILE_GAIN = 0.03
+_WORTHWHILE_GAIN = 0.01
 
 
 class Forest:
@@ -158,43 +159,80 @@ def store_what_fits(forest: Forest, capacity_bytes: int) -> Partition:
 
 
 def dissolve(forest: Forest, partition: Partition, budget_bytes: int) -> Partition:
-    """Stop storing each value whose readers are faster computing it tile by tile."""
-    stored = partition.stored
-    nests = {nest.roots[0]: nest for nest in partition.nests}
-    position = {root: number for number, root in enumerate(nests)}
-    live = np.array(partition.live_bytes, dtype=object if budget_bytes >= 2**62 else np.int64)
-    ceiling = max(partition.live_bytes, default=0)
-    readers: dict[Operation, set[Operation]] = {root: set() for root in nests}
-    for root, nest in nests.items():
-        for value in forest.needs(nest):
-            readers[value].add(root)
+    """Stop storing values whose readers are faster computing them tile by tile."""
+    state = _Dissolver(forest, partition, budget_bytes)
+    tried: set[tuple[Operation, ...]] = set()
+    for step in reversed(forest.steps):
+        # An unstored value that several nests compute is shared only once all that lies between them has gone.
+        if step not in state.nests and (group := state.between(step)) and group not in tried:
+            tried.add(group)
+            state.attempt(group)
+    for step in reversed(forest.steps):
+        if step in state.nests and step not in forest.results and _might_gain(forest, state.around([step])):
+            state.attempt([step])
+    return partition_of(forest, list(state.nests.values()))
 
-    def end(value: Operation) -> int:
-        return max(position[reader] for reader in (value, *readers[value])) + 1
 
-    def cycles(group: Iterable[Nest], live_bytes: Sequence[int]) -> float:
-        choices = (forest.search(n).best(budget_bytes - int(live_bytes[position[n.roots[0]]])) for n in group)
-        return sum(np.inf if choice is None else choice.cycles for choice in choices)
+class _Dissolver:
+    """A partition whose nests each have one root, kept up to date as values dissolve."""
 
-    for value in reversed([root for root in nests if root not in forest.results]):
-        before = [nests[value], *(nests[reader] for reader in sorted(readers[value], key=position.__getitem__))]
-        fresh_cycles = FRESH_CYCLES_PER_BYTE * forest.stored_bytes[value] / forest.threads
-        if not _might_gain(forest, before):
-            continue
-        stored.remove(value)
-        after = [nest for old in before[1:] if (nest := forest.nest(old.roots, stored))]
-        trial = live.copy()
-        trial[position[value] : end(value)] -= forest.stored_bytes[value]
-        for operand in forest.needs(nests[value]):
-            trial[end(operand) : end(value)] += forest.stored_bytes[operand]
-        if trial.max() <= ceiling and cycles(after, trial) < cycles(before, live) + fresh_cycles:
-            live = trial
-            for operand in forest.needs(nests.pop(value)):
-                readers[operand] = readers[operand] - {value} | readers[value]
-            nests |= {nest.roots[0]: nest for nest in after}
-        else:
-            stored.add(value)
-    return partition_of(forest, list(nests.values()))
+    def __init__(self, forest: Forest, partition: Partition, budget_bytes: int) -> None:
+        self.forest, self.budget_bytes = forest, budget_bytes
+        self.nests = {nest.roots[0]: nest for nest in partition.nests}
+        self.position = {root: number for number, root in enumerate(self.nests)}
+        self.live = np.array(partition.live_bytes, dtype=float)
+        self.ceiling = max(partition.live_bytes, default=0)
+        self.readers: dict[Operation, set[Operation]] = {root: set() for root in self.nests}
+        self.computed_in: dict[Operation, list[Operation]] = {}
+        for root, nest in self.nests.items():
+            for value in forest.needs(nest):
+                self.readers[value].add(root)
+            for value in nest.absorbed:
+                self.computed_in.setdefault(value, []).append(root)
+
+    def between(self, value: Operation) -> tuple[Operation, ...]:
+        """The stored values from the nests that compute `value` up to the one that they all flow into."""
+        frontier = {root for root in self.computed_in.get(value, ()) if root in self.nests}
+        group: list[Operation] = []
+        while len(frontier) > 1 and len(group) <= _LARGEST_VOLUNTARY_NEST:
+            frontier.remove(earliest := min(frontier, key=self.position.__getitem__))
+            if earliest not in self.forest.results:
+                group.append(earliest)
+                frontier |= self.readers[earliest]
+        return tuple(group) if len(frontier) <= 1 else ()
+
+    def around(self, group: Sequence[Operation]) -> list[Nest]:
+        """The nests of some values, and then those of their other readers."""
+        readers = set().union(*(self.readers[value] for value in group)).difference(group)
+        return [self.nests[root] for root in (*group, *sorted(readers, key=self.position.__getitem__))]
+
+    def attempt(self, group: Sequence[Operation]) -> None:
+        forest, before = self.forest, self.around(group)
+        stored = self.nests.keys() - group
+        after = {old.roots[0]: nest for old in before[len(group) :] if (nest := forest.nest(old.roots, stored))}
+        changed = {*group, *after}
+        readers = {value: self.readers[value] - changed for nest in before for value in forest.needs(nest)}
+        for root, nest in after.items():
+            for value in forest.needs(nest):
+                readers[value].add(root)
+        live = self.live.copy()
+        for value, new in readers.items():
+            for group_of_readers, sign in ((self.readers[value], -1), (new, 1)):
+                end = max((self.position[reader] + 1 for reader in group_of_readers), default=0)
+                live[self.position[value] : end] += sign * forest.stored_bytes[value]
+        fresh_cycles = FRESH_CYCLES_PER_BYTE * sum(forest.stored_bytes[value] for value in group) / forest.threads
+        if (
+            live.max() <= self.ceiling
+            and self.cycles(after.values(), live) < self.cycles(before, self.live) + fresh_cycles
+        ):
+            self.live = live
+            self.readers |= readers
+            self.nests |= after
+            for value in group:
+                del self.nests[value]
+
+    def cycles(self, nests: Iterable[Nest], live: NDArray[np.float64]) -> float:
+        return _total_cycles(self.forest, {n: self.budget_bytes - int(live[self.position[n.roots[0]]]) for n in nests})
 
 
 def _might_gain(forest: Forest, nests: list[Nest]) -> bool:
@@ -276,5 +314,9 @@ def _in_order(forest: Forest, nests: list[Nest]) -> list[Nest] | None:
 
 def _cycles(forest: Forest, partition: Partition, nests: list[Nest], budget_bytes: int) -> float:
     live = dict(zip(partition.nests, partition.live_bytes, strict=True))
-    choices: list[Choice | None] = [forest.search(nest).best(budget_bytes - live[nest]) for nest in nests]
+    return _total_cycles(forest, {nest: budget_bytes - live[nest] for nest in nests})
+
+
+def _total_cycles(forest: Forest, allowances: dict[Nest, int]) -> float:
+    choices = (forest.search(nest).best(allowance_bytes) for nest, allowance_bytes in allowances.items())
     return sum(np.inf if choice is None else choice.cycles for choice in choices)

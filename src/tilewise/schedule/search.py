@@ -5,7 +5,7 @@ on the budget, so that a call with `needed_bytes` always succeeds.
 """
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from tilewise.errors import MemoryBudgetError
@@ -32,7 +32,7 @@ from tilewise.units import format_budget, format_bytes
 _STORED_SHARES = (0.97, 0.7, 0.4, 0.1, 0.01)
 """How much of the budget stored values may take, in the order tried. The rest is for tiles."""
 _LEAST_CAPACITIES = (0, 2**8, 2**12, 2**16, 2**20, 2**24, 2**28, 2**32, 2**200)
-_CLOSE_TO_IDEAL = 1.1
+_CLOSE_TO_IDEAL = 1.01
 
 
 class _Program(NamedTuple):
@@ -42,61 +42,62 @@ class _Program(NamedTuple):
     simple: Graph
 
 
+class _Found(NamedTuple):
+    plan: Plan
+    choices: list[Choice]
+    cycles: float
+
+
 def schedule(graph: Graph, budget_bytes: int, threads: int, target: Target) -> Plan:
-    programs = list(_programs(graph))
-    plans = []
-    for program in programs:
-        plan, unhindered = _fastest(program, budget_bytes, threads, target)
-        plans += [plan] if plan else []
-        if unhindered:
-            break
-    if plans:
-        return min(plans, key=lambda plan: plan.seconds)
-    least, choices = min((_least(program, budget_bytes, target) for program in programs), key=lambda p: p[0].peak_bytes)
-    if least.peak_bytes > budget_bytes:
-        raise _refusal(least, choices)
-    return least
+    programs = _programs(graph)
+    if found := list(filter(None, (_fastest(program, budget_bytes, threads, target) for program in programs))):
+        return min(found, key=lambda each: each.cycles).plan
+    least = min((_least(program, budget_bytes, target) for program in programs), key=lambda each: each.plan.peak_bytes)
+    if least.plan.peak_bytes > budget_bytes:
+        raise _refusal(least.plan, least.choices)
+    return least.plan
 
 
-def _programs(graph: Graph) -> Iterator[_Program]:
-    for smallest in (False, True)[: 1 + has_order_to_choose(graph)]:
-        source = Pairwise(smallest).apply(push_slices(graph))
-        yield _Program(source, share_passes(Simplify().apply(stream(source))))
+def _programs(graph: Graph) -> list[_Program]:
+    """The order of an einsum with the least arithmetic may tile worse than that with the smallest intermediates."""
+    sliced = push_slices(graph)
+    orders = [Pairwise(smallest).apply(sliced) for smallest in (False, True)[: 1 + has_order_to_choose(graph)]]
+    distinct = {tuple(output.value for output in source.outputs): source for source in orders}
+    return [_Program(source, share_passes(Simplify().apply(stream(source)))) for source in distinct.values()]
 
 
-def _forest(simple: Graph, budget_bytes: int, threads: int, target: Target) -> Forest:
-    """Fuse. A map too large to store, which each nest reads only once, needs no tile either: fuse that as well."""
-    fused = fuse(simple)
-    limit = min(budget_bytes, 2 * target.l3_bytes)
-    if any(isinstance(step, Map) and step.size * step.element_bytes > limit for step in nodes.operations(fused)):
-        fused = fuse(fused, _read_once_in_each_nest(fused, limit))
+def _forest(fused: Graph, threads: int, target: Target) -> Forest:
     return Forest(CostModel(lay_out(fused, target), target), threads)
 
 
-def _read_once_in_each_nest(fused: Graph, limit_bytes: int) -> set[Value]:
-    """Maps above the limit whose readers end up in different stored values, and need each element once."""
-    results = {output.value for output in fused.outputs}
-    homes: dict[Value, list[frozenset[Operation]]] = {}
-    repeated: set[Value] = set()
-    found: set[Value] = set()
-    for step in reversed(nodes.operations(fused)):
-        own = frozenset([step])
-        if step not in results and step.size * step.element_bytes > limit_bytes:
-            own = frozenset().union(*homes[step])
-            apart = 1 < len(homes[step]) and sum(map(len, homes[step])) == len(own)
-            if isinstance(step, Map) and apart and step not in repeated:
-                found.add(step)
-        for read in nodes.reads(step):
-            homes.setdefault(read.source, []).append(own)
-            if len(nodes.used_axes(read)) < len(step.extents):
-                repeated.add(read.source)
+def _fastest(program: _Program, budget_bytes: int, threads: int, target: Target) -> _Found | None:
+    forest = _forest(fuse(program.simple), threads, target)
+    found = _best_partition(program, forest, budget_bytes)
+    # A map was made a step because it has several readers. If they ended up in different nests, it needs no tile.
+    if found and (unshared := _read_once_in_each_nest(forest, found.choices)):
+        layouts = forest.model.layouts
+        refused = fuse(layouts.given, inline={layouts.origins[value] for value in unshared})
+        again = _best_partition(program, _forest(refused, threads, target), budget_bytes)
+        return again if again and again.cycles < found.cycles else found
     return found
 
 
-def _fastest(program: _Program, budget_bytes: int, threads: int, target: Target) -> tuple[Plan | None, bool]:
-    """The best plan found, and whether the budget cost it next to nothing."""
-    forest = _forest(program.simple, budget_bytes, threads, target)
-    best: tuple[float, Plan] | None = None
+def _read_once_in_each_nest(forest: Forest, choices: list[Choice]) -> set[Value]:
+    nests: Counter[Value] = Counter()
+    reads: Counter[Value] = Counter()
+    for nest in (choice.skeleton.nest for choice in choices):
+        nests.update(
+            value for value in nest.absorbed if isinstance(value, Map) and value in forest.model.layouts.origins
+        )
+        for reader in nest.absorbed + nest.roots:
+            for read in forest.model.reads[reader]:
+                once = not isinstance(reader, Contract) and len(nodes.used_axes(read)) == len(reader.extents)
+                reads[read.source] += 1 if once else 2
+    return {value for value, count in nests.items() if count > 1 and reads[value] == count}
+
+
+def _best_partition(program: _Program, forest: Forest, budget_bytes: int) -> _Found | None:
+    best: _Found | None = None
     tried: list[set[Operation]] = []
     for share in _STORED_SHARES:
         start = store_what_fits(forest, int(share * budget_bytes))
@@ -104,26 +105,20 @@ def _fastest(program: _Program, budget_bytes: int, threads: int, target: Target)
             continue
         tried.append(start.stored)
         improved = join(forest, dissolve(forest, start, budget_bytes), budget_bytes)
-        for partition in (improved, start):
-            if found := _fit(program, forest, partition, budget_bytes):
-                break
-        else:
+        found = _fit(program, forest, improved, budget_bytes) or _fit(program, forest, start, budget_bytes)
+        if found is None:
             continue
-        plan, choices = found
-        cycles = sum(choice.cycles for choice in choices) + FRESH_CYCLES_PER_BYTE * max(partition.live_bytes, default=0)
-        if best is not None and cycles >= best[0]:
+        if best is not None and found.cycles >= best.cycles:
             break
-        best = cycles, plan
+        best = found
         # Storing less helps only if the tiles were short of room.
-        roomier = (forest.search(nest).best(budget_bytes) for nest in partition.nests)
-        if sum(c.cycles for c in choices) <= _CLOSE_TO_IDEAL * sum(c.cycles for c in roomier if c):
-            return plan, len(start.stored) == len(forest.steps)
-    return best and best[1], False
+        roomier = (forest.search(choice.skeleton.nest).best(budget_bytes) for choice in found.choices)
+        if sum(c.cycles for c in found.choices) <= _CLOSE_TO_IDEAL * sum(c.cycles for c in roomier if c):
+            break
+    return best
 
 
-def _fit(
-    program: _Program, forest: Forest, partition: Partition, budget_bytes: int
-) -> tuple[Plan, list[Choice]] | None:
+def _fit(program: _Program, forest: Forest, partition: Partition, budget_bytes: int) -> _Found | None:
     """Tile each nest within what the stored values leave. Gaps in the arena may call for leaving more."""
     margin = 0
     for _ in range(4):
@@ -136,21 +131,22 @@ def _fit(
         if plan is None:
             return None
         if plan.peak_bytes <= budget_bytes:
-            return plan, choices
+            fresh_cycles = FRESH_CYCLES_PER_BYTE * max(partition.live_bytes, default=0) / forest.threads
+            return _Found(plan, choices, sum(choice.cycles for choice in choices) + fresh_cycles)
         predicted = max(live + choice.nbytes for live, choice in zip(partition.live_bytes, choices, strict=True))
         margin = max(2 * margin, plan.peak_bytes - predicted, 64)
     return None
 
 
-def _least(program: _Program, budget_bytes: int, target: Target) -> tuple[Plan, list[Choice]]:
-    forest = _forest(program.simple, 0, 1, target)
-    best: tuple[Plan, list[Choice]] | None = None
+def _least(program: _Program, budget_bytes: int, target: Target) -> _Found:
+    forest = _forest(fuse(program.simple), 1, target)
+    best: _Found | None = None
     for capacity in _LEAST_CAPACITIES:
         choices = [forest.search(nest).least() for nest in store_what_fits(forest, capacity).nests]
         plan = _assemble(program, forest, choices, budget_bytes)
-        if plan is not None and (best is None or plan.peak_bytes < best[0].peak_bytes):
-            best = plan, choices
-        if best is not None and best[0].peak_bytes <= capacity:
+        if plan is not None and (best is None or plan.peak_bytes < best.plan.peak_bytes):
+            best = _Found(plan, choices, sum(choice.cycles for choice in choices))
+        if best is not None and best.plan.peak_bytes <= capacity:
             break
     assert best is not None
     return best

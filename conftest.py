@@ -1,0 +1,15 @@
+"""Fixtures for the tests and for the examples in docstrings."""
+
+import pytest
+import support
+
+
+@pytest.fixture(autouse=True)
+def _docstring_names(doctest_namespace):
+    doctest_namespace["simplified"] = support.simplified
+
+
+@pytest.fixture(params=["x86-64", "haswell", "skylake-avx512"])
+def each_width(request, monkeypatch):
+    """Run a test with vectors of 128, 256 and 512 bits."""
+    monkeypatch.setenv("TILEWISE_CPU", request.param)
