@@ -40,12 +40,9 @@ def with_a_break(x):
     return np.sum(values * values, axis=0)
 
 
-def normalised(x, y):
+def squared_kernel(x, y):
     kernel = np.tanh(x @ y.T)
-    for _ in range(4):
-        kernel = kernel / np.sum(kernel, axis=0)
-        kernel = kernel / np.sum(kernel, axis=1, keepdims=True)
-    return np.max(kernel, axis=0)
+    return np.max(kernel @ kernel, axis=0)
 
 
 def test_numpys_memory_is_that_of_the_temporaries_that_are_live_together():
@@ -68,10 +65,11 @@ def test_a_matrix_product_counts_two_flops_for_each_term():
 
 def test_the_figures_of_several_plans_add_up_and_the_peak_includes_what_is_held():
     single = explain(row_sums, (3000,), (2000,))
-    double = Report(single.plans * 2, [], held_bytes=1000)
+    double = Report(single.plans * 2, [], held_bytes=1000, budget_bytes=17_000_000)
     assert (double.flops, double.recompute) == (2 * single.flops, single.recompute)
     assert (double.peak_bytes, double.result_bytes) == (single.peak_bytes + 1000, single.result_bytes)
     assert "Plan 2 of 2" in str(double)
+    assert "the budget of 17 MB" in str(double)
 
 
 def test_making_a_report_and_reading_its_peak_count_no_work(monkeypatch):
@@ -166,13 +164,14 @@ def test_a_users_text_stays_text_in_the_html(tmp_path):
 
 def test_heavy_recomputation_warns_at_the_users_line_with_a_budget_that_avoids_it():
     with pytest.warns(RecomputeWarning) as caught:
-        report = explain(normalised, (600, 200), (600, 200), memory="1MB")
+        report = explain(squared_kernel, (600, 600), (600, 600), memory="200kB")
     (warning,) = caught
     assert report.recompute > 4
     assert re.search(r"float64\[600, 600\] .* [\d.]+ times", str(report))
-    assert (warning.filename, warning.lineno) == (__file__, line_of(normalised, "x @ y.T"))
-    assert pickle.loads(pickle.dumps(warning.message)).better_bytes == warning.message.better_bytes < 20_000_000
+    assert (warning.filename, warning.lineno) == (__file__, line_of(squared_kernel, "x @ y.T"))
+    assert pickle.loads(pickle.dumps(warning.message)).better_bytes == warning.message.better_bytes < 100_000_000
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        better = explain(normalised, (600, 200), (600, 200), memory=re.search('"(.*)"', str(warning.message))[1])
+        budget = re.search('memory="(.*)"', str(warning.message))[1]
+        better = explain(squared_kernel, (600, 600), (600, 600), memory=budget)
     assert better.recompute <= 4

@@ -31,12 +31,19 @@ class Report:
     """The plans of one call, with a plan between any two `breaks`.
 
     `stopped` says why the report ends before the function does. `held_bytes` are kept from one plan to the next.
+    `budget_bytes` is the user's budget, of which a plan is given only what is not held.
     """
 
     def __init__(
-        self, plans: Sequence[Plan], breaks: Sequence[Break], stopped: str | None = None, held_bytes: int = 0
+        self,
+        plans: Sequence[Plan],
+        breaks: Sequence[Break],
+        stopped: str | None = None,
+        held_bytes: int = 0,
+        budget_bytes: int | None = None,
     ) -> None:
         self.plans, self.breaks, self.stopped, self.held_bytes = tuple(plans), tuple(breaks), stopped, held_bytes
+        self.budget_bytes = budget_bytes or max((plan.budget_bytes for plan in self.plans), default=0)
 
     @cached_property
     def peak_bytes(self) -> int:
@@ -84,13 +91,8 @@ class Report:
     def _repr_html_(self) -> str:
         planned = [level for plan in self.plans for level in explain.planned_levels(plan)]
         levels = [Level(duration, nbytes + self.held_bytes) for duration, nbytes in planned]
-        memory = html.memory(levels, self._numpy_levels, self._budget_bytes) if levels else ""
+        memory = html.memory(levels, self._numpy_levels, self.budget_bytes) if levels else ""
         return html.page(self._summary(), memory, self._fallbacks(), self._sections)
-
-    @property
-    def _budget_bytes(self) -> int:
-        """A plan's own budget lacks whatever is held while it runs."""
-        return max(plan.budget_bytes for plan in self.plans)
 
     @cached_property
     def _work(self) -> dict[Plan, Work]:
@@ -116,7 +118,7 @@ class Report:
     def _summary(self) -> list[tuple[str, ...]]:
         rows: list[tuple[str, ...]] = [("Scratch", f"{format_bytes(self.peak_bytes)}. Nothing is compiled.")]
         if self.plans:
-            budget = format_bytes(self._budget_bytes)
+            budget = format_bytes(self.budget_bytes)
             threads = max((phase.threads for plan in self.plans for phase in plan.phases), default=1)
             theirs = f"NumPy would need about {format_bytes(self.numpy_bytes)}"
             rows = [

@@ -12,6 +12,7 @@ from tilewise.units import format_budget, format_bytes, parse_bytes
 
 MOST_RECOMPUTE = 4
 
+_CLOSE_TO_BEST = 1.5
 _ROOM_FOR_TILES_BYTES = 2**28
 _LARGEST_BUDGET_BYTES = 10**17
 
@@ -44,7 +45,7 @@ def _ratio(work: Work) -> float:
 
 
 def _better_budget(plan: Plan, replan: Callable[[int], Plan]) -> tuple[int, float] | None:
-    """A budget that was tried and does well, at most about twice one that does not; and its ratio of work.
+    """A budget that does nearly as well as an ample one, at most about twice one that does not; and its ratio.
 
     Halving the gap between their logarithms takes at most seven plans.
     """
@@ -52,9 +53,10 @@ def _better_budget(plan: Plan, replan: Callable[[int], Plan]) -> tuple[int, floa
     low, high = plan.budget_bytes, _round(min(2 * stored_bytes + _ROOM_FOR_TILES_BYTES, _LARGEST_BUDGET_BYTES))
     if high <= low or (best := _ratio(count_work(replan(high)))) > MOST_RECOMPUTE:
         return None
+    goal = min(_CLOSE_TO_BEST * best, MOST_RECOMPUTE)
     while high > 2 * low + 1:
         middle = _round(math.isqrt(low * high) + 1)
-        if (ratio := _ratio(count_work(replan(middle)))) <= MOST_RECOMPUTE:
+        if (ratio := _ratio(count_work(replan(middle)))) <= goal:
             high, best = middle, ratio
         else:
             low = middle

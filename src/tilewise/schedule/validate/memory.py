@@ -42,7 +42,7 @@ def check_layout(buffer: Buffer, plan: Plan) -> None:
         raise InvalidPlanError(f"{name} does not have the {len(value.shape)} axes of its value")
     whole = buffer.extents == value.shape and all(map(is_whole, buffer.region, value.shape))
     if buffer.space is Space.ARGUMENT:
-        given = [(each, each.strides) for each in plan.graph.inputs if each.position == buffer.position]
+        given = [(each, each.strides) for each in plan.graph.inputs[buffer.position : buffer.position + 1]]
         if not whole or (value, buffer.strides) not in given:
             raise InvalidPlanError(f"{name} is not laid out as argument {buffer.position}")
         return
