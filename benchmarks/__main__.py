@@ -14,49 +14,82 @@ import difflib
 import json
 import math
 import sys
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
 from benchmarks import report
 from benchmarks.accuracy import MismatchError, error_against
 from benchmarks.machine import describe_machine
 from benchmarks.measure import Job, Measurement, measure
+from benchmarks.suites import Settings, planning
 from benchmarks.systems import SYSTEMS
 from benchmarks.workloads import WORKLOADS
 
 GROUPS = list(dict.fromkeys(workload.group for workload in WORKLOADS.values()))
+SUITES = {"planning": planning}
+_CASE_WIDTH = 28
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parse_arguments(argv)
     machine = describe_machine()
-    print(", ".join(f"{name} {value}" for name, value in machine.items()), end="\n\n")
-    print(report.HEADER, flush=True)
+    print(", ".join(f"{name} {value}" for name, value in machine.items()))
+    saved = {"machine": machine, "scale": arguments.scale, "budget_scale": arguments.budget_scale}
 
-    comparisons = []
-    for program in arguments.programs:
-        comparisons.append(_compare(program, arguments))
-        print(*report.format_comparison(comparisons[-1]), sep="\n", flush=True)
-        # Written after every program, so that an interrupted run keeps what it has measured.
+    # Called after every case, so that an interrupted run keeps what it has measured.
+    def save(figures: dict[str, object]) -> None:
+        saved.update(figures)
         if arguments.json is not None:
-            settings = {"machine": machine, "scale": arguments.scale, "budget_scale": arguments.budget_scale}
-            arguments.json.write_text(json.dumps(settings | report.as_json(comparisons), indent=2) + "\n")
+            arguments.json.write_text(json.dumps(saved, indent=2) + "\n")
+
+    settings = Settings(
+        arguments.scale, arguments.budget_scale, arguments.timeout, tuple(arguments.systems), tuple(arguments.only)
+    )
+    passed = [_run_programs(arguments.programs, settings, save)] if arguments.programs else []
+    passed += [_run_suite(name, settings, save) for name in arguments.suites]
+    return int(not all(passed))
+
+
+def _run_programs(programs: list[str], settings: Settings, save: Callable[[dict], None]) -> bool:
+    print(f"\n{report.HEADER}", flush=True)
+    comparisons = []
+    for program in programs:
+        comparisons.append(_compare(program, settings))
+        print(*report.format_comparison(comparisons[-1]), sep="\n", flush=True)
+        save(report.as_json(comparisons))
     for line in report.format_means(comparisons):
         print(line)
-    return int(any(each.tilewise.failure is not None or each.within_budget is False for each in comparisons))
+    return not any(each.tilewise.failure is not None or each.within_budget is False for each in comparisons)
 
 
-def _compare(program: str, arguments: argparse.Namespace) -> report.Comparison:
+def _run_suite(name: str, settings: Settings, save: Callable[[dict], None]) -> bool:
+    suite, rows = SUITES[name], []
+    print(f"\n{name:<{_CASE_WIDTH}}{suite.HEADER}".rstrip(), flush=True)
+    for row in suite.rows(settings):
+        rows.append(row)
+        failure = f"FAILED: {row.failure}" if row.failure else ""
+        print(f"{row.case:<{_CASE_WIDTH}}{row.cells}{failure}".rstrip(), flush=True)
+        save({name: [{"case": each.case, "failure": each.failure} | each.figures for each in rows]})
+    measured = [row for row in rows if row.figures]
+    if not measured:
+        print("No case was measured." if rows else f"No case has any of {list(settings.only)} in its name.")
+        return False
+    coverage = f" Only {len(measured)} of {len(rows)} cases were measured." if len(measured) < len(rows) else ""
+    print(suite.closing(measured) + coverage)
+    return not any(row.failure for row in rows)
+
+
+def _compare(program: str, settings: Settings) -> report.Comparison:
     workload = WORKLOADS[program]
-    budget_bytes = round(workload.budget * arguments.budget_scale)
+    budget_bytes = settings.budget_bytes(workload.budget)
     # NumPy's results are the reference, so it runs even when it is not to be timed.
-    reference_job = Job(program, "numpy", arguments.scale, budget_bytes, timed="numpy" in arguments.systems)
-    numpy_figures, references = measure(reference_job, arguments.timeout)
+    reference_job = Job(program, "numpy", settings.scale, budget_bytes, timed="numpy" in settings.systems)
+    numpy_figures, references = measure(reference_job, settings.timeout_seconds)
 
     def measure_system(system: str) -> Measurement:
         if system == "numpy":
             return numpy_figures
-        figures, results = measure(Job(program, system, arguments.scale, budget_bytes), arguments.timeout)
+        figures, results = measure(Job(program, system, settings.scale, budget_bytes), settings.timeout_seconds)
         if not (results and references):
             return figures
         try:
@@ -64,24 +97,26 @@ def _compare(program: str, arguments: argparse.Namespace) -> report.Comparison:
         except MismatchError as mismatch:
             return Measurement(failure=str(mismatch))
 
-    systems = {system: measure_system(system) for system in arguments.systems}
+    systems = {system: measure_system(system) for system in settings.systems}
     return report.Comparison(program, workload.group, budget_bytes, systems)
 
 
 def _parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     listing = (f"{group:<10}{' '.join(_programs([group]))}" for group in GROUPS)
+    claims = (f"{name:<14}{suite.__doc__.splitlines()[0]}" for name, suite in SUITES.items())
     parser = argparse.ArgumentParser(
         prog="dev bench",
         description=__doc__,
-        epilog="\n  ".join(["groups and their programs:", *listing]),
+        epilog="\n  ".join(["groups and their programs:", *listing]) + "\n  ".join(["\n\nsuites:", *claims]),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add = parser.add_argument
-    add("programs", nargs="*", metavar="PROGRAM", help="a program or a group (default: all)")
+    add("programs", nargs="*", metavar="PROGRAM", help="a program, a group or a suite (default: all programs)")
+    add("--only", action="append", default=[], metavar="TEXT", help="of a suite, the cases with TEXT in their names")
     add("--systems", nargs="+", default=list(SYSTEMS), metavar="NAME", help=f"any of {', '.join(SYSTEMS)}")
     add("--scale", type=_positive, default=1.0, metavar="X", help="multiply the long axes by X")
     add("--budget-scale", type=_positive, default=1.0, metavar="X", help="multiply the memory budgets by X")
-    add("--timeout", type=_positive, default=600.0, metavar="SECONDS", help="for one process (default: 600)")
+    add("--timeout", type=_positive, default=600.0, metavar="SECONDS", help="for one measurement (default: 600)")
     add("--json", type=Path, metavar="FILE", help="also write the figures to FILE")
     arguments = parser.parse_intermixed_args(argv)
 
@@ -95,13 +130,16 @@ def _parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
         return names
 
     # `--systems` takes every word after it, and some of them may be programs.
-    selectable = [*WORKLOADS, *GROUPS]
+    selectable = [*WORKLOADS, *GROUPS, *SUITES]
     trailing = [word for word in arguments.systems if word in selectable]
     systems = known([word for word in arguments.systems if word not in trailing], "system", SYSTEMS)
     if not systems:
         parser.error(f"--systems needs at least one of {', '.join(SYSTEMS)}.")
     arguments.systems = [system for system in SYSTEMS if system in systems]
-    arguments.programs = _programs(known(arguments.programs + trailing, "program", selectable) or GROUPS)
+    names = known(arguments.programs + trailing, "program", selectable) or GROUPS
+    arguments.programs, arguments.suites = _programs(names), [name for name in SUITES if name in names]
+    if arguments.only and not arguments.suites:
+        parser.error("--only chooses among the cases of a suite, and no suite is named.")
     if arguments.json is not None and (arguments.json.is_dir() or not arguments.json.parent.is_dir()):
         parser.error(f"--json needs a file in a directory that exists, not {arguments.json}.")
     return arguments

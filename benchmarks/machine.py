@@ -1,19 +1,16 @@
 """Describe the hardware and the libraries that a run's figures belong to."""
 
 import contextlib
-import json
+import functools
 import platform
 import re
-import subprocess
-import sys
 from importlib import metadata
 from pathlib import Path
 
-from benchmarks.measure import clean_environment
+from benchmarks.worker import WorkerError, run_fresh
 from tilewise.host import usable_cpus
 
 _PACKAGES = ("tilewise", "llvmlite", "numpy", "jax", "torch")
-_BLAS_QUERY = "import json, numpy, threadpoolctl; print(json.dumps(threadpoolctl.threadpool_info()))"
 
 
 def describe_machine() -> dict[str, str]:
@@ -21,7 +18,17 @@ def describe_machine() -> dict[str, str]:
     for package in _PACKAGES:
         with contextlib.suppress(metadata.PackageNotFoundError):
             facts[package] = metadata.version(package)
-    return facts | {"blas": _blas()}
+    return facts | {"blas": blas_kernel()}
+
+
+@functools.cache
+def blas_kernel() -> str:
+    """The library that NumPy multiplies with, and the kernel that it chose."""
+    # Asked of a fresh process, because this one has loaded its BLAS under another environment.
+    try:
+        return run_fresh(60, _blas)
+    except WorkerError:
+        return "unknown"
 
 
 def _cpu_name() -> str:
@@ -32,11 +39,10 @@ def _cpu_name() -> str:
 
 
 def _blas() -> str:
-    # Asked of a fresh process, because this one has loaded its BLAS under another environment.
-    query = subprocess.run(
-        [sys.executable, "-c", _BLAS_QUERY], env=clean_environment(), capture_output=True, check=False
-    )
-    for pool in json.loads(query.stdout or "[]"):
+    import numpy  # noqa: F401 (loads the library)
+    import threadpoolctl
+
+    for pool in threadpoolctl.threadpool_info():
         if pool["user_api"] == "blas":
             return " ".join(str(pool[key]) for key in ("internal_api", "version", "architecture") if pool.get(key))
     return "unknown"

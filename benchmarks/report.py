@@ -59,9 +59,9 @@ def format_comparison(comparison: Comparison) -> Iterator[str]:
         yield _COLUMNS.format(
             program,
             system,
-            _format_seconds(figures.warm_seconds),
-            _format_seconds(figures.first_call_seconds),
-            _format_seconds(figures.compile_seconds),
+            format_seconds(figures.warm_seconds),
+            format_seconds(figures.first_call_seconds),
+            format_seconds(figures.compile_seconds),
             "-" if figures.error is None else f"{figures.error:.1e}",
             "not measured" if figures.scratch_bytes is None else format_bytes(figures.scratch_bytes),
             "; ".join(_verdicts(comparison)) if system == "tilewise" else "",
@@ -75,7 +75,7 @@ def _verdicts(comparison: Comparison) -> Iterator[str]:
         yield f"{comparison.speedups['fastest peer']:.2f}x {comparison.fastest_peer}"
 
 
-def _format_seconds(seconds: float | None) -> str:
+def format_seconds(seconds: float | None) -> str:
     if seconds is None:
         return "-"
     return f"{seconds:.2f} s" if seconds >= 0.9995 else f"{seconds * 1000:.3g} ms"

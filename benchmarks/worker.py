@@ -1,0 +1,124 @@
+"""Run functions in a fresh process with empty caches, in the environment that every system is to see.
+
+An exception, a crash, a timeout or a lack of memory there is a `WorkerError` here. Between requests the process
+sleeps, and after it has died the next request starts another.
+"""
+
+import contextlib
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Self
+
+# These override OpenBLAS's choice of kernel, which would slow NumPy down.
+_UNSET_VARIABLES = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
+_CACHE_DIRECTORY_VARIABLES = ("XDG_CACHE_HOME", "TMPDIR", "TORCHINDUCTOR_CACHE_DIR")
+_SET_VARIABLES = {
+    "JAX_PLATFORMS": "cpu",
+    "JAX_ENABLE_COMPILATION_CACHE": "false",
+    "TORCHINDUCTOR_FORCE_DISABLE_CACHES": "1",
+}
+
+
+class WorkerError(Exception):
+    """Says in one line why a request failed."""
+
+
+class Worker:
+    def __init__(self, timeout_seconds: float) -> None:
+        """The timeout is for each request."""
+        self._timeout_seconds = timeout_seconds
+        self._resources = contextlib.ExitStack()
+        self._process: subprocess.Popen | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._stop()
+
+    def run(self, function: Callable, *arguments: object) -> Any:
+        """Call a module's function there. The arguments and the result are pickled."""
+        process = self._process or self._start()
+        overran = threading.Event()
+        timer = threading.Timer(self._timeout_seconds, lambda: (overran.set(), process.kill()))
+        timer.start()
+        try:
+            pickle.dump((function, arguments), process.stdin)
+            process.stdin.flush()
+            failure, result = pickle.load(process.stdout)
+        except (EOFError, OSError, pickle.UnpicklingError):
+            status = process.wait()
+            failure = f"timed out after {self._timeout_seconds:g} s" if overran.is_set() else self._cause(status)
+            self._stop()
+        finally:
+            timer.cancel()
+        if failure is not None:
+            raise WorkerError(failure)
+        return result
+
+    def _start(self) -> subprocess.Popen:
+        keep = self._resources.enter_context
+        directory = keep(tempfile.TemporaryDirectory(prefix="tilewise-bench-", ignore_cleanup_errors=True))
+        environment = {name: value for name, value in os.environ.items() if name not in _UNSET_VARIABLES}
+        self._log = Path(directory) / "log"
+        self._process = keep(
+            subprocess.Popen(
+                [sys.executable, "-m", "benchmarks.worker"],
+                cwd=Path(__file__).parent.parent,
+                env=environment | _SET_VARIABLES | dict.fromkeys(_CACHE_DIRECTORY_VARIABLES, directory),
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=keep(self._log.open("wb")),
+            )
+        )
+        self._resources.callback(self._process.kill)
+        return self._process
+
+    def _stop(self) -> None:
+        self._process = None
+        # Closing the pipe flushes it, and its reader is gone.
+        with contextlib.suppress(OSError):
+            self._resources.close()
+
+    def _cause(self, status: int) -> str:
+        if status < 0:
+            return signal.strsignal(-status) + (", probably out of memory" if -status == signal.SIGKILL else "")
+        lines = self._log.read_text(errors="replace").strip().splitlines()
+        return lines[-1] if lines else f"exit status {status}"
+
+
+def run_fresh(timeout_seconds: float, function: Callable, *arguments: object) -> Any:
+    """One call in a process of its own."""
+    with Worker(timeout_seconds) as worker:
+        return worker.run(function, *arguments)
+
+
+def _serve() -> None:
+    # If memory runs out, Linux is to kill this process and not another of the user's.
+    with contextlib.suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    # Whatever a library prints goes to the log, and not among the replies.
+    replies = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    while sys.stdin.buffer.peek(1):
+        pickle.dump(_answer(*pickle.load(sys.stdin.buffer)), replies, pickle.HIGHEST_PROTOCOL)
+        replies.flush()
+
+
+def _answer(function: Callable, arguments: tuple) -> tuple[str | None, object]:
+    try:
+        return None, function(*arguments)
+    except Exception as error:
+        summary = str(error).strip().partition("\n")[0]
+        return f"{type(error).__name__}: {summary}", None
+
+
+if __name__ == "__main__":
+    _serve()
