@@ -51,10 +51,11 @@ class Read(Element):
     source: Value
     index: tuple[Index, ...]
     part: int = 0
+    dtype: str = ir.field(default="", ignored=True, kw_only=True)
 
-    @property
-    def dtype(self) -> str:
-        return self.source.dtypes[self.part]
+    def __post_init__(self) -> None:
+        # Kept here, or asking for it would recurse down a chain of values.
+        object.__setattr__(self, "dtype", self.source.dtypes[self.part])
 
 
 class Apply(Element):

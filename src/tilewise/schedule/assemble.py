@@ -94,7 +94,7 @@ class Assembler:
         """A phase of one step over whole buffers, which threads share along `axis` if they are large."""
         self.use(*step.results, *(step.sources if isinstance(step, Compute) else ()))
         nbytes = math.prod(step.extents) * step.value.element_bytes
-        seconds = nbytes * self.model.byte_cycles(nbytes) / CYCLES_PER_SECOND
+        seconds = nbytes * self.model.caches.byte_cycles(nbytes) / CYCLES_PER_SECOND
         if axis is None or threads == 1 or nbytes < _PARALLEL_BYTES or step.extents[axis] == 1:
             self.phases.append(Phase(step, seconds=seconds))
             return
@@ -111,7 +111,7 @@ class _NestWriter:
     def __init__(self, assembler: Assembler, choice: Choice) -> None:
         self.assembler, self.layouts = assembler, assembler.layouts
         self.skeleton, self.tiling, self.estimate = choice
-        self.sizing = Sizing(self.skeleton, self.tiling, self.layouts, assembler.model.target)
+        self.sizing = Sizing(self.skeleton, self.tiling)
         self.storages = {store: self._storages(store) for store in self.skeleton.stores}
         self.slot: tuple[ix.Index, ...] = ()
         self.partials: dict[Operation, Partials] = {}
@@ -165,10 +165,10 @@ class _NestWriter:
     def _storages(self, store: Store) -> list[Storage]:
         value, name = store.value, self.assembler.name
         space = Space.SHARED if store.home is self.skeleton.top else Space.THREAD
+        tiles, extents = self.assembler.model.tiles, self.sizing.extents(store.bounds, store.home)
         if store.packed:
-            return [Panels(f"{name(value, 0)}.panels", space, 0, *self.sizing.store_bytes(store))]
-        extents = self.sizing.extents(store.region, store.home, value.shape)
-        layouts = (self.sizing.tile_layout(value, dtype, extents) for dtype in value.dtypes)
+            return [Panels(f"{name(value, 0)}.panels", space, 0, tiles.total_bytes(store, extents))]
+        layouts = (tiles.tile(value, dtype, extents) for dtype in value.dtypes)
         return [
             Buffer(name(value, part), space, 0, nbytes, value, part, store.region, extents, strides)
             for part, (strides, nbytes) in enumerate(layouts)
@@ -188,7 +188,8 @@ class _NestWriter:
         assert item.span is not None
         assert item.key is not None
         nest = self.skeleton.nest
-        value, axis = (nest.roots[-1], nest.axes[item.key][-1]) if isinstance(item.key, int) else item.key
+        key = self.tiling.orbit[item.rank_in_orbit] if item.rank_in_orbit else item.key
+        value, axis = (nest.roots[-1], nest.axes[key][-1]) if isinstance(key, int) else key
         name = f"{self.assembler.names[value]}.i{axis}"
         return Loop(name, item.span, self.sizing.sizes[item][-1], item.extent, tuple(map(self._item, item.items)))
 
@@ -210,7 +211,7 @@ class _NestWriter:
 
     def _step(self, work: Work) -> Step:
         assembler, value, region = self.assembler, work.value, work.region
-        extents = self.sizing.extents(region, work.scope, value.extents)
+        extents = self.sizing.extents(work.bounds, work.scope)
         strategy = self.layouts.strategies[value]
         if work.kind is Kind.PACK:
             assert isinstance(value, Contract)

@@ -1,22 +1,15 @@
-"""The cost model: cycles of arithmetic, of traffic at each cache level, and of waiting for other threads.
+"""The cost of a nest: its steps over all their tiles, the cache level of each tile, and waiting for other threads."""
 
-It ranks plans, so its slopes matter more than its values. Every term is smooth in the tile sizes where it can be,
-because the search follows them downhill.
-"""
-
-import bisect
 import math
 from typing import NamedTuple
 
 from tilewise.graph import nodes
-from tilewise.graph.nodes import Contract, Operation, Read, Reduce, Shape, Value
-from tilewise.graph.reducers import REDUCERS
-from tilewise.graph.scalar import formula_cost
-from tilewise.schedule.arena import aligned
-from tilewise.schedule.blocking import blocking
-from tilewise.schedule.layout import Access, Layouts, LoopOrder, MatrixAxes, contiguous_run
-from tilewise.schedule.nest import Kind, Scope, Skeleton, Store, Work
-from tilewise.schedule.sizing import Sizing, Tiling, product
+from tilewise.graph.nodes import Operation
+from tilewise.schedule.arena import ALIGNMENT
+from tilewise.schedule.layout import Layouts
+from tilewise.schedule.nest import Kind, Scope, Skeleton, Store
+from tilewise.schedule.sizing import Sizing, TileLayouts, Tiling
+from tilewise.schedule.step_cost import Caches, StepModel
 from tilewise.target import Target
 
 CYCLES_PER_SECOND = 3e9
@@ -31,32 +24,18 @@ _LONGEST_STEP_CYCLES = 3e7
 
 
 class Estimate(NamedTuple):
-    """`footprint` is what the tiles take of the cache and of the budget together: it shrinks as they do."""
+    """`footprint` is what the tiles take of the cache and of the budget together: it shrinks as they do.
+
+    `split_cycles` is the time that splitting a reduction among the threads might bring, at best.
+    """
 
     cycles: float
+    split_cycles: float
     nbytes: int
     footprint: float
     parallel: int
-    tasks: int
     threads: int
     largest: list[Store]
-
-
-class _Stream(NamedTuple):
-    """One array that a step reads or writes: the axes that move through it, by rising stride."""
-
-    axes: tuple[int, ...]
-    strides: tuple[int, ...]
-    itemsize: int
-    whole_bytes: int
-
-
-class _LoopFacts(NamedTuple):
-    cycles_per_vector: float
-    finish_cycles: float
-    run: list[int]
-    streams: list[tuple[int, _Stream]]
-    """For each distinct source, the number of a read of it."""
 
 
 class CostModel:
@@ -65,203 +44,72 @@ class CostModel:
     def __init__(self, layouts: Layouts, target: Target) -> None:
         self.layouts, self.target = layouts, target
         self.reads = {operation: nodes.reads(operation) for operation in nodes.operations(layouts.graph)}
-        # Cycles to move a byte, by the base-2 logarithm of the bytes that are touched before it is used again.
-        l2_bytes = max(target.l2_bytes, 2 * target.l1_bytes)
-        l3_bytes = max(target.l3_bytes, 32 * l2_bytes)
-        knots = (1, target.l1_bytes, l2_bytes, 3 * l2_bytes, l3_bytes / 4, 2 * l3_bytes, 2.0**200)
-        self._distances = [math.log2(knot) for knot in knots]
-        self._cycles_per_byte = (0.008, 0.012, 0.025, 0.05, 0.07, 0.2, 2.0)
-        self._facts: dict[Operation, _LoopFacts] = {}
-        self._streams: dict[tuple[Value, Read | None], _Stream] = {}
-
-    def byte_cycles(self, distance_bytes: float) -> float:
-        distance = min(math.log2(distance_bytes + 2), 199)
-        upper = bisect.bisect(self._distances, distance)
-        (near, far), (low, high) = self._distances[upper - 1 : upper + 1], self._cycles_per_byte[upper - 1 : upper + 1]
-        return low + (high - low) * (distance - near) / (far - near)
+        self.tiles = TileLayouts(layouts, target)
+        self.caches = Caches(target)
+        self.steps: dict[Operation, StepModel] = {
+            value: StepModel(value, reads, layouts, target, self.caches) for value, reads in self.reads.items()
+        }
 
     def estimate(self, skeleton: Skeleton, tiling: Tiling) -> Estimate:
-        sizing = Sizing(skeleton, tiling, self.layouts, self.target)
-        sizes = {store: sum(sizing.store_bytes(store)) for store in skeleton.stores}
-        shared_bytes = _peak({store: size for store, size in sizes.items() if store.home is skeleton.top})
-        thread_bytes = _peak({store: size for store, size in sizes.items() if store.home is not skeleton.top})
-        by_depth = [0] * (max((scope.depth for scope in skeleton.scopes), default=-1) + 2)
-        for store, size in sizes.items():
-            by_depth[store.home.depth + 1] += size
-        rates = [self.byte_cycles(1.5 * min(sum(by_depth[d:]), thread_bytes)) for d in range(len(by_depth))]
-        rates[0] = self.byte_cycles(1.5 * (shared_bytes + thread_bytes))
+        sizing, top, byte_cycles = Sizing(skeleton, tiling), skeleton.top, self.caches.byte_cycles
+        sizes = {
+            store: self.tiles.total_bytes(store, sizing.extents(store.bounds, store.home)) for store in skeleton.stores
+        }
+        live, peaks = [0, 0], [0, 0]
+        at_depth = [0] * (len(skeleton.scopes) + 1)
+        for store, sign in skeleton.lifetimes:
+            own = store.home is not top
+            live[own] += sign * sizes[store]
+            if sign > 0:
+                peaks[own] = max(peaks[own], live[own])
+                at_depth[len(store.home.path) - 1] += sizes[store]
+        shared_bytes, thread_bytes = peaks
+        # Between two uses of a tile, all the tiles of its loop and of those inside it pass through the cache.
+        rates = [byte_cycles(1.5 * min(sum(at_depth[d:]), thread_bytes)) if n else 0 for d, n in enumerate(at_depth)]
+        rates[0] = byte_cycles(1.5 * (shared_bytes + thread_bytes)) if shared_bytes else 0
 
         levels = [0.0] * (len(skeleton.parallel) + 1)
-        shared_cycles = touched = 0.0
+        serial_cycles = shared_cycles = touched = 0.0
         for work in skeleton.works:
-            extents = sizing.extents(work.region, work.scope, work.value.extents)
-            cycles, outside_bytes = self._work(work, extents, rates)
+            cycles, traffic = self.steps[work.value].cost(work.kind, sizing.extents(work.bounds, work.scope))
+            times = 1 + (work.accumulate and work.kind is Kind.COMPUTE)
+            for (nbytes, whole_cycles), store in zip(traffic, (work.result, *work.sources), strict=False):
+                if store is None:
+                    cycles += whole_cycles * times
+                    touched += nbytes
+                else:
+                    cycles += nbytes * rates[len(store.home.path) - 1] * times
+                times = 1
             if cycles > _LONGEST_STEP_CYCLES and work.kind is not Kind.PACK:
                 cycles *= 1 + 0.003 * math.log2(cycles / _LONGEST_STEP_CYCLES)
-            touched += outside_bytes
-            total = cycles * _repeats(work, sizing) + _CALL_CYCLES * _repeats(work, sizing, whole_trips=True)
-            if work.scope is skeleton.top and work.kind is Kind.PACK:
+            # A short last tile is less work only in a loop that the step depends on.
+            calls = sizing.calls[work.scope]
+            total = calls * _CALL_CYCLES + cycles * calls * math.prod([sizing.fullness[loop] for loop in work.loops])
+            if work.scope is top and work.kind is Kind.PACK:
                 shared_cycles += total
             else:
-                levels[sum(scope in skeleton.parallel for scope in work.scope.path)] += total
+                levels[work.scope.level] += total
+                serial_cycles += 0 if work.scope is not top and work.scope.path[1].shared else total
 
         cycles, parallel, tasks = _best_parallelism(skeleton, tiling, sizing, levels)
         threads = min(tiling.threads, tasks)
         nbytes = shared_bytes + threads * thread_bytes
-        footprint = shared_bytes + tiling.threads * (thread_bytes + touched + 0.1 * sum(sizes.values()))
-        cycles += shared_cycles / threads + FRESH_CYCLES_PER_BYTE * nbytes / threads
+        cycles += (shared_cycles + FRESH_CYCLES_PER_BYTE * nbytes) / threads
+        split_cycles, nest = cycles, skeleton.nest
         if tiling.split is not None:
-            roots = zip(skeleton.nest.roots, skeleton.nest.axes[tiling.split], strict=True)
+            roots = zip(nest.roots, nest.axes[tiling.split], strict=True)
             partials = [root for root, position in roots if position >= len(root.shape)]
-            partial_bytes = sum(
-                len(r.dtypes) * aligned(0) + aligned(sizing.slots * r.size * r.element_bytes) for r in partials
-            )
+            partial_bytes = sum(sizing.slots * r.size * r.element_bytes + ALIGNMENT * len(r.dtypes) for r in partials)
             nbytes += partial_bytes
-            cycles += 2000 + partial_bytes * (FRESH_CYCLES_PER_BYTE + 3 * self.byte_cycles(partial_bytes))
+            cycles += 2000 + partial_bytes * (FRESH_CYCLES_PER_BYTE + 3 * byte_cycles(partial_bytes))
+        elif tiling.threads > 1 and skeleton.reducing:
+            count = min(tasks * max(sizing.trips[scope] for scope in skeleton.reducing), 16 * tiling.threads)
+            partial_bytes = tiling.threads * sum(root.size * root.element_bytes for root in nest.roots)
+            shared = (shared_cycles + sum(levels) - serial_cycles) * (1 / min(count, tiling.threads) + 0.2 / count)
+            split_cycles = min(cycles, serial_cycles + shared + _WAKE_CYCLES + 0.6 * partial_bytes)
+        footprint = shared_bytes + tiling.threads * (thread_bytes + touched + 0.1 * sum(sizes.values()))
         largest = sorted(sizes, key=sizes.__getitem__, reverse=True)[:2]
-        return Estimate(cycles, nbytes, footprint, parallel, tasks, threads, largest)
-
-    def _work(self, work: Work, extents: Shape, rates: list[float]) -> tuple[float, float]:
-        """The cycles of one full tile, and the bytes that it touches outside the nest."""
-        value = work.value
-        if work.kind is Kind.CLEAR:
-            return math.prod(extents) * value.element_bytes * 0.05, 0
-        if work.kind is Kind.COMPUTE:
-            return self._compute(work, extents, rates)
-        assert isinstance(value, Contract)
-        axes, block = self.layouts.strategies[value], blocking(self.target, value.dtypes[0])
-        assert isinstance(axes, MatrixAxes)
-        batch, depth = product(extents, axes.batch), product(extents, axes.depth)
-        row_panels = -(-product(extents, axes.rows) // block.rows)
-        column_panels = -(-product(extents, axes.columns) // block.columns)
-        if work.kind is Kind.PACK:
-            assert work.result is not None
-            count = batch * depth * column_panels * block.columns
-            stream = self._stream(value, axes.column_operand(value))
-            dense = stream.axes[:1] in (axes.columns[-1:], axes.depth[-1:]) and extents[stream.axes[0]] >= block.lanes
-            traffic, outside = self._traffic(stream, extents, work.sources[0], rates)
-            written = count * block.itemsize * rates[work.result.home.depth + 1]
-            return 200 + count * (1.5 / block.lanes if dense else 1) + traffic + written, outside
-        sweeps = -(-depth // block.most_depth)
-        blocks = batch * row_panels * column_panels
-        stream = self._stream(value, None)
-        run = _run_bytes(stream, extents, work.result is not None) / block.itemsize
-        write_back = (
-            block.rows * block.vectors * (1.5 + 1.5 * block.lanes * min(1, block.lanes / run) * (run % block.lanes > 0))
-        )
-        cycles = 300 + blocks * (depth * block.rows * block.vectors / 2 + sweeps * (25 + write_back))
-        passes = -(-column_panels * block.columns // block.cached_columns(block.depth(depth)))
-        rows, panels = work.sources
-        assert panels is not None
-        cycles += batch * depth * column_panels * block.columns * block.itemsize * rates[panels.home.depth + 1]
-        read, read_bytes = self._traffic(self._stream(value, axes.row_operand(value)), extents, rows, rates)
-        again = batch * depth * row_panels * block.rows * block.itemsize
-        cycles += read + (passes - 1) * again * self.byte_cycles(again + block.cached_bytes)
-        written, written_bytes = self._traffic(stream, extents, work.result, rates)
-        return cycles + written * (1 + 0.3 * (sweeps - 1)), read_bytes + written_bytes
-
-    def _compute(self, work: Work, extents: Shape, rates: list[float]) -> tuple[float, float]:
-        value = work.value
-        order = self.layouts.strategies[value]
-        assert isinstance(order, LoopOrder)
-        facts = self._facts.get(value) or self._facts.setdefault(value, self._loop_facts(value, order))
-        whole, points, kept = value.extents, math.prod(extents), len(value.shape)
-        length = 1
-        for axis in facts.run:
-            length *= extents[axis]
-            if extents[axis] < whole[axis]:
-                break
-        results = math.prod(extents[:kept])
-        cycles = points / length * ((-(-length // order.lanes) + 0.5) * facts.cycles_per_vector + 2)
-        cycles += results * facts.finish_cycles
-        traffic, outside = self._traffic(self._stream(value, None), extents, work.result, rates)
-        cycles += traffic * (1 + work.accumulate)
-        vector_is_kept = order.vector is not None and order.vector < kept
-        for number, stream in facts.streams:
-            traffic, outside_bytes = self._traffic(stream, extents, work.sources[number], rates)
-            outside += outside_bytes
-            count = product(extents, stream.axes)
-            if order.vector in stream.axes:
-                rows = product(extents, [axis for axis in stream.axes if axis >= kept]) if vector_is_kept else 1
-                if stream.axes[0] != order.vector:
-                    # A gather uses the rest of each cache line in later rows, if the line is still there.
-                    traffic += count * 32 * (self.byte_cycles(length * 128) - self._cycles_per_byte[0])
-                elif rows > 16 and length > 4 * order.lanes:
-                    # The loop goes down a few vectors of each row in turn, and the processor follows few rows.
-                    traffic *= 1 + min(3, math.log2(rows / 16))
-                traffic += (points - count) * stream.itemsize / 3 * self.byte_cycles(2 * count * stream.itemsize)
-            cycles += traffic
-        return cycles, outside
-
-    def _loop_facts(self, value: Operation, order: LoopOrder) -> _LoopFacts:
-        reads, kept = self.reads[value], len(value.shape)
-        streams = {read.source: (number, self._stream(value, read)) for number, read in enumerate(reads)}
-        if order.vector is None:
-            return _LoopFacts(formula_cost(value.elements), 1, [], list(streams.values()))
-        accesses = [self.layouts.access(read, len(value.extents)) for read in reads]
-        merges = sum(REDUCERS[fold.reducer].cost for fold in value.folds) if isinstance(value, Reduce) else 0
-        loads = sum(order.lanes if each.is_gather(order.vector) else 0.3 for each in accesses)
-        cycles = (formula_cost(value.elements) + merges) / 2.5 + loads + 0.2
-        same_kind = [axis for axis in order.axes if (axis < kept) == (order.vector < kept)]
-        run = contiguous_run(order.vector, same_kind, value.extents, accesses)
-        finish = (1 + merges) / order.lanes if order.vector < kept else 15 + 6 * merges
-        return _LoopFacts(cycles, finish, run, list(streams.values()))
-
-    def _stream(self, value: Operation, read: Read | None) -> _Stream:
-        """What `value` reads, or with None what it writes."""
-        if (found := self._streams.get((value, read))) is None:
-            if read is None:
-                each, source = Access(self.layouts.strides(value), frozenset(), value.element_bytes), value
-            else:
-                each = self.layouts.access(read, len(value.extents))
-            array = source if read is None else read.source
-            used = sorted((abs(stride) or 64, axis) for axis, stride in enumerate(each.strides) if each.uses(axis))
-            strides, axes = zip(*used, strict=True) if used else ((), ())
-            found = self._streams[value, read] = _Stream(axes, strides, each.itemsize, array.size * array.element_bytes)
-        return found
-
-    def _traffic(self, stream: _Stream, extents: Shape, store: Store | None, rates: list[float]) -> tuple[float, int]:
-        """The cycles to bring in each element once, and the bytes if they lie outside the nest."""
-        nbytes = product(extents, stream.axes) * stream.itemsize
-        if store is not None:
-            return nbytes * rates[store.home.depth + 1], 0
-        # Each run wastes part of a cache line, and the prefetcher needs some lines to catch on.
-        waste = 1 + (192 if stream.whole_bytes > self.target.l2_bytes else 32) / _run_bytes(stream, extents, False)
-        return nbytes * waste * self.byte_cycles(2 * stream.whole_bytes), nbytes
-
-
-def _run_bytes(stream: _Stream, extents: Shape, dense: bool) -> int:
-    """How many bytes in a row a tile takes of an array, or of a buffer that is `dense` for that tile."""
-    if dense:
-        return product(extents, stream.axes) * stream.itemsize
-    run = min(stream.strides[0], stream.itemsize) if stream.axes else stream.itemsize
-    for axis, stride in zip(stream.axes, stream.strides, strict=True):
-        if stride > max(run, 32):
-            break
-        run = max(run, stride * extents[axis])
-    return run
-
-
-def _repeats(work: Work, sizing: Sizing, whole_trips: bool = False) -> float:
-    """How many full tiles' worth a step runs. A short last tile is less work only in a loop that it depends on."""
-    total = 1.0
-    for scope in work.scope.path[1:]:
-        trips = sizing.trips[scope]
-        exact = scope.rank_in_orbit or scope.split
-        depends = not whole_trips and any(scope.depth in span.loops for span in work.region)
-        total *= trips if exact or depends else math.ceil(trips)
-    return total
-
-
-def _peak(sizes: dict[Store, int]) -> int:
-    events = sorted(
-        [(store.start, size) for store, size in sizes.items()] + [(s.end + 0.5, -n) for s, n in sizes.items()]
-    )
-    live = peak = 0
-    for _, change in events:
-        live += change
-        peak = max(peak, live)
-    return peak
+        return Estimate(cycles, split_cycles, nbytes, footprint, parallel, threads, largest)
 
 
 def _best_parallelism(
@@ -274,11 +122,12 @@ def _best_parallelism(
     counts, full = [1], 1.0
     loops: list[Scope] = skeleton.parallel
     for depth, scope in enumerate(loops, start=1):
-        counts.append(counts[-1] * math.ceil(sizing.trips[scope]))
+        counts.append(tasks := counts[-1] * math.ceil(sizing.trips[scope]))
         full *= sizing.trips[scope]
-        tasks = counts[-1]
+        work = sum(levels[depth:])
         # What lies between the parallel loops is repeated by each thread that passes through it.
-        work = sum(levels[depth:]) + sum(levels[d] * min(tiling.threads, tasks / counts[d]) for d in range(1, depth))
+        for outer in range(1, depth):
+            work += levels[outer] * min(tiling.threads, tasks / counts[outer])
         rounds = max(full / tiling.threads, math.ceil(int(full) / tiling.threads))
         if tiling.orbit and scope.key == tiling.orbit[0]:
             rounds = max(rounds, min(full, len(tiling.orbit)))

@@ -9,7 +9,7 @@ from __future__ import annotations
 import enum
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -17,10 +17,12 @@ from tilewise import ir
 from tilewise.graph.nodes import Contract, Operation, Read, Value
 from tilewise.schedule import regions
 from tilewise.schedule.layout import Layouts, MatrixAxes
-from tilewise.schedule.regions import Region, Span
+from tilewise.schedule.regions import Bounds, Region, Span
 
 Key = int | tuple[Operation, int]
 """What a tile size belongs to: a shared axis by its number, or an axis of an unstored value."""
+
+_UNPLACED = Bounds((), ())
 
 
 class Nest(NamedTuple):
@@ -70,6 +72,8 @@ class Scope:
     rank_in_orbit: int = 0
     path: tuple[Scope, ...] = ()
     items: list[Scope | Work] = field(default_factory=list)
+    level: int = 0
+    """How many of the loops down to it could be parallel."""
     start: int = 0
     end: int = 0
 
@@ -89,6 +93,7 @@ class Store:
     start: int = 2**62
     end: int = 0
     readers: list[tuple[Work, Read]] = field(default_factory=list)
+    bounds: Bounds = _UNPLACED
 
 
 class Kind(enum.Enum):
@@ -110,6 +115,9 @@ class Work(ir.Node):
     sources: list[Store | None] = ir.field(ignored=True, default_factory=list)
     accumulate: bool = ir.field(ignored=True, default=False)
     position: int = ir.field(ignored=True, default=0)
+    bounds: Bounds = ir.field(ignored=True, default=_UNPLACED)
+    loops: Sequence[Scope] = ir.field(ignored=True, default=())
+    """Those around it that its region depends on."""
 
 
 class _Request(NamedTuple):
@@ -130,7 +138,11 @@ class Skeleton:
         self.scopes: list[Scope] = []
         self.parallel: list[Scope] = []
         """The outermost loops, whose iterations are independent."""
+        self.reducing: list[Scope] = []
+        """The loops of the roots inside those."""
         self.stores: list[Store] = []
+        self.lifetimes: list[tuple[Store, int]] = []
+        """Each store with 1 where it starts to live and with -1 where it ends, in order."""
         self.works: list[Work] = []
         self._requests: dict[Value, list[_Request]] = {value: [] for value in nest.absorbed}
         self._packs: dict[tuple[object, ...], Work] = {}
@@ -143,7 +155,7 @@ class Skeleton:
         self._place(roots)
 
     def _open(self, parent: Scope, key: Key, span: Span, *, shared: bool = True) -> tuple[Scope, Span]:
-        scope = Scope(key, span, self.nest.extent(key), shared)
+        scope = Scope(key, span, self.nest.extent(key), shared, level=parent.level)
         scope.path = (*parent.path, scope)
         self.scopes.append(scope)
         return scope, regions.tile(scope.depth, scope.extent)
@@ -160,7 +172,9 @@ class Skeleton:
         for axis, is_split in loops:
             scope, spans[axis] = self._open(scope, axis, spans[axis])
             scope.split = is_split
-        self.parallel = self.scopes[:independent]
+        self.parallel, self.reducing = self.scopes[:independent], self.scopes[independent:]
+        for scope in self.scopes:
+            scope.level = min(scope.depth + 1, independent)
         yield from self._occurrences(spans, scope)
         # Each further loop of an orbit runs over the tiles after the one before it, so each set of tiles comes once.
         tiles = [spans[axis] for axis in orbit[:1]]
@@ -266,11 +280,17 @@ class Skeleton:
                 scope.path[-2].items.append(scope)
         self._number(self.top)
         for work in self.works:
+            work.bounds = regions.bounds(work.region, work.value.extents)
+            work.loops = [work.scope.path[depth + 1] for depth in {d for span in work.region for d in span.loops}]
             for store in (work.result, *work.sources):
                 if store is not None:
                     below = work.scope.path[len(store.home.path) :]
                     start, end = (below[0].start, below[0].end) if below else (work.position, work.position)
                     store.start, store.end = min(store.start, start), max(store.end, end)
+        for store in self.stores:
+            store.bounds = regions.bounds(store.region, store.value.extents)
+        events = [(store, sign) for store in self.stores for sign in (1, -1)]
+        self.lifetimes = sorted(events, key=lambda event: event[0].start if event[1] > 0 else event[0].end + 0.5)
 
     def _number(self, scope: Scope) -> None:
         scope.start = len(self.works)

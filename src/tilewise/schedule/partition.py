@@ -5,12 +5,14 @@ its readers' nests wherever that is faster, and nests that repeat each other's w
 """
 
 import graphlib
+import math
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tilewise.graph import nodes
 from tilewise.graph.nodes import Contract, Input, Operation, Value
 from tilewise.schedule.arena import aligned
 from tilewise.schedule.cost import FRESH_CYCLES_PER_BYTE, CostModel
@@ -42,6 +44,13 @@ class Forest:
             )
             for step in self.steps
         }
+        self.repeats: dict[Value, float] = dict.fromkeys(self.steps, 0)
+        """About how often each value would be computed if it were not stored."""
+        for step, reads in model.reads.items():
+            for source in self.operands[step]:
+                own = [read for read in reads if read.source is source]
+                broadcast = any(len(nodes.used_axes(read)) < len(step.extents) for read in own)
+                self.repeats[source] += min(len(own), 2) * (1 + broadcast)
         self._searches: dict[Nest, TileSearch] = {}
         self._nests: dict[tuple[tuple[Operation, ...], ...], Nest | None] = {}
 
@@ -100,7 +109,7 @@ class Forest:
                 complete = all(legality[root].home_floor for root in roots if root in read_inside)
                 if not (tied and distinct and complete and len({pass_of[root] for root in roots}) == 1):
                     continue
-            axes[positions] = sum(float(np.prod(v.extents, dtype=float)) for v in absorbed if legality[v].build_site)
+            axes[positions] = sum(math.prod(v.extents) for v in absorbed if legality[v].build_site)
         return tuple(sorted(axes, key=lambda positions: -axes[positions]))
 
     def _is_large(self, value: Value) -> bool:
@@ -137,23 +146,31 @@ def _separate_nests(forest: Forest, stored: Collection[Operation]) -> list[Nest]
 
 
 def store_what_fits(forest: Forest, capacity_bytes: int) -> Partition:
-    """Keep as much stored as stays within the capacity. Large values that are cheap to compute again go first."""
-    stored = {step for step in forest.steps if step in forest.results or forest.stored_bytes[step] <= capacity_bytes}
+    """Keep as much stored as stays within the capacity. Large values that cost least to do without go first."""
+    sizes = forest.stored_bytes
+    stored = {step for step in forest.steps if step in forest.results or sizes[step] <= capacity_bytes}
     while True:
         partition = partition_of(forest, _separate_nests(forest, stored))
-        excess = [position for position, live in enumerate(partition.live_bytes) if live > capacity_bytes]
+        if max(partition.live_bytes, default=0) <= capacity_bytes or stored == forest.results:
+            return partition
         last = {value: position for position, nest in enumerate(partition.nests) for value in forest.needs(nest)}
-        live_bytes, count = list(partition.live_bytes), len(stored)
-        for position in excess:
-            roots = [(start, nest.roots[0]) for start, nest in enumerate(partition.nests[: position + 1])]
-            live = {v: start for start, v in roots if v in stored and v not in forest.results and last[v] >= position}
-            while live and live_bytes[position] > capacity_bytes:
-                least = max(forest.stored_bytes[value] for value in live) / 4
-                large = (value for value in live if forest.stored_bytes[value] >= least)
-                victim = min(large, key=lambda value: np.prod(value.extents, dtype=float) / forest.stored_bytes[value])
+        needs = {nest.roots[0]: forest.needs(nest) for nest in partition.nests}
+        points = {n.roots[0]: sum(math.prod(step.extents) for step in n.roots + n.absorbed) for n in partition.nests}
+
+        def work(value: Operation) -> int:
+            return points[value] + sum(points[operand] for operand in needs[value] if operand not in stored)
+
+        live: list[Operation] = []
+        count = len(stored)
+        for position, root in enumerate(needs):
+            live = [value for value in (*live, root) if value not in forest.results and last[value] >= position]
+            while sum(sizes[value] for value in live) > capacity_bytes:
+                least_bytes = max(sizes[value] for value in live) / 4
+                large = (value for value in live if sizes[value] >= least_bytes)
+                victim = min(large, key=lambda value: work(value) * (forest.repeats[value] - 0.99) / sizes[value])
+                points[victim] = work(victim)
                 stored.remove(victim)
-                for later in range(live.pop(victim), last[victim] + 1):
-                    live_bytes[later] -= forest.stored_bytes[victim]
+                live.remove(victim)
         if len(stored) == count:
             return partition
 
@@ -247,7 +264,7 @@ def _might_gain(forest: Forest, nests: list[Nest]) -> bool:
     nbytes = forest.stored_bytes[value]
     if nbytes < model.target.l2_bytes / 2:
         return False
-    traffic = nbytes * (FRESH_CYCLES_PER_BYTE + len(nests) * model.byte_cycles(2 * nbytes))
+    traffic = nbytes * (FRESH_CYCLES_PER_BYTE + len(nests) * model.caches.byte_cycles(2 * nbytes))
     serial = [forest.search(nest).untiled.cycles for nest in nests]
     repeated = (len(readers) - 1) * serial[0] * (1 if isinstance(value, Contract) else 0.3)
     return traffic - repeated > _WORTHWHILE_GAIN * sum(serial)

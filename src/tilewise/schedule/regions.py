@@ -5,6 +5,7 @@ A span is symbolic in the variables of the tile loops, and knows a bound on its 
 
 import functools
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from tilewise import ir
 from tilewise.graph import index as ix
@@ -60,6 +61,28 @@ def tile(depth: int, extent: int) -> Span:
 def after(depth: int, extent: int) -> Span:
     """All that follows the current tile of the loop at `depth`."""
     return _span(tile(depth, extent).last + 1, ix.constant(extent - 1), {}, extent - 2)
+
+
+class Bounds(NamedTuple):
+    """The extents of a region, prepared for many tile sizes.
+
+    `fixed` has those that are constant, and the limits of the rest. Those are `moving`: each an axis with its span,
+    or with the depth of the loop whose tile it is.
+    """
+
+    fixed: tuple[int, ...]
+    moving: tuple[tuple[int, Span | int], ...]
+
+
+def bounds(region: Region, limits: Sequence[int]) -> Bounds:
+    fixed: list[int] = []
+    moving: list[tuple[int, Span | int]] = []
+    for axis, (span, limit) in enumerate(zip(region, limits, strict=False)):
+        fixed.append(limit if span.slopes else span.extent((), limit))
+        if span.slopes:
+            depth = span.slopes[0][0]
+            moving.append((axis, depth if span is tile(depth, limit) else span))
+    return Bounds(tuple(fixed), tuple(moving))
 
 
 def deepest_loop(region: Region) -> int:

@@ -11,7 +11,7 @@ from tilewise.schedule.arena import ALIGNMENT, aligned
 from tilewise.schedule.blocking import blocking
 from tilewise.schedule.layout import Layouts, MatrixAxes
 from tilewise.schedule.nest import Key, Scope, Skeleton, Store, Structure
-from tilewise.schedule.regions import Region
+from tilewise.schedule.regions import Bounds
 from tilewise.target import Target
 
 
@@ -30,47 +30,65 @@ class Tiling(NamedTuple):
 
 
 class Sizing:
-    """`sizes[scope]` has the tile size of each loop down to that one, and `trips[scope]` its mean number of full tiles."""
+    """For each loop: the tile `sizes` down to it, its mean `trips` in full tiles, and how often its body is run."""
 
-    def __init__(self, skeleton: Skeleton, tiling: Tiling, layouts: Layouts, target: Target) -> None:
-        self._layouts, self._target = layouts, target
+    def __init__(self, skeleton: Skeleton, tiling: Tiling) -> None:
         self.sizes: dict[Scope, tuple[int, ...]] = {skeleton.top: ()}
         self.trips: dict[Scope, float] = {}
+        self.calls: dict[Scope, float] = {skeleton.top: 1}
+        self.fullness: dict[Scope, float] = {}
+        """The mean size of its tiles, as a share of a full one."""
         self.slots = 1
         """The number of partial results."""
         for scope in skeleton.scopes:
             assert scope.span is not None
             assert scope.key is not None
-            outer = self.sizes[scope.path[-2]]
-            length = scope.span.extent(outer, scope.extent)
+            parent = scope.path[-2]
+            length = scope.span.extent(self.sizes[parent], scope.extent)
             size = tiling.sizes.get(scope.key, 1)
             if scope.split:
                 size *= -(-math.ceil(length / size) // tiling.parts)
                 self.slots = -(-length // size)
             if rank := scope.rank_in_orbit:
-                self.trips[scope] = max(scope.extent / size - rank, 0) / (rank + 1)
+                trips = rounds = max(scope.extent / size - rank, 0) / (rank + 1)
             else:
                 size = min(size, length)
-                self.trips[scope] = length / size
-            self.sizes[scope] = (*outer, size)
+                trips = length / size
+                rounds = trips if scope.split else math.ceil(trips)
+            self.sizes[scope], self.trips[scope] = (*self.sizes[parent], size), trips
+            self.calls[scope], self.fullness[scope] = self.calls[parent] * rounds, trips / rounds if rounds else 0
 
-    def extents(self, region: Region, scope: Scope, limits: Shape) -> Shape:
-        sizes = self.sizes[scope]
-        return tuple([span.extent(sizes, limit) for span, limit in zip(region, limits, strict=False)])
+    def extents(self, bounds: Bounds, scope: Scope) -> Shape:
+        if not bounds.moving:
+            return bounds.fixed
+        sizes, extents = self.sizes[scope], list(bounds.fixed)
+        for axis, span in bounds.moving:
+            extents[axis] = sizes[span] if type(span) is int else span.extent(sizes, extents[axis])  # type: ignore[union-attr]
+        return tuple(extents)
 
-    def store_bytes(self, store: Store) -> list[int]:
-        """The size of each of its buffers."""
+
+class TileLayouts:
+    """The strides and sizes of the buffers that hold tiles."""
+
+    def __init__(self, layouts: Layouts, target: Target) -> None:
+        self._layouts, self._target = layouts, target
+        self._totals: dict[tuple[Operation, bool, Shape], int] = {}
+
+    def total_bytes(self, store: Store, extents: Shape) -> int:
         value = store.value
-        extents = self.extents(store.region, store.home, value.extents)
-        if not store.packed:
-            return [self.tile_layout(value, dtype, extents)[1] for dtype in value.dtypes]
+        if (total := self._totals.get(key := (value, store.packed, extents))) is None:
+            parts = (self.tile(value, dtype, extents)[1] for dtype in value.dtypes)
+            total = self._totals[key] = self._panel_bytes(value, extents) if store.packed else sum(parts)
+        return total
+
+    def _panel_bytes(self, value: Operation, extents: Shape) -> int:
         axes, block = self._layouts.strategies[value], blocking(self._target, value.dtypes[0])
         assert isinstance(axes, MatrixAxes)
         panels = -(-product(extents, axes.columns) // block.columns)
-        return [aligned(product(extents, axes.batch + axes.depth) * panels * block.columns * block.itemsize)]
+        return aligned(product(extents, axes.batch + axes.depth) * panels * block.columns * block.itemsize)
 
-    def tile_layout(self, value: Operation, dtype: str, extents: Shape) -> tuple[tuple[int, ...], int]:
-        """The strides and the size of a tile."""
+    def tile(self, value: Operation, dtype: str, extents: Shape) -> tuple[tuple[int, ...], int]:
+        """The strides and the size of one part."""
         strides, stride = [0] * len(extents), np.dtype(dtype).itemsize
         for axis in reversed(self._layouts.memory_order(value)):
             # Rows a large power of two apart would fall into the same few sets of the cache.

@@ -6,6 +6,7 @@ point that fits is then polished by trying the neighbouring sizes.
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -18,6 +19,10 @@ from tilewise.schedule.sizing import Tiling
 
 _NEGLIGIBLE_CYCLES = 50_000
 _LARGEST_ORBIT = 3
+_REFRESH_PERIOD = 4
+
+_Move = frozenset[Key] | None
+"""The axes whose tiles shrink together, or None to halve the threads."""
 
 
 class Choice(NamedTuple):
@@ -36,6 +41,25 @@ class Choice(NamedTuple):
         return self.estimate.nbytes
 
 
+def _cycles(choice: Choice) -> float:
+    return choice.estimate.cycles
+
+
+class _Descent:
+    """The points of a descent, made as they are first asked for."""
+
+    def __init__(self, points: Iterator[Choice]) -> None:
+        self._rest = points
+        self._seen: list[Choice] = []
+
+    def __iter__(self) -> Iterator[Choice]:
+        yield from self._seen
+        # Not `yield from`, which would close the descent when this reader stops.
+        for point in self._rest:
+            self._seen.append(point)
+            yield point
+
+
 class TileSearch:
     """The search for one nest. It remembers what it has seen, so asking again is cheap."""
 
@@ -44,7 +68,7 @@ class TileSearch:
         self._skeletons: dict[Structure, Skeleton | None] = {}
         self._choices: dict[object, Choice | None] = {}
         self._best: dict[int, Choice | None] = {}
-        self._descents: list[tuple[list[Choice], Iterator[Choice]]] = []
+        self._descents: list[_Descent] = []
         whole = self.evaluate(Tiling({}, threads))
         assert whole is not None
         self.untiled = whole
@@ -56,16 +80,14 @@ class TileSearch:
         for limit, choice in self._best.items():
             if limit == allowance_bytes or (choice is not None and choice.nbytes <= allowance_bytes <= limit):
                 return choice
-        found = [self._best_on(path, rest, allowance_bytes) for path, rest in self._started_descents()]
-        choice = min(filter(None, found), key=lambda c: c.cycles, default=None)
+        found = [self._best_on(descent, allowance_bytes) for descent in self._started_descents()]
+        choice = min(filter(None, found), key=_cycles, default=None)
         self._best[allowance_bytes] = choice = choice and self._polish(choice, allowance_bytes)
         return choice
 
     def least(self) -> Choice:
         """The choice found that takes the least memory."""
-        path, rest = self._started_descents()[0]
-        path.extend(rest)
-        return min(path, key=lambda choice: (choice.nbytes, choice.cycles))
+        return min(self._started_descents()[0], key=lambda choice: (choice.nbytes, choice.cycles))
 
     def evaluate(self, tiling: Tiling) -> Choice | None:
         key = (frozenset(tiling.sizes.items()), *tiling[1:])
@@ -82,11 +104,11 @@ class TileSearch:
                 self._skeletons[structure] = None
         return self._skeletons[structure]
 
-    def _started_descents(self) -> list[tuple[list[Choice], Iterator[Choice]]]:
+    def _started_descents(self) -> "list[_Descent]":
         if not self._descents:
             halved = (Tiling({o[0]: -(-self.nest.extent(o[0]) // 2)}, self.threads, o) for o in self._orbits())
             starts = [self.untiled, *filter(None, map(self.evaluate, halved))]
-            self._descents = [([start], self._descend(start)) for start in starts]
+            self._descents = [_Descent(self._descend(start)) for start in starts]
         return self._descents
 
     def _orbits(self) -> list[tuple[int, ...]]:
@@ -111,86 +133,84 @@ class TileSearch:
         orbits = sorted({tuple(sorted(group)) for group in groups.values() if 1 < len(group) <= _LARGEST_ORBIT})
         return [orbit for orbit in orbits if len(set(map(nest.is_kept, orbit))) == 1]
 
-    def _best_on(self, path: list[Choice], rest: Iterator[Choice], allowance_bytes: int) -> Choice | None:
-        best: Choice | None = None
-        position = 0
-        while position < len(path) or (path.extend(filter(None, [next(rest, None)])) or position < len(path)):
-            point = path[position]
-            position += 1
-            if point.nbytes > allowance_bytes:
-                continue
-            point = self._with_split(point, allowance_bytes)
-            if best is None or point.cycles < best.cycles:
-                best = point
-            in_cache = point.estimate.footprint < self.threads * self.model.target.l2_bytes / 4
-            if point.cycles > best.cycles * (1.02 if in_cache else 1.5):
-                break
-        return best
+    def _best_on(self, descent: "_Descent", allowance_bytes: int) -> Choice | None:
+        fitting: list[Choice] = []
+        least_cycles = math.inf
+        for point in descent:
+            if point.nbytes <= allowance_bytes:
+                fitting.append(point)
+                least_cycles = min(least_cycles, point.estimate.split_cycles)
+                in_cache = point.estimate.footprint < self.threads * self.model.target.l2_bytes
+                if point.estimate.split_cycles > least_cycles * (1.01 if in_cache else 1.3):
+                    break
+        promising = sorted(fitting, key=lambda point: point.estimate.split_cycles)[:2]
+        return min([*(self._with_split(p, allowance_bytes) for p in promising), *fitting], key=_cycles, default=None)
 
     def _descend(self, current: Choice) -> Iterator[Choice]:
-        while True:
-            # Far from the cache's size, longer strides lose nothing.
-            factor = 4 if current.estimate.footprint > 256 * self.threads * self.model.target.l2_bytes else 2
-            options = filter(None, map(self.evaluate, self._smaller(current, factor)))
-            smaller = [option for option in options if option.estimate.footprint < 0.995 * current.estimate.footprint]
-            if not smaller:
-                return
-            current = min(smaller, key=functools.partial(self._price, current))
+        """A move's price changes slowly, so only the cheapest is checked again, until it no longer beats the next."""
+        prices: dict[_Move, float] = {}
+        for count in itertools.count():
             yield current
+            if count % _REFRESH_PERIOD == 0:
+                prices.clear()
+            # Far from the cache's size, longer strides lose nothing.
+            factor = 4 if current.estimate.footprint > 64 * self.threads * self.model.target.l2_bytes else 2
+            moves = self._moves(current)
+            fresh: dict[_Move, Choice | None] = {}
+            while moves:
+                move = min(moves, key=lambda move: (prices.get(move, -math.inf), move in fresh))
+                if move in fresh:
+                    break
+                fresh[move] = option = self.evaluate(self._moved(current.tiling, move, factor))
+                prices[move] = math.inf if option is None else _price(current.estimate, option.estimate)
+            if not moves or (chosen := fresh[move]) is None or prices[move] == math.inf:
+                return
+            current = chosen
 
-    def _price(self, current: Choice, option: Choice) -> float:
-        """The time that a move costs for the memory that it saves. If it also saves time, just by how much."""
-        slower = math.log(self._with_split(option, 2**200).cycles / self._with_split(current, 2**200).cycles)
-        saved = math.log(current.estimate.footprint / option.estimate.footprint)
-        return (slower + 0.002) / saved if slower > 0 else slower - 0.002 * saved
-
-    def _smaller(self, current: Choice, factor: int) -> Iterator[Tiling]:
-        tiling = current.tiling
-        moves: dict[frozenset[Key], None] = {
-            frozenset([axis]): None for axis in range(len(self.nest.axes)) if axis not in tiling.orbit[1:]
-        }
-        # A buffer that is whole along an axis shrinks only if all its readers get a loop of their own on that axis.
+    def _moves(self, current: Choice) -> list[_Move]:
+        tiling, nest = current.tiling, self.nest
+        moves: list[_Move] = [frozenset([axis]) for axis in range(len(nest.axes)) if axis not in tiling.orbit[1:]]
+        moves += [frozenset([key]) for key in tiling.sizes]
         for store in current.estimate.largest:
-            if store.packed and store.value in self.nest.absorbed:
-                moves |= {frozenset([(store.value, a)]): None for a, span in enumerate(store.region) if span.slack}
-            for axis in range(len(store.region)) if not store.packed else ():
-                keys = frozenset(
-                    (work.value, position)
-                    for work, read in store.readers
-                    for position in ix.positions(read.index[axis])
-                    if work.value not in self.nest.roots
-                )
-                moves[keys] = None
-        moves |= {frozenset([key]): None for key in tiling.sizes}
-        for keys in moves:
-            sizes = {key: _shrunk(self.nest.extent(key), tiling.sizes.get(key), factor) for key in keys}
-            if any(size != tiling.sizes.get(key, self.nest.extent(key)) for key, size in sizes.items()):
-                yield tiling._replace(
-                    sizes={**tiling.sizes, **{k: n for k, n in sizes.items() if n < self.nest.extent(k)}}
-                )
-        if tiling.threads > 1 and current.estimate.footprint < tiling.threads * self.model.target.l1_bytes:
-            yield tiling._replace(threads=tiling.threads // 2)
-        elif tiling.threads > 1 and all(size == 1 for size in tiling.sizes.values()) and tiling.sizes:
-            yield tiling._replace(threads=1)
+            if store.packed and store.value not in nest.roots:
+                moves += [frozenset([(store.value, axis)]) for axis, span in enumerate(store.region) if span.slack]
+            # A tile that is whole along an axis shrinks only if all its readers get a loop of their own on that axis.
+            for axis in () if store.packed else range(len(store.region)):
+                inner = [(work, read) for work, read in store.readers if work.value not in nest.roots]
+                moves.append(frozenset((w.value, p) for w, read in inner for p in ix.positions(read.index[axis])))
+        moves = [move for move in dict.fromkeys(moves) if any(tiling.sizes.get(k, nest.extent(k)) > 1 for k in move)]
+        tiny = current.estimate.footprint < tiling.threads * self.model.target.l1_bytes
+        return (
+            [*moves, None]
+            if tiling.threads > 1 and (tiny or len(moves) <= 2 or current.estimate.threads > 8)
+            else moves
+        )
+
+    def _moved(self, tiling: Tiling, move: _Move, factor: int) -> Tiling:
+        if move is None:
+            return tiling._replace(threads=tiling.threads // 2)
+        sizes = {key: _shrunk(self.nest.extent(key), tiling.sizes.get(key), factor) for key in move}
+        return tiling._replace(sizes={**tiling.sizes, **{k: n for k, n in sizes.items() if n < self.nest.extent(k)}})
 
     def _with_split(self, choice: Choice, allowance_bytes: int) -> Choice:
         """The same tiles, with a reduction split among threads if the kept axes give them too little to do."""
         tiling, nest = choice.tiling, self.nest
-        tasks = math.prod(
-            -(-nest.extent(a) // n) for a, n in tiling.sizes.items() if isinstance(a, int) and nest.is_kept(a)
-        )
-        reduced = [axis for axis in range(len(nest.axes)) if not nest.is_kept(axis) and axis not in tiling.orbit[1:]]
-        if tiling.threads == 1 or tasks >= 4 * tiling.threads or not reduced or choice.cycles < 4 * _NEGLIGIBLE_CYCLES:
+        if choice.estimate.split_cycles > 0.99 * choice.cycles:
             return choice
-        trips = {axis: nest.extent(axis) // tiling.sizes[axis] for axis in reduced if axis in tiling.sizes}
+        trips = {
+            axis: -(-nest.extent(axis) // tiling.sizes[axis]) for axis in range(len(nest.axes)) if axis in tiling.sizes
+        }
+        tasks = math.prod(count for axis, count in trips.items() if nest.is_kept(axis))
+        reduced = [axis for axis in trips if not nest.is_kept(axis)]
         # The outermost loop that has tiles enough keeps the order of the loops, and so what is hoisted.
-        enough = (axis for axis in trips if trips[axis] * tasks >= 4 * tiling.threads)
-        axis = next(enough, max(trips or reduced, key=lambda a: trips.get(a, nest.extent(a))))
+        enough = (axis for axis in reduced if trips[axis] * tasks >= 4 * tiling.threads)
+        axis = next(enough, max(reduced, key=trips.__getitem__))
         large = any(root.size * root.element_bytes > self.model.target.l1_bytes for root in nest.roots)
-        counts = {-(-tiling.threads * many // tasks) for many in ((1, 4) if large else (16,))}
+        counts = {-(-tiling.threads * many // tasks) for many in ((1, 4) if large else (2, 16))}
         options = (self.evaluate(tiling._replace(split=axis, parts=parts)) for parts in sorted(counts) if parts > 1)
-        fitting = [option for option in options if option is not None and option.nbytes <= allowance_bytes]
-        return min([choice, *fitting], key=lambda c: c.cycles)
+        return min(
+            [choice, *(option for option in options if option and option.nbytes <= allowance_bytes)], key=_cycles
+        )
 
     def _polish(self, best: Choice, allowance_bytes: int) -> Choice:
         has_matrices = any(isinstance(value, Contract) for value in self.nest.roots + self.nest.absorbed)
@@ -215,11 +235,20 @@ class TileSearch:
                 break
             sizes = {k: n for k, n in {**best.tiling.sizes, key: ladder[rung]}.items() if n < self.nest.extent(k)}
             option = self.evaluate(best.tiling._replace(sizes=sizes, split=None, parts=1))
-            if option is not None and option.nbytes <= allowance_bytes:
+            if option is not None and option.nbytes <= allowance_bytes and option.estimate.split_cycles < best.cycles:
                 option = self._with_split(option, allowance_bytes)
                 if option.cycles < 0.999 * best.cycles:
                     return option
         return None
+
+
+def _price(current: Estimate, option: Estimate) -> float:
+    """The time that a move costs for the memory that it saves. If it also saves time, just by how much."""
+    if option.footprint > 0.995 * current.footprint:
+        return math.inf
+    slower = math.log(option.split_cycles / current.split_cycles)
+    saved = math.log(current.footprint / max(option.footprint, 1))
+    return (slower + 0.002) / max(saved, 1e-9) if slower > 0 else slower - 0.002 * saved
 
 
 @functools.lru_cache(maxsize=1024)
@@ -230,6 +259,7 @@ def _ladder(extent: int) -> list[int]:
     return sorted({size for size in round_sizes if size < extent / 2} | even)
 
 
+@functools.lru_cache(maxsize=4096)
 def _shrunk(extent: int, size: int | None, factor: int) -> int:
     wanted = -(-(size or extent) // factor)
     return max(rung for rung in _ladder(extent) if rung <= wanted)

@@ -1,0 +1,192 @@
+"""The cost of one step on one tile: cycles of arithmetic, and of traffic at each cache level.
+
+It ranks plans, so its slopes matter more than its values. Every term is smooth in the tile's extents where it can be,
+because the search follows them downhill.
+"""
+
+import bisect
+import math
+from typing import NamedTuple
+
+from tilewise.graph import nodes
+from tilewise.graph.nodes import Contract, Operation, Read, Reduce, Shape
+from tilewise.graph.reducers import REDUCERS
+from tilewise.graph.scalar import formula_cost
+from tilewise.schedule.blocking import blocking
+from tilewise.schedule.layout import Access, Layouts, LoopOrder, MatrixAxes, contiguous_run
+from tilewise.schedule.nest import Kind
+from tilewise.schedule.sizing import product
+from tilewise.target import Target
+
+_INSTRUCTIONS_PER_CYCLE = 2.5
+
+
+class Caches:
+    """Cycles to move a byte, by how many bytes are touched before it is used again."""
+
+    _CYCLES = (0.008, 0.012, 0.025, 0.05, 0.07, 0.2, 2.0)
+
+    def __init__(self, target: Target) -> None:
+        self.l2_bytes = max(target.l2_bytes, 2 * target.l1_bytes)
+        l3_bytes = max(target.l3_bytes, 32 * self.l2_bytes)
+        knots = (1, target.l1_bytes, self.l2_bytes, 3 * self.l2_bytes, l3_bytes / 4, 2 * l3_bytes, 2.0**200)
+        self._knots = [math.log2(knot) for knot in knots]
+
+    def byte_cycles(self, distance_bytes: float) -> float:
+        distance, knots = min(math.log2(distance_bytes + 2), 199), self._knots
+        upper = bisect.bisect(knots, distance)
+        low, high = self._CYCLES[upper - 1], self._CYCLES[upper]
+        return low + (high - low) * (distance - knots[upper - 1]) / (knots[upper] - knots[upper - 1])
+
+
+class Traffic(NamedTuple):
+    """The bytes that a step moves to or from one array, and what that costs if the array is held whole.
+
+    If it is a tile instead, the cost depends on the other tiles, which only the nest knows.
+    """
+
+    nbytes: float
+    whole_cycles: float
+
+
+class StepCost(NamedTuple):
+    """`traffic` has the result's, and then each source's."""
+
+    cycles: float
+    traffic: list[Traffic]
+
+
+class _Stream(NamedTuple):
+    """One array that a step reads or writes: the axes that move through it, by rising stride."""
+
+    axes: tuple[int, ...]
+    strides: tuple[int, ...]
+    itemsize: int
+    byte_cycles: float
+    wasted_bytes: int
+    """Each run wastes part of a cache line, and from memory the prefetcher needs some lines to catch on."""
+
+    def run_bytes(self, extents: Shape) -> int:
+        """How many bytes in a row a tile takes."""
+        run = self.itemsize
+        for axis, stride in zip(self.axes, self.strides, strict=True):
+            if stride > run and stride > 32:
+                break
+            run = max(run, stride * extents[axis])
+        return run
+
+    def traffic(self, extents: Shape, times: float = 1, outside_times: float = 1) -> Traffic:
+        nbytes = product(extents, self.axes) * self.itemsize * times
+        waste = 1 + self.wasted_bytes / self.run_bytes(extents)
+        return Traffic(nbytes, nbytes * waste * outside_times * self.byte_cycles)
+
+
+_NO_TRAFFIC = Traffic(0, 0)
+
+
+class StepModel:
+    """The costs of the steps that compute one value."""
+
+    def __init__(self, value: Operation, reads: list[Read], layouts: Layouts, target: Target, caches: Caches) -> None:
+        self.value, self.target, self.caches = value, target, caches
+        self.strategy = layouts.strategies[value]
+        self._whole, self._kept, self._element_bytes = value.extents, len(value.shape), value.element_bytes
+        if isinstance(value, Contract) and isinstance(self.strategy, MatrixAxes):
+            reads = [self.strategy.row_operand(value), self.strategy.column_operand(value)]
+            self._block = blocking(target, value.dtypes[0])
+        accesses = [layouts.access(read, len(self._whole)) for read in reads]
+        self._result = self._stream(Access(layouts.strides(value), frozenset(), self._element_bytes), value)
+        self._sources = [self._stream(each, read.source) for each, read in zip(accesses, reads, strict=True)]
+        self._known: dict[tuple[Kind, Shape], StepCost] = {}
+        if isinstance(order := self.strategy, LoopOrder):
+            # Several reads of one array, as in a stencil, bring it in once.
+            self._first = [read.source not in [other.source for other in reads[:n]] for n, read in enumerate(reads)]
+            merges = sum(REDUCERS[fold.reducer].cost for fold in value.folds) if isinstance(value, Reduce) else 0
+            self._vector_cycles = (formula_cost(value.elements) + merges) / _INSTRUCTIONS_PER_CYCLE + 0.2
+            self._run: list[int] = []
+            self._finish_cycles = 1.0
+            if (vector := order.vector) is not None:
+                self._vector_cycles += sum(order.lanes if each.is_gather(vector) else 0.3 for each in accesses)
+                same_kind = [axis for axis in order.axes if (axis < self._kept) == (vector < self._kept)]
+                self._run = contiguous_run(vector, same_kind, self._whole, accesses)
+                self._finish_cycles = (1 + merges) / order.lanes if vector < self._kept else 15 + 6 * merges
+
+    def _stream(self, each: Access, array: nodes.Value) -> _Stream:
+        used = sorted((abs(stride) or 64, axis) for axis, stride in enumerate(each.strides) if each.uses(axis))
+        nbytes = array.size * array.element_bytes
+        return _Stream(
+            tuple(axis for _, axis in used),
+            tuple(stride for stride, _ in used),
+            each.itemsize,
+            self.caches.byte_cycles(2 * nbytes),
+            192 if nbytes > self.caches.l2_bytes else 32,
+        )
+
+    def cost(self, kind: Kind, extents: Shape) -> StepCost:
+        if (found := self._known.get((kind, extents))) is None:
+            if kind is Kind.CLEAR:
+                found = StepCost(0, [Traffic(math.prod(extents) * self._element_bytes, 0)])
+            elif isinstance(self.strategy, LoopOrder):
+                found = self._compute(self.strategy, extents)
+            else:
+                found = (self._pack if kind is Kind.PACK else self._multiply)(self.strategy, extents)
+            self._known[kind, extents] = found
+        return found
+
+    def _pack(self, axes: MatrixAxes, extents: Shape) -> StepCost:
+        block, source = self._block, self._sources[1]
+        columns = -(-product(extents, axes.columns) // block.columns) * block.columns
+        count = product(extents, axes.batch + axes.depth) * columns
+        dense = source.axes[:1] in (axes.columns[-1:], axes.depth[-1:])
+        run = source.run_bytes(extents) / block.itemsize if dense else 1
+        cycles = 200 + count * (1.5 / block.lanes + _scattered_share(run, block.lanes))
+        return StepCost(cycles, [Traffic(count * block.itemsize, 0), source.traffic(extents)])
+
+    def _multiply(self, axes: MatrixAxes, extents: Shape) -> StepCost:
+        block = self._block
+        batch, depth = product(extents, axes.batch), product(extents, axes.depth)
+        row_blocks = -(-product(extents, axes.rows) // block.rows)
+        panels = -(-product(extents, axes.columns) // block.columns)
+        sweeps, registers = -(-depth // block.most_depth), block.rows * block.vectors
+        run = self._result.run_bytes(extents) / block.itemsize
+        write_back = 25 + registers * (1.5 + 1.5 * block.lanes * _scattered_share(run, block.lanes))
+        cycles = 300 + batch * row_blocks * panels * (depth * registers / 2 + sweeps * write_back)
+        # The rows are read once for each stretch of columns that stays in cache.
+        passes = -(-panels * block.columns // block.cached_columns(block.depth(depth)))
+        rows_bytes = batch * depth * row_blocks * block.rows * block.itemsize
+        cycles += (passes - 1) * rows_bytes * 0.5 * self.caches.byte_cycles(rows_bytes + block.cached_bytes)
+        cycles += batch * row_blocks * passes * sweeps * 40
+        packed = Traffic(batch * depth * panels * block.columns * block.itemsize, 0)
+        return StepCost(
+            cycles, [self._result.traffic(extents, 0.7 + 0.3 * sweeps), self._sources[0].traffic(extents), packed]
+        )
+
+    def _compute(self, order: LoopOrder, extents: Shape) -> StepCost:
+        points, kept, byte_cycles = math.prod(extents), self._kept, self.caches.byte_cycles
+        length = 1
+        for axis in self._run:
+            length *= extents[axis]
+            if extents[axis] < self._whole[axis]:
+                break
+        cycles = points / length * ((-(-length // order.lanes) + 0.5) * self._vector_cycles + 2)
+        cycles += math.prod(extents[:kept]) * self._finish_cycles
+        traffic = [self._result.traffic(extents)]
+        for first, stream in zip(self._first, self._sources, strict=True):
+            count, slowdown = product(extents, stream.axes), 1.0
+            if order.vector in stream.axes and order.vector is not None:
+                if stream.axes[0] != order.vector:
+                    # A gather uses the rest of each cache line in later rows, if the line is still there.
+                    cycles += count * 32 * (byte_cycles(length * 128) - byte_cycles(0))
+                elif order.vector < kept and length > 4 * order.lanes:
+                    # The loop goes down a few vectors of each row in turn, and the processor follows few rows.
+                    rows = product(extents, [axis for axis in stream.axes if axis >= kept])
+                    slowdown += min(3, math.log2(max(rows, 16) / 16))
+                if points > count:
+                    cycles += (points - count) * stream.itemsize / 3 * byte_cycles(2 * count * stream.itemsize)
+            traffic.append(stream.traffic(extents, outside_times=slowdown) if first else _NO_TRAFFIC)
+        return StepCost(cycles, traffic)
+
+
+def _scattered_share(run: float, lanes: int) -> float:
+    """How many of the vectors straddle the end of a run, and so go element by element."""
+    return min(1, lanes / run) if run % lanes else 0
