@@ -1,9 +1,16 @@
 """The front end: a recorder that any array library can write to, and the lazy arrays that record NumPy's operations.
 
-The recorder and `forest` are public. In the order in which a call meets them, the other modules are: `routing` (whether to
-trace), `boundary` (arguments and results), `lazy` and `call` (the arrays and their dispatch), `functions` (NumPy in
-terms of `primitives`), `breaks` (the rest of NumPy), `evaluator` (what to compute, under the budget), `segment` (from
-the tape to a graph) and `cache`. `preview` and `executable` do the same without values.
+The recorder and `forest` are public. In the order in which a call meets them, the other modules are:
+
+    routing             whether to trace at all
+    boundary            arguments in, results out
+    lazy, call          the arrays, and the dispatch of their operations
+    functions           NumPy's functions in terms of `primitives`
+    breaks              the rest of NumPy
+    evaluator, feeds    what to compute and what to keep, under the budget
+    segment, cache      from the tape to a graph, and from a graph to its code
+
+`preview`, `executable` and `replay` take the same steps without values.
 """
 
 from tilewise.trace import functions as _functions  # noqa: F401  Importing them registers them.

@@ -14,7 +14,7 @@ import numpy as np
 from tilewise.trace import feeds, kinds, trees
 from tilewise.trace.call import Call
 from tilewise.trace.evaluator import unique
-from tilewise.trace.lazy import Lazy
+from tilewise.trace.lazy import Lazy, Storage
 from tilewise.trace.spec import Array, Memory, Spec
 
 
@@ -23,7 +23,11 @@ class Arguments:
 
     def __init__(self, arguments: Sequence[Any], keywords: Mapping[str, Any], lift: Callable[[Any], Any]) -> None:
         self._copies: dict[int, tuple[Any, trees.Items, Any]] = {}
-        self.positional, self.keywords = trees.map_leaves(lift, (arguments, keywords), self._lend)
+        self._flat = all(map(trees.is_leaf, (*arguments, *keywords.values())))  # The usual case, and much quicker.
+        if self._flat:
+            self.positional, self.keywords = [*map(lift, arguments)], {key: lift(x) for key, x in keywords.items()}
+        else:
+            self.positional, self.keywords = trees.map_leaves(lift, (arguments, keywords), self._lend)
 
     def _lend(self, container: Any, before: trees.Items, after: trees.Items) -> Any:
         lent = trees.replaced(container, before, after)
@@ -37,7 +41,7 @@ class Arguments:
 
     def reachable(self) -> list[Any]:
         """The containers that the caller will see again, where the body may have put results."""
-        return [self.positional, self.keywords, *self.changed()]
+        return [] if self._flat else [self.positional, self.keywords, *self.changed()]
 
     def restore(self, result: Any, settle: Callable[[Any], Any]) -> Any:
         """The result with `settle` of each leaf, and the caller's containers in place of their copies."""
@@ -50,6 +54,8 @@ class Arguments:
                 trees.assign(original, after)
             return original
 
+        if self._flat:
+            return trees.map_leaves(settle, result, rebuild)
         return trees.map_leaves(settle, (result, self.reachable()), rebuild)[0]
 
 
@@ -107,22 +113,25 @@ def compute_results(call: Call, tree: Any) -> dict[int, Lazy]:
     Returns what has the value of each of the first, by its `id`.
     """
     evaluator = call.evaluator
-    results = {id(leaf): leaf for leaf in trees.leaves(tree) if call.owns(leaf)}
+    leaves = trees.leaves(tree)
+    results = {id(leaf): leaf for leaf in leaves if call.owns(leaf)}
     parts = dict(zip(results, evaluator.parts(list(results.values())), strict=True))
-    for part in parts.values():
-        if part._storage.memory is not None:
-            evaluator.scratch.discard(part._storage.memory)
+    if evaluator.scratch.held_bytes:
+        for memory in (*leaves, *(part._storage.memory for part in parts.values())):
+            if isinstance(memory, np.ndarray | Spec) and not call.owns(memory):
+                evaluator.scratch.discard(memory)
+        evaluator.collect()
     wanted = unique(part._storage for part in parts.values() if part._storage.memory is None)
 
-    def others() -> list[Any]:
-        live = (array._storage for array in call.live_arrays() if id(array) not in results)
+    def survivors() -> list[Storage]:
+        live = [array._storage for array in call.live_arrays() if id(array) not in results]
         return evaluator.cheap(storage for storage in unique(live) if storage not in wanted)
 
-    if not evaluator.can_spare(sum(storage.nbytes for storage in others())) and others():
+    kept = survivors()
+    if kept and not evaluator.can_spare(sum(storage.nbytes for storage in kept)):
         gc.collect()  # Only arrays that the user has kept are worth more than the budget.
-    if evaluator.scratch.held_bytes:
-        evaluator.collect()
-    evaluator.compute(wanted + others(), scratch=False)
+        kept = survivors()
+    evaluator.compute(wanted + kept, scratch=False)
     return parts
 
 
@@ -150,12 +159,21 @@ def _close(call: Call, lent: Arguments, result: Any, parts: Mapping[int, Lazy]) 
 
 def run_nested(call: Call, function: Callable[..., Any], arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
     """Trace a jitted function as part of the call that it is called from."""
-    lift = lifter(call, lambda array: True)
+
+    def settle(leaf: Any) -> Any:
+        """An array that was not lazy when it came in is not when it goes out."""
+        return leaf._origin if id(leaf) in borrowed else leaf
+
+    def lift(leaf: Any) -> Any:
+        if (array := borrow(leaf)) is not leaf:
+            borrowed.add(id(array))
+        return array
+
+    borrow, borrowed = lifter(call, lambda array: True), set[int]()
     lent = Arguments(arguments, keywords, lift)
     result = None
     try:
         result = function(*lent.positional, **lent.keywords)
     finally:
-        borrowed = lambda leaf: call.owns(leaf) and leaf._storage.volatile and leaf._origin is not None  # noqa: E731
-        result = lent.restore(result, lambda leaf: leaf._origin if borrowed(leaf) else leaf)
+        result = lent.restore(result, settle)
     return result

@@ -29,15 +29,36 @@ T = TypeVar("T")
 Function = Callable[..., Any]
 
 _SYMBOLS = {
-    **{"add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "mod": "%", "pow": "**", "matmul": "@"},
-    **{"and": "&", "or": "|", "xor": "^", "lshift": "<<", "rshift": ">>"},
+    "add": "+",
+    "sub": "-",
+    "mul": "*",
+    "truediv": "/",
+    "floordiv": "//",
+    "mod": "%",
+    "pow": "**",
+    "matmul": "@",
+    "and": "&",
+    "or": "|",
+    "xor": "^",
+    "lshift": "<<",
+    "rshift": ">>",
 }
 _IN_PLACE = {getattr(operator, f"__i{name}__"): f"`{symbol}=`" for name, symbol in _SYMBOLS.items()}
 _OPERATORS = {
     **{getattr(operator, f"__{name}__"): f"`{symbol}`" for name, symbol in _SYMBOLS.items()},
-    **{operator.lt: "`<`", operator.le: "`<=`", operator.gt: "`>`", operator.ge: "`>=`"},
-    **{operator.eq: "`==`", operator.ne: "`!=`", operator.neg: "`-`", operator.pos: "`+`", operator.invert: "`~`"},
-    **{operator.abs: "abs()", divmod: "divmod()", operator.getitem: "indexing", operator.setitem: "assignment"},
+    operator.lt: "`<`",
+    operator.le: "`<=`",
+    operator.gt: "`>`",
+    operator.ge: "`>=`",
+    operator.eq: "`==`",
+    operator.ne: "`!=`",
+    operator.neg: "`-`",
+    operator.pos: "`+`",
+    operator.invert: "`~`",
+    operator.abs: "abs()",
+    divmod: "divmod()",
+    operator.getitem: "indexing",
+    operator.setitem: "assignment",
     **_IN_PLACE,
 }
 _WRITING_FUNCTIONS = {
@@ -195,29 +216,31 @@ def _resume(call: Call, result: Any, operands: Sequence[tuple[Lazy, Lazy]], give
                 continue
             call.evaluator.scratch.add(leaf)
         if not (lazy and kinds.is_plain(leaf)):
-            _expose(call, [_memory(part) for _, part in sources])
+            _expose(call, leaf, [_memory(part) for _, part in sources])
         elif same := [array for array, _ in sources if array._origin is leaf]:
             replacements[id(leaf)] = same[0]
         else:
-            pinned = bool(sources) or owners[id(feeds.owner(leaf))] > 1 or not leaf.flags.writeable
+            alone = type(leaf) is np.ndarray and owners[id(feeds.owner(leaf))] == 1 and not sources
+            pinned = not (alone and leaf.flags.writeable and leaf.flags.forc)
             volatile = any(part._storage.volatile for _, part in sources)
-            replacements[id(leaf)] = call.adopt(leaf, pinned=pinned or type(leaf) is not np.ndarray, volatile=volatile)
+            replacements[id(leaf)] = call.adopt(leaf, pinned=pinned, volatile=volatile)
             call.evaluator.cheap_bytes = max(call.evaluator.cheap_bytes, feeds.snapshot_bytes(leaf))
     return trees.map_leaves(lambda leaf: replacements.get(id(leaf), leaf), result)
 
 
-def _expose(call: Call, memories: Sequence[Any]) -> None:
-    """Untraced code can now write to these."""
+def _expose(call: Call, way_in: Any, memories: Sequence[Any]) -> None:
+    """Untraced code can now write to `memories`, through `way_in`."""
     if not memories:
         return
     at_risk = call.evaluator.protect(memories, None)
+    for feed in at_risk:
+        call.evaluator.locks.add(feed, way_in if _is_array(way_in) else call.external_feeds[feed])
     for array in call.live_arrays():
         storage = array._storage
         if storage.memory is not None and any(feeds.overlap(storage.memory, memory) for memory in memories):
             storage.pinned = storage.volatile = True
             if storage.version in at_risk:
-                call.evaluator.locks.add(storage.version, call.value(array) if not array._access else storage.memory)
-                storage.version = call.fresh_id()  # The lock ends with the old version's last reader.
+                storage.version = call.fresh_id()  # So that the lock ends with the old version's last reader.
                 call.external_feeds[storage.version] = storage.memory
 
 

@@ -24,7 +24,7 @@ from tilewise.trace.location import user_line
 from tilewise.trace.primitives import COMPILED_DTYPES
 from tilewise.trace.recorder import Attributes, Op, Tracer
 from tilewise.trace.registry import Handler, UnsupportedError
-from tilewise.trace.spec import DType, Memory, Spec
+from tilewise.trace.spec import Array, DType, Memory, Spec
 
 T = TypeVar("T")
 
@@ -43,6 +43,7 @@ class Call(Tracer):
         """Where the operation in progress was written."""
         self.breaks: dict[Break, int] = {}
         """Each with the number of times that it was met."""
+        self.elements_touched = 0
         self.closed = False
         """The function has returned, so the arrays that are left stand for their values."""
         self.inherited_obstacle: tuple[Op, str] | None = None
@@ -135,8 +136,12 @@ class Call(Tracer):
             if storage.volatile:
                 return self.evaluator.capture(self.value(array))
             value = storage.version
-            for name, attributes, shape in array._access:
-                value = self.record(name, (value,), attributes, shape, storage.dtype)
+            if self.breaks and isinstance(storage.memory, np.ndarray) and array.nbytes < storage.nbytes:
+                # Probably a loop that breaks on each round. As a feed, the slice leaves its position out of the key.
+                value = self.evaluator.window(array)
+            else:
+                for name, attributes, shape in array._access:
+                    value = self.record(name, (value,), attributes, shape, storage.dtype)
             array._id, array._seen = value, storage.version
         return array._id
 
@@ -177,10 +182,13 @@ class Call(Tracer):
         """The NumPy array or scalar that an array stands for, once its storage is in memory."""
         if array._origin is not None:
             return array._origin
+        view = self.view_of(array)
+        return view[()] if type(array) is LazyScalar else view
+
+    def view_of(self, array: Lazy) -> Array:
         memory = array._storage.memory
         assert isinstance(memory, np.ndarray)
-        view = apply_access(memory, array._access, array._writeable)
-        return view[()] if type(array) is LazyScalar else view
+        return apply_access(memory, array._access, array._writeable)
 
     def owns(self, value: object) -> bool:
         return isinstance(value, Lazy) and value._call is self

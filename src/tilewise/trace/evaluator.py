@@ -34,8 +34,8 @@ _NEGLIGIBLE_BYTES = 1024
 _PLAN_RESERVE_BYTES = 2**20
 """Left for tiles when a budget is suggested for a plan that has not been made."""
 
-_OPERATIONS_PER_MIN_WORK = 64
-"""Compiling costs time for each operation, so a long tape has to bring more work than a short one."""
+_OPERATIONS_PER_MIN_WORK = 8
+"""Tracing costs time for each operation, so a long tape has to bring more work than a short one."""
 
 
 def is_small(cost: Cost, options: Options) -> bool:
@@ -58,7 +58,7 @@ class Evaluator:
         self.compiled = False
         """Some work was large enough to be worth tracing."""
         self._declined_bytes = 0
-        self._captured: dict[Hashable, int] = {}
+        self._captured: dict[Hashable, int] = {}  # So that what is read twice is one feed.
 
     def can_spare(self, count_bytes: int) -> bool:
         """Whether something may be kept that need not be. Half of the budget is left for what must be."""
@@ -180,6 +180,14 @@ class Evaluator:
 
     # Keeping pending work safe.
 
+    def window(self, array: Lazy) -> int:
+        """A feed that is a view of a storage's memory."""
+        key = array._storage.version, array._access
+        if key not in self._captured:
+            self._captured[key] = self.call.fresh_id()
+            self.call.external_feeds[self._captured[key]] = self.call.view_of(array)
+        return self._captured[key]
+
     def capture(self, array: Array) -> int:
         """A feed with the present contents of an array that untraced code can write to."""
         known = self.call.external_feeds
@@ -211,6 +219,7 @@ class Evaluator:
         known = call.external_feeds
         read = sorted(segment.reachable(call.tape, known, [s.version for s in pending]) & known.keys())
         at_risk = [feed for feed in read if targets is None or any(feeds.overlap(known[feed], t) for t in targets)]
+        self._captured = {key: feed for key, feed in self._captured.items() if feed not in at_risk}
         if not at_risk:
             return []
         readers = self._readers(pending, at_risk)

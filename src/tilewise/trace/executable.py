@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, Generic, NoReturn, ParamSpec, TypeVar
 
 import numpy as np
@@ -25,7 +25,7 @@ class _Result:
     """How to make one returned array: as a view of an argument, a feed or one of the program's results."""
 
     def __init__(self, array: Lazy) -> None:
-        self.source = array._storage.memory
+        self.source: Any = array._storage.memory
         self.access: Access = array._access
         self.scalar = type(array) is LazyScalar
         self.writeable = array._writeable
@@ -166,9 +166,10 @@ class Executable(Generic[P, R]):
                 error = None if value.shape == expected.shape else ValueError
             if error is not None:
                 advice = "" if type(expected) is Spec else " To let a number vary, pass it as a 0-d array."
+                spelt = "a Spec, which has no contents" if type(value) is Spec else _spell(value)
                 raise error(
                     f"{self._name} was compiled for `{trees.spell(path)}` as {_spell(expected)}, "
-                    f"and was given {_spell(value)}.{advice}"
+                    f"and was given {spelt}.{advice}"
                 )
 
 

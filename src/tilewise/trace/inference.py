@@ -19,10 +19,12 @@ from tilewise.trace.registry import HANDLERS
 from tilewise.trace.spec import Spec
 
 _STATIC = frozenset(
-    """accumulate angle append argpartition argsort around average column_stack concatenate convolve corrcoef cov cross
-    cumprod cumsum diag diff dstack gradient hstack interp isclose median meshgrid nan_to_num nanmax nanmean nanmin nanstd
-    nansum nanvar outer pad partition percentile quantile reduce roll round searchsorted select sinc sort split stack take
-    take_along_axis tile tril triu vstack""".split()
+    {"accumulate", "cumprod", "cumsum", "diff", "gradient", "convolve", "outer", "cross", "interp", "searchsorted"}
+    | {"append", "column_stack", "concatenate", "dstack", "hstack", "stack", "vstack", "meshgrid", "pad", "tile"}
+    | {"argpartition", "argsort", "partition", "sort", "median", "percentile", "quantile"}
+    | {"average", "corrcoef", "cov", "nanmax", "nanmean", "nanmin", "nanstd", "nansum", "nanvar", "reduce"}
+    | {"angle", "around", "isclose", "nan_to_num", "round", "select", "sinc"}
+    | {"diag", "roll", "take", "take_along_axis", "tril", "triu"}
 )
 _SHORT_EXTENT = 12
 _MAX_ELEMENTS = 2**18

@@ -10,7 +10,7 @@ NUMERIC_KINDS = "biufc"
 # Overriding these changes how an array is made, shown or stored, and not what it computes.
 _HARMLESS = frozenset(
     {"__array_finalize__", "__array_priority__", "__array_wrap__", "__doc__", "__init__", "__module__", "__new__"}
-    | {"__reduce__", "__reduce_ex__", "__getstate__", "__setstate__", "__repr__", "__str__"}
+    | {"__reduce__", "__reduce_ex__", "__getstate__", "__setstate__", "__repr__", "__str__", "__dict__"}
 )
 _ARRAY_PROTOCOLS = ("__array_ufunc__", "__array_function__", "__array_priority__")
 

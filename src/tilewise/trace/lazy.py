@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tilewise.trace import layout
+from tilewise.trace import elements, layout
 from tilewise.trace.layout import Order, Shape, Strides
 from tilewise.trace.primitives import PRIMITIVES, Site
 from tilewise.trace.recorder import Attributes
@@ -30,6 +30,9 @@ Access = tuple[tuple[str, Attributes, Shape], ...]
 
 NO_KEYWORDS: Mapping[str, Any] = {}
 STALE = -2
+"""The id of no value."""
+
+_FLAG_LETTERS = {"C": "c_contiguous", "F": "f_contiguous", "W": "writeable", "O": "owndata", "A": "aligned"}
 
 
 class Storage:
@@ -67,7 +70,7 @@ def apply_access(memory: Array, access: Access, writeable: bool) -> Array:
 
 
 class Lazy:
-    """What lazy arrays and lazy scalars have in common. Its own state is private, so that it adds no names to NumPy's."""
+    """What lazy arrays and scalars share. Its state is private to this package, so as to add no names to NumPy's."""
 
     __slots__ = (
         "__weakref__",
@@ -112,6 +115,14 @@ class Lazy:
     @property
     def dtype(self) -> DType:
         return self._storage.dtype
+
+    @dtype.setter
+    def dtype(self, dtype: Any) -> None:
+        view = self.view(dtype)
+        if self._origin is not None and self._call.computes:
+            self._origin.dtype = dtype
+        if isinstance(view, Lazy):
+            self._become(view)
 
     @property
     def strides(self) -> Strides:
@@ -169,7 +180,7 @@ class Lazy:
     def __dlpack_device__(self) -> tuple[int, int]:
         return np.empty(0).__dlpack_device__()
 
-    # Methods whose arguments differ from those of the function with their name. The others are added below.
+    # Methods and attributes. A method's handler is registered under its name.
 
     def _method(self, name: str, arguments: tuple[Any, ...], keywords: Mapping[str, Any] = NO_KEYWORDS) -> Any:
         return self._call.dispatch(Method(name), (self, *arguments), keywords, HANDLERS.get(name))
@@ -219,17 +230,14 @@ class Lazy:
         return self._call.look_at(self, lambda value: copy.copy(value).__reduce_ex__(protocol), "pickling")
 
     def __getattr__(self, name: str) -> Any:
-        if not name.startswith("__") and name not in Lazy.__slots__:
-            if callable(getattr(self.__class__, name, None)) and self._origin.__class__ in (np.ndarray, type(None)):
+        if not name.startswith("_"):
+            model = self.dtype.type if type(self) is LazyScalar else np.ndarray
+            if callable(getattr(model, name, None)):
                 return lambda *arguments, **keywords: self._method(name, arguments, keywords)
-            if hasattr(np.ndarray, name):
-                if callable(getattr(np.ndarray, name)):
-                    return lambda *arguments, **keywords: self._method(name, arguments, keywords)
+            if hasattr(model, name):
                 return self._call.hand_out(self, operator.attrgetter(name), f"ndarray.{name}")
-            if self._origin is not None:
-                return getattr(self._origin, name)
-            if hasattr(self.__class__, name):
-                return self._call.look_at(self, operator.attrgetter(name), f"the attribute {name}")
+        if not name.startswith("__") and name not in Lazy.__slots__ and self._origin is not None:
+            return getattr(self._origin, name)  # What a subclass carries.
         raise AttributeError(f"'numpy.{self.__class__.__name__}' object has no attribute {name!r}")
 
 
@@ -255,7 +263,15 @@ class LazyArray(Lazy):
     def __contains__(self, value: Any) -> bool:
         return bool(np.any(self == value))
 
+    def __getitem__(self, key: Any) -> Any:
+        memory = elements.memory_for(self, key)
+        return Lazy.__getitem__(self, key) if memory is None else memory[key]
+
     def __setitem__(self, key: Any, value: Any) -> None:
+        memory = elements.memory_for(self, key)
+        if memory is not None and not self._call.tape and not isinstance(value, Lazy):  # Nothing has yet to read it.
+            memory[key] = value
+            return
         self._call.dispatch(operator.setitem, (self, key, value), NO_KEYWORDS, HANDLERS[operator.setitem])
 
     def __delitem__(self, key: Any) -> None:
@@ -271,7 +287,7 @@ class LazyScalar(Lazy):
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        return self.dtype.type  # type: ignore[no-any-return]
+        return self.dtype.type
 
     __iter__ = None
 
@@ -302,13 +318,6 @@ class Flags:
 
     __slots__ = ("_array",)
     writebackifcopy = False
-    _LETTERS = dict(
-        zip(
-            "CFWOAX",
-            ("c_contiguous", "f_contiguous", "writeable", "owndata", "aligned", "writebackifcopy"),
-            strict=True,
-        )
-    )
 
     def __init__(self, array: Lazy) -> None:
         self._array = array
@@ -354,13 +363,13 @@ class Flags:
         return self.aligned and self.writeable
 
     def __getitem__(self, key: str) -> bool:
-        flag = getattr(self, self._LETTERS.get(key, key.lower()), None)
+        flag = getattr(self, _FLAG_LETTERS.get(key, key.lower()), None)
         if not isinstance(flag, bool):
             raise KeyError("Unknown flag")
         return flag
 
     def __setitem__(self, key: str, value: bool) -> None:
-        setattr(self, self._LETTERS.get(key, key.lower()), value)
+        setattr(self, _FLAG_LETTERS.get(key, key.lower()), value)
 
 
 def _set_shape(array: Array, shape: Any) -> None:

@@ -1,5 +1,6 @@
 """Trace without values, for `explain`: every step of a real call is taken, and plans are made in place of results."""
 
+import contextlib
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -64,10 +65,8 @@ class _Preview(Call):
 
     def text_of(self, array: Lazy, function: Callable[[Any], str]) -> str:
         if not self.closed:
-            try:
+            with contextlib.suppress(_Stop):
                 super().text_of(array, function)
-            except _Stop:
-                pass
         return f"<{describe(array.shape, array.dtype)}>"
 
     def call_numpy(self, function: Callable[..., Any], arguments: tuple[Any, ...], keywords: Mapping[str, Any]) -> Any:

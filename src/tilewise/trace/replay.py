@@ -85,7 +85,9 @@ def _function(op: Op, entered: bool) -> Callable[..., Any]:
     if not entered:
         site = Site(op.outputs[0].shape, op.outputs[0].dtype)
         return (lambda value: value) if op.name == "constant" else functools.partial(PRIMITIVES[op.name].run, site)
-    function = functools.reduce(lambda module, name: getattr(module, name, None), op.name.split("."), np)
+    function: Any = np
+    for name in op.name.split("."):
+        function = getattr(function, name, None)
     if not callable(function):
         raise Error(
             f"{Location(op.file, op.line)}: the operation {op.name!r} is not a NumPy function, so it cannot be run."

@@ -15,6 +15,7 @@ from tilewise.errors import GraphBreakError, Location
 from tilewise.options import Options
 from tilewise.trace import boundary, kinds, trees
 from tilewise.trace.call import Call
+from tilewise.trace.elements import LOOP_LENGTH
 from tilewise.trace.evaluator import always_compiles
 from tilewise.trace.lazy import Lazy
 from tilewise.trace.location import user_line
@@ -22,9 +23,6 @@ from tilewise.trace.recorder import current_tracer
 from tilewise.trace.spec import Array
 
 _MAX_SIGNATURES = 1024
-
-_SCALAR_LOOP_BREAKS = 256
-"""A call that breaks this often without work worth compiling is an element-by-element loop."""
 
 
 def foreign_reason(leaves: Sequence[Any]) -> str | None:
@@ -49,13 +47,13 @@ class Router:
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
         code = getattr(function, "__code__", None)
-        self.owner: Hashable = code or type(function)
+        self.owner: Any = code or type(function)
         """The same for every closure of one definition."""
         self._names = _names(code) if isinstance(code, CodeType) else ()
         self._small: set[Hashable] = set()
 
     def __call__(self, options: Options, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
-        leaves = trees.leaves((arguments, keywords))
+        leaves = trees.leaves((*arguments, *keywords.values()))
         if (outer := open_call(leaves)) is not None:
             return boundary.run_nested(outer, self.function, arguments, keywords)
         nearby = self._nearby(leaves)
@@ -98,20 +96,20 @@ def _names(code: CodeType) -> tuple[str, ...]:
     return tuple(dict.fromkeys((*code.co_names, *inner)))
 
 
-def _outline(leaf: Any) -> Hashable:
+def _outline(leaf: Any) -> object:
     """What the amount of work may depend on. An integer counts by its magnitude, since it may be a step's number."""
     cls = type(leaf)
     if issubclass(cls, np.ndarray | Lazy):
         return cls, leaf.shape, leaf.dtype
-    if issubclass(cls, int | np.integer):
+    if cls is int or cls is bool or (issubclass(cls, np.generic) and leaf.dtype.kind in "biu"):
         return int(leaf) if -16 < leaf < 16 else (cls, int(leaf).bit_length())
-    return leaf if cls is str else getattr(leaf, "__code__", cls)  # type: ignore[no-any-return]
+    return leaf if cls is str else getattr(leaf, "__code__", cls)
 
 
 def _stays_small(call: Call, leaves: Sequence[Any]) -> bool:
     if call.evaluator.compiled:
         return False
-    if not call.breaks or sum(call.breaks.values()) >= _SCALAR_LOOP_BREAKS:
+    if not call.breaks or max(sum(call.breaks.values()), call.elements_touched) >= LOOP_LENGTH:
         return True
     # Other values may take another branch. That is safe only if even all pairs of elements would fit the budget.
     elements = sum(math.prod(leaf.shape) for leaf in leaves if isinstance(leaf, np.ndarray))

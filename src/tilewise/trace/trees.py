@@ -25,6 +25,10 @@ def _kind(cls: type) -> type | None:
     return object if dataclasses.is_dataclass(cls) or cls is SimpleNamespace else None
 
 
+def is_leaf(value: Any) -> bool:
+    return _kind(type(value)) is None  # type: ignore[arg-type]
+
+
 def items(value: Any) -> Items | None:
     """A container's children by key, or None for a leaf."""
     kind = _kind(type(value))  # type: ignore[arg-type]
@@ -105,7 +109,7 @@ def map_leaves(
     function: Callable[[Any], Any], tree: Any, rebuild: Callable[[Any, Items, Items], Any] = replaced
 ) -> Any:
     """The tree with `function` of each leaf. `rebuild` is given each container, with its old and new children."""
-    return _map(function, tree, rebuild, {})
+    return function(tree) if is_leaf(tree) else _map(function, tree, rebuild, {})
 
 
 def _map(

@@ -1,5 +1,6 @@
 """Products of matrices and tensors. Each checks its shapes as NumPy does, and names its axes for `contract`."""
 
+import itertools
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -170,7 +171,7 @@ def multi_dot(arrays_: Any, /, *, out: Any = None) -> Any:
     for x, names in zip(chain, labels, strict=True):
         if x.ndim != len(names):
             raise np.linalg.LinAlgError(f"{x.ndim}-dimensional array given. Array must be two-dimensional")
-    for a, b in zip(chain, chain[1:], strict=False):
+    for a, b in itertools.pairwise(chain):
         if a.shape[-1] != b.shape[0]:
             raise ValueError(f"shapes {layout.spell(a.shape)} and {layout.spell(b.shape)} not aligned")
     if out is not None and len(labels[0]) + len(labels[-1]) < 4:

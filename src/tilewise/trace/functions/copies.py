@@ -85,4 +85,4 @@ def ones_like(
 def imag(val: Lazy) -> Lazy:
     zeros = zeros_like(views.real(val))
     zeros._writeable = False
-    return zeros[()] if type(val) is LazyScalar else zeros  # type: ignore[no-any-return]
+    return zeros[()] if type(val) is LazyScalar else zeros

@@ -63,7 +63,7 @@ def _from_sublists(operands: Sequence[Any]) -> tuple[str, Sequence[Any]]:
             raise TypeError("each subscript must be either an integer or an ellipsis")
         if not 0 <= operator.index(item) < len(_LETTERS):
             raise ValueError(f"subscript is not within the valid range [0, {len(_LETTERS)})")
-        return _LETTERS[item]  # type: ignore[no-any-return]
+        return _LETTERS[item]
 
     if len(operands) < 2:
         raise ValueError("must provide at least an operand and a subscripts list to einsum")
@@ -115,7 +115,8 @@ def _parse(subscripts: str, shapes: tuple[Shape, ...], optimized: bool) -> Label
         for label, extent in zip(operands[-1], shape, strict=True):
             if own.setdefault(label, extent) != extent:
                 raise ValueError(
-                    f"dimensions in operand {number} for collapsing index {label!r} don't match ({own[label]} != {extent})"
+                    f"dimensions in operand {number} for collapsing index {label!r} "
+                    f"don't match ({own[label]} != {extent})"
                 )
             if extents.get(label, 1) == 1:
                 extents[label] = extent

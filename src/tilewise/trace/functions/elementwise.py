@@ -80,7 +80,7 @@ def apply_ufunc(
     (target,) = out or (None,)
     if target is not None:
         writes.check_overwritable(target)
-    types = [type(x) if type(x) in WEAK else x.dtype for x in operands]  # type: ignore[union-attr]
+    types: list[Any] = [type(x) if type(x) in WEAK else x.dtype for x in operands]  # type: ignore[union-attr]
     types.append(None if target is None else target.dtype)
     loop, has_code = _loop(ufunc, tuple(types), None if dtype is None else np.dtype(dtype), casting)
 
@@ -117,14 +117,18 @@ def _compare_integers(ufunc: np.ufunc, left: Any, right: Any, loop: Loop) -> Any
     for weak, other in ((left, right), (right, left)):
         if type(weak) is int and other.dtype.kind in "iu" and not _holds(loop[0], weak):
             answer = ufunc(np.zeros((), loop[0]), weak) if weak is right else ufunc(weak, np.zeros((), loop[0]))
-            return copies.full_like(other, answer, bool)[()]
+            return _scalar_if_0d(copies.full_like(other, answer, bool))
     if loop[0] == loop[1]:
         return None
     signed_first = loop[0].kind == "i"
     left, right = arrays(left, right)
     if_negative = ufunc(-1, 0) if signed_first else ufunc(0, -1)
     as_unsigned = ufunc(left.astype(np.uint64), right.astype(np.uint64))
-    return np.where((left if signed_first else right) < 0, if_negative, as_unsigned)[()]
+    return _scalar_if_0d(where((left if signed_first else right) < 0, if_negative, as_unsigned))
+
+
+def _scalar_if_0d(x: Lazy) -> Lazy:
+    return x if x.ndim else views.getitem(x, ())
 
 
 def _holds(dtype: DType, value: int) -> bool:
@@ -141,9 +145,9 @@ def _constant_power(call: Call, base: Operand, exponent: Any, dtype: DType) -> L
     if power < 0 and not floating and base.size:
         raise ValueError("Integers to negative integer powers are not allowed.")
     if power == 0:
-        return copies.ones_like(base, dtype)[()] if not base.ndim else copies.ones_like(base, dtype)
-    if power == 1 or (power == 2 and (type(base) is LazyArray or not floating)):
-        return _record(call, "positive" if power == 1 else "square", [base], loop)
+        return _scalar_if_0d(copies.ones_like(base, dtype))
+    if power == 1:
+        return _record(call, "positive", [base], loop)
     if power == 0.5 and _POWER_TAKES_ROOTS:
         return _record(call, "sqrt", [base], loop)
     if abs(power) > _MAX_SQUARED_POWER or not float(power).is_integer() or (power < 0 and not floating):
@@ -188,8 +192,8 @@ def where(condition: Any, x: Any, y: Any, /) -> Lazy:
     test, *choices = (operand(call, value) for value in (condition, x, y))
     dtype = compiled(np.result_type(*(c if type(c) in WEAK else c.dtype for c in choices)))  # type: ignore[union-attr]
     # Unlike a ufunc, `where` has its own idea of a Python integer that does not fit.
-    choices = [np.where(True, c, dtype.type(0))[()] if type(c) is int else c for c in choices]
-    return _record(call, "where", [test, *choices], (_BOOL, dtype, dtype, dtype), scalar=False)
+    converted: list[Any] = [np.where(True, c, dtype.type(0))[()] if type(c) is int else c for c in choices]
+    return _record(call, "where", [test, *converted], (_BOOL, dtype, dtype, dtype), scalar=False)
 
 
 @implements("clip")
@@ -213,19 +217,20 @@ def clip_method(x: Any, /, min: Any = None, max: Any = None, out: Any = None) ->
 def clip(a: Any, a_min: Any = ..., a_max: Any = ..., out: Any = None, *, min: Any = ..., max: Any = ...) -> Any:
     if a_min is ... and a_max is ...:
         return clip_method(a, None if min is ... else min, None if max is ... else max, out)
-    if a_min is ... or a_max is ... or min is not ... or max is not ...:
-        raise UnsupportedError("with these arguments")
+    if a_min is ... or a_max is ...:
+        raise TypeError(f"clip() missing 1 required positional argument: '{'a_min' if a_min is ... else 'a_max'}'")
+    if min is not ... or max is not ...:
+        raise ValueError("Passing `min` or `max` keyword argument when `a_min` and `a_max` are provided is forbidden.")
     return clip_method(a, a_min, a_max, out)
 
 
-def _operator(apply: Handler) -> Handler:
-    def handler(*operands: Any) -> Any:
-        # `[0] * n` repeats the list, where `n` is a scalar.
-        if any(isinstance(x, list | tuple) for x in operands) and LazyArray not in map(type, operands):
-            raise UnsupportedError("between a scalar and a sequence")
-        return apply(*operands)
-
-    return handler
+def _multiply_operator(left: Any, right: Any) -> Any:
+    # `[0] * n` repeats the list, where `n` is a scalar.
+    if LazyArray not in (type(left), type(right)) and (
+        isinstance(left, list | tuple) or isinstance(right, list | tuple)
+    ):
+        raise UnsupportedError("between a scalar and a sequence")
+    return apply_ufunc(np.multiply, left, right)
 
 
 def _in_place(apply: Callable[..., Any]) -> Handler:
@@ -239,20 +244,35 @@ def _register() -> None:
             if ufunc.nin == 2:
                 HANDLERS[ufunc, "outer"] = functools.partial(_outer, ufunc)
     arithmetic = {
-        **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "truediv": np.divide, "mod": np.remainder},
-        **{"floordiv": np.floor_divide, "lshift": np.left_shift, "rshift": np.right_shift},
-        **{"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor},
+        "add": np.add,
+        "sub": np.subtract,
+        "mul": np.multiply,
+        "truediv": np.divide,
+        "mod": np.remainder,
+        "floordiv": np.floor_divide,
+        "lshift": np.left_shift,
+        "rshift": np.right_shift,
+        "and": np.bitwise_and,
+        "or": np.bitwise_or,
+        "xor": np.bitwise_xor,
     }
     others = {
-        **{"lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal},
-        **{"eq": np.equal, "ne": np.not_equal},
-        **{"neg": np.negative, "pos": np.positive, "abs": np.absolute, "invert": np.invert},
+        "lt": np.less,
+        "le": np.less_equal,
+        "gt": np.greater,
+        "ge": np.greater_equal,
+        "eq": np.equal,
+        "ne": np.not_equal,
+        "neg": np.negative,
+        "pos": np.positive,
+        "abs": np.absolute,
+        "invert": np.invert,
     }
     for name, ufunc in (arithmetic | others).items():
         HANDLERS[getattr(operator, f"__{name}__")] = HANDLERS[ufunc]
     for name, ufunc in arithmetic.items():
         HANDLERS[getattr(operator, f"__i{name}__")] = _in_place(HANDLERS[ufunc])
-    HANDLERS[operator.mul] = _operator(HANDLERS[np.multiply])
+    HANDLERS[operator.mul] = _multiply_operator
     HANDLERS[operator.pow], HANDLERS[operator.ipow] = _power_operator, _in_place(_power_operator)
 
 

@@ -37,7 +37,7 @@ def operand(call: Call, value: Any) -> Operand:
         raise UnsupportedError(f"for {kinds.name_of(value)}")
     elif isinstance(value, np.ndarray):
         return call.adopt(value, volatile=True)
-    converted = np.asarray(value)
+    converted: Any = np.asarray(value)
     compiled(converted.dtype)
     return call.adopt(converted, volatile=True) if converted.ndim else converted[()]
 
@@ -87,6 +87,6 @@ def order_letter(order: Any, default: str) -> str:
 
 def integers(values: Any) -> Shape:
     """A shape or some axes, given as a sequence or as one integer."""
-    if isinstance(values, tuple | list | range) or getattr(values, "ndim", 0):
+    if np.iterable(values):
         return tuple(map(operator.index, values))
     return (operator.index(values),)

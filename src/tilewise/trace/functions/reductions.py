@@ -17,7 +17,7 @@ from tilewise.trace.lazy import Lazy
 from tilewise.trace.registry import HANDLERS, UnsupportedError, implements
 from tilewise.trace.spec import DType
 
-_REDUCERS = {
+_REDUCERS: dict[np.ufunc, str] = {
     np.add: "sum",
     np.multiply: "prod",
     np.maximum: "max",

@@ -24,7 +24,8 @@ def _view(x: Lazy, name: str, attributes: Attributes, shape: Shape, strides: Str
     if type(x) is LazyScalar:
         x = call.copy(x)
     view = LazyArray(call, x._storage, (*x._access, (name, attributes, shape)), shape, strides, x._writeable)
-    if x._seen == x._storage.version:
+    # Recording it now keeps a long chain of views linear. Of memory, `Call.read` may have a better way to read it.
+    if x._seen == x._storage.version and x._storage.memory is None:
         view._id, view._seen = call.record(name, (x._id,), attributes, shape, x._storage.dtype), x._seen
     return view
 
@@ -206,12 +207,12 @@ def squeeze(a: Any, axis: Any = None) -> Lazy:
 
 @implements(np.atleast_1d)
 def atleast_1d(x: Any, /) -> Lazy:
-    return x if x.ndim else reshape(x, 1)  # type: ignore[no-any-return]
+    return x if x.ndim else reshape(x, 1)
 
 
 @implements(np.atleast_2d)
 def atleast_2d(x: Any, /) -> Lazy:
-    return x if x.ndim > 1 else getitem(atleast_1d(x), None)  # type: ignore[no-any-return]
+    return x if x.ndim > 1 else getitem(atleast_1d(x), None)
 
 
 def broadcast(x: Lazy, shape: Shape) -> Lazy:
