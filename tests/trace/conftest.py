@@ -1,0 +1,26 @@
+"""Fixtures for the front end's tests."""
+
+import functools
+
+import pytest
+
+from tilewise import pipeline
+from tilewise.graph.evaluate import evaluate
+from tilewise.trace import cache
+
+
+@pytest.fixture
+def reference(monkeypatch):
+    """Run graphs in the reference evaluator, so that a test can afford thousands of them."""
+    monkeypatch.setattr(pipeline, "settings", lambda: "reference")
+    monkeypatch.setattr(pipeline, "make_plan", lambda graph, options: graph)
+    monkeypatch.setattr(pipeline, "make_program", lambda graph: functools.partial(evaluate, graph))
+
+
+@pytest.fixture
+def programs(monkeypatch):
+    """The plans that are compiled from here on, starting from an empty cache."""
+    cache.clear()
+    made, make_program = [], pipeline.make_program
+    monkeypatch.setattr(pipeline, "make_program", lambda plan: made.append(plan) or make_program(plan))
+    return made

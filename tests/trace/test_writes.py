@@ -1,0 +1,160 @@
+"""Writes give NumPy's results, whether they stay lazy or are breaks."""
+
+import numpy as np
+import pytest
+
+import tilewise as tw
+from tests.trace.agreement import agree, assert_same, lines, program, sample
+
+
+@pytest.mark.parametrize(
+    "source",
+    lines("""
+    t = x * 2; old = t + 0; row = t[1]; t += y; t *= t; t **= 2; t, old, row + 0
+    t = x * 2; t[...] = y; t[:] -= 1; t[:, :] = t[::-1]; t
+    t = x * 2; t.T[...] = x.T; t[::-1, None] += x[:, None]; flat = t.reshape(-1); flat[::-1] = x.ravel() + flat; t
+    t = x[:1] * 2; t[0] = y; t[0][::-1] += y; t
+    t = np.zeros_like(x, int); t[...] = x / 2; u = t.copy(); t.fill(7.9); t, u
+    t = x.astype("f4"); t += y; np.exp(x, out=t); np.clip(t, 0, 2, out=t); np.copyto(t, t * y); t
+    t = x * 2; t[t > 3] = -1; t[x < 0] = y.max(); t
+    s = x.sum(); u = s; s += 1; s, u
+    t = x * 2; first = t[0, 0]; t += 1; first, t
+    t = x.astype(int); t += 0.5; t
+    t = x.astype("i1"); t[...] = 1000; t
+    t = y * 2; t += x; t
+    t = x * 2; t[...] = y[:3]; t
+    t = np.broadcast_to(y * 2, (3, 4)); t += 1; t
+    t = x * 2; t.flags.writeable = False; t += 1; t
+    s = x.sum(); s[...] = 1; s
+    """),
+)
+def test_a_write_to_a_whole_intermediate_stays_lazy(reference, source):
+    agree(program(source), sample((3, 4)), sample(4, seed=1))
+
+
+@pytest.mark.parametrize("min_work", [0, 10**6])
+@pytest.mark.parametrize(
+    "source",
+    lines("""
+    old = x * 2; x += y; old, x, x * 2
+    old = x[0] + 0; x[0] = 9; x[1:] += x[:-1]; old, x.sum()
+    first = x[0, 0]; copy = x.copy(); x[...] = 0; first, copy
+    t = x * 2; old = t + 1; view = t[1]; t[1, 2] = 100; old, view, t
+    t = x * 2; t[:, 0] += y[:3]; t += 1; t[0] = t[1]; t
+    old = x + 1; np.add(x, y, out=x); np.sum(x, 0, out=y); np.cumsum(x, 0, None, x); old, x + y
+    old = x + 1; x.sort(); new = x + 1; x.fill(2); old, new, x + 1
+    old = x + 1; np.fill_diagonal(x, 7); new = x + 1; np.add.at(x, ([0, 0], [1, 1]), 1); old, new, x + 1
+    old = x + 1; x[x > 0] += 5; x[[0, 2]] = y; np.putmask(x, x < 0, 3); old, x + 1
+    old = x + 1; x.cumsum(1, None, x); np.median(x, overwrite_input=True); old
+    old = x + 1; a = np.asarray(x); a[0] = 50; new = x + 1; a[1] = 60; old, new, x + 1
+    t = x * 2; old = t + 1; a = np.asarray(t); t += 1; a[0] = 50; old, t + 1, a
+    old = x + 1; x.flat[::5] = 8; x.real = x + 1; old, x + 1
+    t = x * 2; left, right = np.split(t, 2, axis=1); old = right + 0; t += 1; left *= 2; old, t, left, right
+    bits = x.view(np.int64); old = bits + 0; x += 1; old, bits + 0
+    total = np.zeros(4); total += x.sum(0); old = total * y; total += y; total, old
+    out = np.zeros((3, 4)); out[1] = y * 2; np.multiply(x, out, out=out); out
+    t = x * 2; old = t + 1; t.dtype = np.int64; t += 1; x.dtype = np.int32; old, t, x + 1
+    s = np.sort(x); old = s + 0; s += 1; old, s
+    old = x + 1; x += 1; 1 / 0
+    """),
+)
+def test_any_other_write_goes_through_numpy(reference, source, min_work):
+    agree(program(source), sample((3, 4)), sample(4, seed=1), min_work=min_work)
+
+
+def test_random_programs_of_views_writes_and_breaks_match(reference):
+    views = [lambda a: a, lambda a: a.T, lambda a: a[::-1], lambda a: a.reshape(2, 8).reshape(4, 4)]
+
+    def run(x, y, seed):
+        rng, plain = np.random.default_rng(seed), np.arange(16).reshape(4, 4)
+        pool = [x, y, plain]
+        for _ in range(12):
+            a, b = (views[rng.integers(4)](pool[rng.integers(len(pool))]) for _ in range(2))
+            match rng.integers(10):
+                case 9:
+                    pool.append(a[rng.integers(4)] * 2 + b)
+                case 0:
+                    a += b
+                case 1:
+                    a[rng.integers(4)] = b[rng.integers(4)]
+                case 2:
+                    a[...] = b * 2
+                case 3:
+                    pool.append(a)
+                case 4:
+                    pool.append(np.asarray(a) if rng.random() < 0.5 else np.sort(a, axis=None).reshape(4, 4))
+                case 5:
+                    pool.append(a + int(b.max()) % 3)
+                case _:
+                    pool.append(np.ascontiguousarray(a - b) if rng.random() < 0.1 else (a - b).copy())
+        return pool
+
+    for seed in range(300):
+        agree(run, sample((4, 4), "i8"), sample((4, 4), "i8", 1), seed, order=False, min_work=0)
+
+
+def test_an_argument_that_is_also_a_closure_variable_is_one_storage():
+    state = np.ones(4)
+
+    def step(x):
+        before = x * 2
+        state[:2] = 7
+        return before, x * 2
+
+    assert_same(tw.jit(step, min_work=0)(state[1:]), (np.full(3, 2.0), np.array([14.0, 2, 2])))
+
+
+def test_a_feed_too_large_to_copy_is_locked_until_the_call_ends():
+    table = np.ones(500_000)
+
+    @tw.jit(memory="1MB", min_work=0)
+    def scaled(x, overwrite):
+        total = (x[0] * table).sum()
+        if overwrite:
+            table[:] = 0
+        return total
+
+    assert scaled(np.ones(1), False) == 500_000
+    with pytest.raises(ValueError, match="read-only"):
+        scaled(np.ones(1), True)
+    assert table.flags.writeable
+    assert table.all()
+
+
+def test_memory_that_is_handed_out_is_locked_if_its_readers_cannot_be_saved():
+    @tw.jit(memory="1MB")
+    def meddle(x):
+        doubled = x * 2
+        with pytest.raises(ValueError, match="read-only"):
+            np.asarray(x[1:])[0] = 9
+        return doubled.sum()
+
+    x = np.ones(500_000)
+    assert meddle(x) == 1_000_000
+    assert x.flags.writeable
+
+
+def test_a_traced_write_to_a_locked_feed_computes_its_readers_first():
+    table = np.ones(500_000)
+
+    @tw.jit(memory="1MB", min_work=0)
+    def update(x):
+        total = (x[0] * table).sum()
+        np.add(table, x, out=table)
+        table[0] = 5
+        return total
+
+    assert update(np.ones(1)) == 500_000
+    assert table[:2].tolist() == [5, 2]
+
+
+def test_a_write_that_pending_work_cannot_be_saved_from_is_refused():
+    def shift(x):
+        doubled = x * 2
+        x += 1
+        return doubled.sum()
+
+    x = np.ones(500_000)
+    with pytest.raises(tw.MemoryBudgetError, match=r"test_writes.py:\d+: `\+=` overwrites") as refusal:
+        tw.jit(shift, memory="1MB")(x)
+    assert tw.jit(shift, memory=refusal.value.needed_bytes)(x) == 1_000_000
