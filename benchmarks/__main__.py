@@ -4,11 +4,14 @@ warm        the best of at least three runs after the first
 first call  compiling with all caches off, and the first execution
 error       the largest difference from NumPy over the largest magnitude; for integers, the share that differ
 scratch     the peak rise in resident memory from the first execution on, less the results
+recompute   the flops that tilewise plans over the flops of the program as written
 
-The exit status is 1 if tilewise fails or exceeds a budget. A peer's failure is only reported.
+The exit status is 1 if tilewise fails or exceeds a budget, or a case of a suite fails. In the table of programs a
+peer's failure is only reported.
 """
 
 import argparse
+import contextlib
 import dataclasses
 import difflib
 import json
@@ -20,14 +23,22 @@ from pathlib import Path
 from benchmarks import report
 from benchmarks.accuracy import MismatchError, error_against
 from benchmarks.machine import describe_machine
-from benchmarks.measure import Job, Measurement, measure
-from benchmarks.suites import Settings, planning
+from benchmarks.measure import LEAST_WARM_RUNS, Job, Measurement, measure
+from benchmarks.suites import Settings, contractions, peak, planning, scaling, scratch, squares
 from benchmarks.systems import SYSTEMS
+from benchmarks.worker import WorkerError
 from benchmarks.workloads import WORKLOADS
 
 GROUPS = list(dict.fromkeys(workload.group for workload in WORKLOADS.values()))
-SUITES = {"planning": planning}
-_CASE_WIDTH = 28
+SUITES = {
+    "peak": peak,
+    "squares": squares,
+    "contractions": contractions,
+    "scaling": scaling,
+    "scratch": scratch,
+    "planning": planning,
+}
+_GROUPS_BOUND_BY_ARITHMETIC = ("network", "forest")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -64,11 +75,12 @@ def _run_programs(programs: list[str], settings: Settings, save: Callable[[dict]
 
 def _run_suite(name: str, settings: Settings, save: Callable[[dict], None]) -> bool:
     suite, rows = SUITES[name], []
-    print(f"\n{name:<{_CASE_WIDTH}}{suite.HEADER}".rstrip(), flush=True)
+    width = max(map(len, [name, *suite.CASES])) + 1
+    print(f"\n{name:<{width}}{suite.HEADER}".rstrip(), flush=True)
     for row in suite.rows(settings):
         rows.append(row)
         failure = f"FAILED: {row.failure}" if row.failure else ""
-        print(f"{row.case:<{_CASE_WIDTH}}{row.cells}{failure}".rstrip(), flush=True)
+        print(f"{row.case:<{width}}{row.cells}{failure}".rstrip(), flush=True)
         save({name: [{"case": each.case, "failure": each.failure} | each.figures for each in rows]})
     measured = [row for row in rows if row.figures]
     if not measured:
@@ -83,7 +95,8 @@ def _compare(program: str, settings: Settings) -> report.Comparison:
     workload = WORKLOADS[program]
     budget_bytes = settings.budget_bytes(workload.budget)
     # NumPy's results are the reference, so it runs even when it is not to be timed.
-    reference_job = Job(program, "numpy", settings.scale, budget_bytes, timed="numpy" in settings.systems)
+    warm_runs = LEAST_WARM_RUNS if "numpy" in settings.systems else 0
+    reference_job = Job(program, "numpy", settings.scale, budget_bytes, warm_runs)
     numpy_figures, references = measure(reference_job, settings.timeout_seconds)
 
     def measure_system(system: str) -> Measurement:
@@ -98,7 +111,11 @@ def _compare(program: str, settings: Settings) -> report.Comparison:
             return Measurement(failure=str(mismatch))
 
     systems = {system: measure_system(system) for system in settings.systems}
-    return report.Comparison(program, workload.group, budget_bytes, systems)
+    peak_rate = None
+    if "tilewise" in systems and workload.group in _GROUPS_BOUND_BY_ARITHMETIC:
+        with contextlib.suppress(WorkerError):
+            peak_rate = peak.peak_flops_per_second(workload.dtype, settings.timeout_seconds)
+    return report.Comparison(program, workload.group, budget_bytes, systems, peak_rate)
 
 
 def _parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:

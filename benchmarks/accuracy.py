@@ -18,6 +18,14 @@ def error_against(results: list[np.ndarray], references: list[np.ndarray]) -> fl
     return max(map(_error, results, references))
 
 
+def checked_error(results: list[np.ndarray], references: list[np.ndarray]) -> float:
+    """The same for floats, of which two thirds of the digits must agree."""
+    error = error_against(results, references)
+    if error > max(np.finfo(reference.dtype).eps for reference in references) ** (2 / 3):
+        raise MismatchError(f"differs from NumPy by {error:.1e} of the largest magnitude")
+    return error
+
+
 def _describe(arrays: list[np.ndarray]) -> str:
     return ", ".join(f"{array.dtype}{list(array.shape)}" for array in arrays)
 

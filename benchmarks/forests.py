@@ -117,3 +117,101 @@ class _Equations:
         if kind not in self.arguments:
             self.arguments[kind] = self.forest.argument(tuple(self.extents[axis] for axis in kind))
         return self.arguments[kind]
+
+
+def random_forest(seed: int, scale: float = 1.0) -> Forest:
+    """Contractions, maps, transposes and reductions, with intermediates of 10 to 500 MB times `scale`.
+
+    Values stay near 1 in magnitude, so that a wrong tile stands out from rounding.
+    """
+    rng = random.Random(seed)
+    grower = _Grower(rng, element_count=scale * 12e6 * 35 ** rng.random() / 8)
+    grower.product()
+    moves = [grower.product, grower.map, grower.combine, grower.symmetrise, grower.transform, grower.centre]
+    for move in rng.choices(moves, weights=[2, 1, 2, 1, 2, 1], k=rng.randint(3, 7)):
+        move()
+    used = {operand for _, operands in grower.forest.steps.values() for operand in operands}
+    grower.forest.results += [grower.finish(value) for value in grower.labels if value not in used]
+    return grower.forest
+
+
+class _Grower:
+    """Every large value has the same axes, each in its own order. The axes `a` and `b` are equally long."""
+
+    def __init__(self, rng: random.Random, element_count: float) -> None:
+        self.rng, self.forest = rng, Forest()
+        self.axes = "abcde"[: rng.randint(2, 5)]
+        shares = [1.0, 1.0, *(rng.uniform(0.6, 1.3) for _ in self.axes[2:])]
+        self.extents = {
+            axis: max(2, round(element_count ** (share / sum(shares))))
+            for axis, share in zip(self.axes, shares, strict=True)
+        }
+        self.labels: dict[int, str] = {}
+
+    def shuffled(self, labels: str) -> str:
+        return "".join(self.rng.sample(labels, len(labels)))
+
+    def pick(self) -> tuple[int, str]:
+        """Recent values more often, which makes chains."""
+        value = max(self.rng.choices(list(self.labels), k=2))
+        return value, self.labels[value]
+
+    def argument(self, labels: str) -> int:
+        return self.forest.argument(tuple(self.extents[label] for label in labels))
+
+    def contract(self, left: int, left_labels: str, right_labels: str, labels: str) -> int:
+        """With a new argument."""
+        terms = math.prod(self.extents[label] for label in set(left_labels) - set(labels))
+        product = self.forest.einsum(f"{left_labels},{right_labels}->{labels}", left, self.argument(right_labels))
+        return self.forest.apply(lambda x: x / math.sqrt(terms), product)
+
+    def product(self) -> None:
+        self.extents["k"] = self.rng.choice([3, 8, 21, 64])
+        axes, labels = self.shuffled(self.axes), self.shuffled(self.axes)
+        half = len(axes) // 2
+        left, right = self.shuffled(axes[:half] + "k"), self.shuffled(axes[half:] + "k")
+        self.labels[self.contract(self.argument(left), left, right, labels)] = labels
+
+    def map(self) -> None:
+        value, labels = self.pick()
+        function = self.rng.choice([np.tanh, np.sin, lambda x: np.exp(-x * x), lambda x: x / np.sqrt(1 + x * x)])
+        self.labels[self.forest.apply(function, value)] = labels
+
+    def combine(self) -> None:
+        (first, labels), (second, other) = self.pick(), self.rng.choice(list(self.labels.items()))
+        function = self.rng.choice([np.add, np.multiply, np.maximum])
+        aligned = self.forest.einsum(f"{other}->{labels}", second)
+        self.labels[self.forest.apply(function, first, aligned)] = labels
+
+    def symmetrise(self) -> None:
+        value, labels = self.pick()
+        swap = labels.index("a"), labels.index("b")
+        self.labels[self.forest.apply(lambda x: x - 0.5 * np.swapaxes(x, *swap), value)] = labels
+
+    def transform(self) -> None:
+        """Change the basis of one axis, through a narrow one where a square matrix would take too long."""
+        value, labels = self.pick()
+        axis, result = self.rng.choice(labels), self.shuffled(labels)
+        self.extents["k"] = min(self.extents[axis], 96)
+        narrow = labels.replace(axis, "k")
+        self.labels[self.contract(self.contract(value, labels, axis + "k", narrow), narrow, axis + "k", result)] = (
+            result
+        )
+
+    def centre(self) -> None:
+        value, labels = self.pick()
+        axis, reduce = self.rng.randrange(len(labels)), self.rng.choice([np.max, np.mean])
+        self.labels[self.forest.apply(lambda x: x - reduce(x, axis=axis, keepdims=True), value)] = labels
+
+    def finish(self, value: int) -> int:
+        """A result that needs all of `value`."""
+        labels, choice = self.labels[value], self.rng.random()
+        summed = self.shuffled(labels)[: self.rng.randint(1, len(labels) - 1)]
+        if choice < 0.15:
+            return value
+        if choice < 0.5:
+            self.extents["k"] = self.rng.choice([1, 5, 16])
+            return self.contract(value, labels, summed + "k", "".join(a for a in labels + "k" if a not in summed))
+        # Of squares, because a centred value sums to nothing but rounding.
+        reduce = self.rng.choice([np.sum, np.max])
+        return self.forest.apply(lambda x: reduce(x * x, axis=tuple(map(labels.index, summed))), value)

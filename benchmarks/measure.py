@@ -7,16 +7,17 @@ peak is taken over that execution and all later ones, so pages that a system kee
 """
 
 import time
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from benchmarks.systems import SYSTEMS, Call
+from benchmarks.systems import SYSTEMS, Call, jit_strictly
 from benchmarks.worker import WorkerError, run_fresh
 from benchmarks.workloads import WORKLOADS
 from tilewise.resident import PeakMeter
 
-_LEAST_WARM_RUNS = 3
+LEAST_WARM_RUNS = 3
 _MOST_WARM_RUNS = 200
 _LEAST_WARM_SECONDS = 1.5
 
@@ -27,8 +28,8 @@ class Job:
     system: str
     scale: float
     budget_bytes: int
-    timed: bool = True
-    """False when only the results are wanted."""
+    least_warm_runs: int = LEAST_WARM_RUNS
+    """0 when only the first call and its results are wanted."""
 
 
 @dataclass(frozen=True)
@@ -45,25 +46,38 @@ class Measurement:
     """Against NumPy's results; see `benchmarks.accuracy`."""
     failure: str | None = None
 
+    # For tilewise only, from its `Report`.
+    peak_bytes: int | None = None
+    numpy_bytes: int | None = None
+    recompute: float | None = None
+    written_flops: float | None = None
+    """Of the program as written."""
+
 
 def measure(job: Job, timeout_seconds: float) -> tuple[Measurement, list[np.ndarray]]:
     """The figures, and the program's results."""
     try:
-        return run_fresh(timeout_seconds, _take_figures, job)
+        return run_fresh(timeout_seconds, _run_job, job)
     except WorkerError as error:
         return Measurement(failure=str(error)), []
 
 
-def _take_figures(job: Job) -> tuple[Measurement, list[np.ndarray]]:
+def _run_job(job: Job) -> tuple[Measurement, list[np.ndarray]]:
     workload = WORKLOADS[job.program]
-    # Held to the end: were the inputs freed during a call, the room they left would hide scratch.
-    inputs = workload.inputs(job.scale)
-    call, compile_seconds = timed(SYSTEMS[job.system](workload.fn, inputs, job.budget_bytes))
+    return take_figures(job.system, workload.fn, workload.inputs(job.scale), job.budget_bytes, job.least_warm_runs)
+
+
+def take_figures(
+    system: str, fn: Callable, inputs: list[np.ndarray], budget_bytes: int, least_warm_runs: int
+) -> tuple[Measurement, list[np.ndarray]]:
+    """Measure in this process, which should be a fresh one."""
+    # `inputs` is held to the end: were they freed during a call, the room they left would hide scratch.
+    call, compile_seconds = timed(SYSTEMS[system](fn, inputs, budget_bytes))
 
     meter = PeakMeter()
     result, first_run_seconds = timed(call)
     runs: list[float] = []
-    while job.timed and _needs_another_run(runs):
+    while least_warm_runs and _needs_another_run(runs, least_warm_runs):
         # Or two results would be resident at once, and one would count as scratch.
         del result
         result, seconds = timed(call)
@@ -73,14 +87,23 @@ def _take_figures(job: Job) -> tuple[Measurement, list[np.ndarray]]:
     figures = Measurement(
         warm_seconds=min(runs, default=None),
         first_call_seconds=compile_seconds + first_run_seconds,
-        compile_seconds=None if job.system == "numpy" else compile_seconds,
+        compile_seconds=None if system == "numpy" else compile_seconds,
         scratch_bytes=meter.scratch_bytes(sum(array.nbytes for array in arrays)),
     )
+    if system == "tilewise":
+        report = jit_strictly(fn, budget_bytes).explain(*inputs)
+        figures = replace(
+            figures,
+            peak_bytes=report.peak_bytes,
+            numpy_bytes=report.numpy_bytes,
+            recompute=report.recompute,
+            written_flops=report.flops / report.recompute,
+        )
     return figures, [np.asarray(array) for array in arrays]
 
 
-def _needs_another_run(runs: list[float]) -> bool:
-    return len(runs) < _LEAST_WARM_RUNS or (len(runs) < _MOST_WARM_RUNS and sum(runs) < _LEAST_WARM_SECONDS)
+def _needs_another_run(runs: list[float], least_runs: int) -> bool:
+    return len(runs) < least_runs or (len(runs) < _MOST_WARM_RUNS and sum(runs) < _LEAST_WARM_SECONDS)
 
 
 def timed(call: Call) -> tuple:

@@ -10,8 +10,10 @@ from statistics import geometric_mean
 from benchmarks.measure import Measurement
 from tilewise.units import format_bytes
 
-_COLUMNS = "{:<20}{:<10}{:>10}{:>12}{:>10}{:>9}{:>14}  {}"
-HEADER = _COLUMNS.format("program", "system", "warm", "first call", "compile", "error", "scratch", "").rstrip()
+_COLUMNS = "{:<20}{:<10}{:>10}{:>12}{:>10}{:>9}{:>14}{:>11}  {}"
+HEADER = _COLUMNS.format(
+    "program", "system", "warm", "first call", "compile", "error", "scratch", "recompute", ""
+).rstrip()
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,8 @@ class Comparison:
     group: str
     budget_bytes: int
     systems: dict[str, Measurement]
+    peak_flops_per_second: float | None = None
+    """The host's, in the program's dtype, where arithmetic is what limits the program."""
 
     @property
     def tilewise(self) -> Measurement:
@@ -31,6 +35,14 @@ class Comparison:
     def within_budget(self) -> bool | None:
         scratch_bytes = self.tilewise.scratch_bytes
         return None if scratch_bytes is None else scratch_bytes <= self.budget_bytes
+
+    @property
+    def share_of_peak(self) -> float | None:
+        """Neither work that is repeated nor work that is avoided counts."""
+        ours = self.tilewise
+        if not (self.peak_flops_per_second and ours.warm_seconds and ours.written_flops):
+            return None
+        return ours.written_flops * min(ours.recompute, 1) / ours.warm_seconds / self.peak_flops_per_second
 
     @property
     def fastest_peer(self) -> str | None:
@@ -63,7 +75,8 @@ def format_comparison(comparison: Comparison) -> Iterator[str]:
             format_seconds(figures.first_call_seconds),
             format_seconds(figures.compile_seconds),
             "-" if figures.error is None else f"{figures.error:.1e}",
-            "not measured" if figures.scratch_bytes is None else format_bytes(figures.scratch_bytes),
+            format_scratch(figures.scratch_bytes),
+            "-" if figures.recompute is None else f"{figures.recompute:.2f}",
             "; ".join(_verdicts(comparison)) if system == "tilewise" else "",
         ).rstrip()
 
@@ -73,6 +86,12 @@ def _verdicts(comparison: Comparison) -> Iterator[str]:
         yield f"{'within' if comparison.within_budget else 'OVER'} {format_bytes(comparison.budget_bytes)}"
     if comparison.speedups:
         yield f"{comparison.speedups['fastest peer']:.2f}x {comparison.fastest_peer}"
+    if comparison.share_of_peak is not None:
+        yield f"{comparison.share_of_peak:.0%} of peak"
+
+
+def format_scratch(scratch_bytes: int | None) -> str:
+    return "not measured" if scratch_bytes is None else format_bytes(scratch_bytes)
 
 
 def format_seconds(seconds: float | None) -> str:
@@ -106,7 +125,7 @@ def _format_mean(peer: str, speedup: float, covered: int, programs: int) -> str:
 
 
 def as_json(comparisons: list[Comparison]) -> dict[str, object]:
-    verdicts = ("within_budget", "fastest_peer", "speedups")
+    verdicts = ("within_budget", "fastest_peer", "speedups", "share_of_peak")
     return {
         "programs": [asdict(each) | {name: getattr(each, name) for name in verdicts} for each in comparisons],
         "groups": mean_speedups(comparisons),

@@ -15,10 +15,15 @@ Call = Callable[[], object]
 Compile = Callable[[], Call]
 
 
-def under_tilewise(fn: Callable, inputs: list[np.ndarray], budget_bytes: int) -> Compile:
+def jit_strictly(fn: Callable, budget_bytes: int | None) -> Callable:
+    """With the default budget if none is given."""
     import tilewise as tw
 
-    jitted = tw.jit(fn, memory=budget_bytes, strict=True)
+    return tw.jit(fn, strict=True) if budget_bytes is None else tw.jit(fn, strict=True, memory=budget_bytes)
+
+
+def under_tilewise(fn: Callable, inputs: list[np.ndarray], budget_bytes: int | None) -> Compile:
+    jitted = jit_strictly(fn, budget_bytes)
 
     def compile_program() -> Call:
         jitted.compile(*inputs)
@@ -28,11 +33,11 @@ def under_tilewise(fn: Callable, inputs: list[np.ndarray], budget_bytes: int) ->
     return compile_program
 
 
-def under_numpy(fn: Callable, inputs: list[np.ndarray], budget_bytes: int) -> Compile:
+def under_numpy(fn: Callable, inputs: list[np.ndarray], budget_bytes: int | None) -> Compile:
     return lambda: functools.partial(fn, *inputs)
 
 
-def under_jax(fn: Callable, inputs: list[np.ndarray], budget_bytes: int) -> Compile:
+def under_jax(fn: Callable, inputs: list[np.ndarray], budget_bytes: int | None) -> Compile:
     import jax
 
     jax.config.update("jax_enable_x64", True)
@@ -49,11 +54,10 @@ class _CompiledError(Exception):
     """Stops torch.compile's first call after compiling and before executing, which it has no other way to do."""
 
 
-def under_torch(fn: Callable, inputs: list[np.ndarray], budget_bytes: int) -> Compile:
+def under_torch(fn: Callable, inputs: list[np.ndarray], budget_bytes: int | None) -> Compile:
     import torch
 
-    torch.set_grad_enabled(False)
-    tensors = [torch.from_numpy(array).clone() for array in inputs]
+    tensors = _as_tensors(inputs)
     graph_count = 0
     executing = False
 
@@ -84,6 +88,18 @@ def under_torch(fn: Callable, inputs: list[np.ndarray], budget_bytes: int) -> Co
     return compile_program
 
 
+def under_torch_eager(fn: Callable, inputs: list[np.ndarray], budget_bytes: int | None) -> Compile:
+    tensors = _as_tensors(inputs)
+    return lambda: functools.partial(_rebind_np(fn, _torch_as_numpy()), *tensors)
+
+
+def _as_tensors(inputs: list[np.ndarray]) -> list:
+    import torch
+
+    torch.set_grad_enabled(False)
+    return [torch.from_numpy(array).clone() for array in inputs]
+
+
 def _torch_as_numpy() -> types.ModuleType:
     """PyTorch's own operations under NumPy's names. Most take `axis` and `keepdims` as they are.
 
@@ -103,6 +119,8 @@ def _torch_as_numpy() -> types.ModuleType:
 
 def _rebind_np(fn: Callable, namespace: types.ModuleType) -> Callable:
     """A copy of `fn` in which the global `np` is `namespace`."""
+    if isinstance(fn, functools.partial):
+        return functools.partial(_rebind_np(fn.func, namespace), *fn.args)
     return types.FunctionType(fn.__code__, fn.__globals__ | {"np": namespace}, None, fn.__defaults__, fn.__closure__)
 
 

@@ -1,14 +1,20 @@
 """The benchmark harness reports what happened, failures included, and draws the right verdicts from it."""
 
 import json
+import math
+import os
+from collections import Counter
 
 import numpy as np
 import pytest
 
 from benchmarks.__main__ import main
-from benchmarks.accuracy import MismatchError, error_against
+from benchmarks.accuracy import MismatchError, checked_error, error_against
+from benchmarks.forests import coupled_cluster, random_forest
 from benchmarks.measure import Job, Measurement, measure
 from benchmarks.report import Comparison, format_comparison, format_means
+from benchmarks.suites import Settings, contractions, scaling, scratch
+from benchmarks.worker import Worker, WorkerError
 from benchmarks.workloads import WORKLOADS
 
 
@@ -27,7 +33,7 @@ def test_a_run_prints_and_saves_the_figures_of_a_fresh_process(tmp_path, capsys)
 
 def test_all_results_of_a_program_come_back():
     workload = WORKLOADS["sinkhorn_step"]
-    _, results = measure(Job("sinkhorn_step", "numpy", 0.001, workload.budget, timed=False), 600)
+    _, results = measure(Job("sinkhorn_step", "numpy", 0.001, workload.budget, least_warm_runs=0), 600)
     assert error_against(results, list(workload.fn(*workload.inputs(0.001)))) < 1e-6
 
 
@@ -47,6 +53,7 @@ def test_a_process_that_overruns_is_stopped_and_reported():
         (["gravty"], "Did you mean 'gravity'"),
         (["--systems", "numpy,pytorch"], "Did you mean 'torch'"),
         (["--scale", "0"], "positive"),
+        (["gravity", "--only", "x"], "no suite is named"),
         (["--json", "no/such/directory/figures.json"], "directory that exists"),
     ],
 )
@@ -77,3 +84,87 @@ def test_error_is_relative_to_the_largest_value_or_is_the_share_of_wrong_integer
 def test_another_dtype_shape_or_nan_is_a_failure_and_not_an_error_figure(result):
     with pytest.raises(MismatchError):
         error_against([result], [np.ones(2)])
+
+
+def test_a_result_that_is_off_by_more_than_rounding_is_a_failure():
+    assert checked_error([np.array([1 + 1e-14])], [np.ones(1)]) > 0
+    with pytest.raises(MismatchError, match="differs from NumPy"):
+        checked_error([np.array([1 + 1e-8])], [np.ones(1)])
+
+
+@pytest.mark.parametrize(("recompute", "share"), [(3.0, "50%"), (0.5, "25%")])
+def test_the_share_of_peak_counts_neither_repeated_nor_avoided_work(recompute, share):
+    ours = Measurement(warm_seconds=2.0, recompute=recompute, written_flops=100)
+    line = next(format_comparison(Comparison("mlp", "network", 1, {"tilewise": ours}, peak_flops_per_second=100)))
+    assert line.endswith(f"{recompute:.2f}  {share} of peak")
+
+
+def test_a_worker_outlives_an_exception_and_is_replaced_after_a_crash():
+    with Worker(600) as worker:
+        first = worker.run(os.getpid)
+        worker.run(print, "not a reply")
+        with pytest.raises(WorkerError, match="ValueError: invalid literal"):
+            worker.run(int, "x")
+        assert worker.run(os.getpid) == first
+        with pytest.raises(WorkerError):
+            worker.run(os._exit, 3)
+        assert worker.run(os.getpid) != first
+
+
+def test_every_suite_of_products_plans_or_forests_runs_and_saves_its_cases(tmp_path):
+    cases = {
+        "squares": "x @ x.T float64",
+        "contractions": "ccsd li,klj->kji",
+        "scratch": "forest 03 in 1 MB",
+        "planning": "compile 300 contractions",
+    }
+    path = tmp_path / "figures.json"
+    only = [f"--only={case}" for case in cases.values()]
+    assert main([*cases, *only, "--systems", "numpy", "--scale", "0.02", "--json", str(path)]) == 0
+    saved = json.loads(path.read_text())
+    assert {suite: row["case"] for suite in cases for row in saved[suite]} == cases
+    assert list(saved["contractions"][0]["systems"]) == ["numpy", "tilewise"]
+    assert "programs" not in saved
+
+
+def test_a_suite_fails_if_a_case_fails_or_none_is_chosen(capsys):
+    assert main(["planning", "--only", "triples", "--timeout", "0.001"]) == 1
+    assert "FAILED: timed out" in capsys.readouterr().out
+    assert main(["planning", "--only", "quadruples"]) == 1
+
+
+@pytest.mark.parametrize(("scratch_bytes", "failure"), [(1_500_000, None), (1_600_000, "1.1 MB more than planned")])
+def test_scratch_may_exceed_the_plan_by_one_megabyte(scratch_bytes, failure, monkeypatch):
+    figures = Measurement(None, 2.0, 1.0, scratch_bytes, peak_bytes=500_000, numpy_bytes=10**8, recompute=1.0)
+    answers = iter([(10**6, figures, [np.ones(1)]), [np.ones(1)]])
+    monkeypatch.setattr(scratch, "run_fresh", lambda *arguments: next(answers))
+    [row] = scratch.rows(Settings(only=("forest 00 in 1 MB",)))
+    assert row.failure == failure
+
+
+def test_all_48_contractions_have_an_extent_for_each_index():
+    assert len(contractions.CASES) == 48
+    for case, extents in contractions.CASES.items():
+        assert set(filter(str.isalpha, case.split()[1])) == set(extents)
+
+
+def test_an_all_pairs_program_needs_ten_times_the_memory_at_the_root_of_ten_times_the_points():
+    scale, _ = scaling.tenfold_scale("gravity", Settings())
+    assert scale == pytest.approx(math.sqrt(10), rel=0.02)
+
+
+@pytest.mark.parametrize("count", [3, 300, 1000])
+def test_a_coupled_cluster_forest_has_exactly_so_many_different_contractions_and_needs_them_all(count):
+    forest = coupled_cluster(count, occupied=2, virtual=3)
+    einsums = [function.args[0] for function, _ in forest.steps.values() if getattr(function, "func", 0) is np.einsum]
+    assert len(einsums) == len(set(einsums)) == count
+    uses = Counter(operand for _, operands in forest.steps.values() for operand in operands)
+    assert {number for number in forest.steps if not uses[number]} == set(forest.results)
+    assert count < 300 or any(uses[number] > 1 for number in forest.steps)
+    assert [result.shape for result in forest.fn(*forest.inputs())] == [(2, 3), (2, 2, 3, 3)]
+
+
+def test_a_random_forest_depends_only_on_its_seed():
+    for seed in range(40):
+        first, second = (forest.fn(*forest.inputs()) for forest in (random_forest(seed, 1e-4) for _ in range(2)))
+        assert checked_error(first, second) == 0

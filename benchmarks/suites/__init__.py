@@ -2,13 +2,14 @@
 
 A suite is a module whose docstring opens with its claim, and which has:
 
-- `HEADER`, the first line of its table;
+- `CASES`, the names of its cases, and `HEADER`, the first line of its table;
 - `rows(settings)`, which measures and yields a `Row` for each case;
 - `closing(rows)`, the last line, from the rows that have figures.
 """
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from statistics import geometric_mean
 from typing import Any
 
 from benchmarks.accuracy import MismatchError
@@ -40,7 +41,7 @@ class Row:
     """The line of the table, after the name of the case."""
     figures: dict[str, Any] = field(default_factory=dict)
     failure: str | None = None
-    """Set if tilewise failed, gave a wrong result or took too much memory. A missed time is only marked."""
+    """Set if a system failed, gave a wrong result or took too much memory. A missed time is only marked."""
 
 
 def attempt(case: str, measure: Callable[..., Row], *arguments: object) -> Row:
@@ -49,3 +50,10 @@ def attempt(case: str, measure: Callable[..., Row], *arguments: object) -> Row:
         return measure(case, *arguments)
     except (WorkerError, MismatchError) as error:
         return Row(case, "", failure=str(error))
+
+
+def summarise_speedups(rows: list[Row], peer: str) -> str:
+    speedups = {row.case: row.figures["speedup"] for row in rows}
+    worst = min(speedups, key=speedups.get)
+    mean = geometric_mean(speedups.values())
+    return f"Speed over {peer}: geometric mean {mean:.2f}x, at least {speedups[worst]:.2f}x ({worst})."

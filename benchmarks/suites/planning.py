@@ -10,6 +10,7 @@ from benchmarks.forests import Shape, coupled_cluster
 from benchmarks.measure import timed
 from benchmarks.report import format_seconds
 from benchmarks.suites import Row, Settings, attempt
+from benchmarks.systems import jit_strictly
 from benchmarks.worker import run_fresh
 from benchmarks.workloads import triples
 from tilewise.units import format_bytes
@@ -33,7 +34,7 @@ def _forest(contractions: int) -> Callable:
 
 
 # The program, the method that is timed, the budget, and the target in seconds.
-_CASES = {
+CASES = {
     "explain triples": (_triples, "explain", 16 * GB, 2.0),
     "explain 1000 contractions": (_forest(1000), "explain", GB, 5.0),
     "compile 300 contractions": (_forest(300), "compile", GB, 10.0),
@@ -41,7 +42,7 @@ _CASES = {
 
 
 def rows(settings: Settings) -> Iterator[Row]:
-    return (attempt(case, _measure, settings) for case in settings.select(_CASES))
+    return (attempt(case, _measure, settings) for case in settings.select(CASES))
 
 
 def closing(rows: list[Row]) -> str:
@@ -63,10 +64,10 @@ def _measure(case: str, settings: Settings) -> Row:
 
 
 def _take_figures(case: str, settings: Settings) -> dict[str, float]:
-    make, method, budget_bytes, target_seconds = _CASES[case]
+    make, method, budget_bytes, target_seconds = CASES[case]
     fn, shapes = make(settings)
     specs = [tw.spec(shape) for shape in shapes]
-    jitted = tw.jit(fn, memory=settings.budget_bytes(budget_bytes), strict=True)
+    jitted = jit_strictly(fn, settings.budget_bytes(budget_bytes))
 
     def explain() -> tw.Report:
         report = jitted.explain(*specs)
