@@ -56,9 +56,9 @@ def coupled_cluster(contractions: int, occupied: int = 20, virtual: int = 100, s
     An operand is an argument or an intermediate: another such sum, which later terms may share. All are needed.
     """
     equations = _Equations(contractions, {"o": occupied, "v": virtual}, random.Random(seed))
-    singles = equations.sum_of_terms("ov", math.ceil(contractions / 50), depth=0)
-    doubles = equations.sum_of_terms("oovv", contractions, depth=0) if equations.remaining else singles
-    equations.forest.results += [singles, doubles]
+    for kind, most_terms in (("ov", math.ceil(contractions / 50)), ("oovv", contractions)):
+        if equations.remaining:
+            equations.forest.results.append(equations.sum_of_terms(kind, most_terms, depth=0))
     return equations.forest
 
 

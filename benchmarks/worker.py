@@ -23,6 +23,8 @@ _SET_VARIABLES = {
     "JAX_PLATFORMS": "cpu",
     "JAX_ENABLE_COMPILATION_CACHE": "false",
     "TORCHINDUCTOR_FORCE_DISABLE_CACHES": "1",
+    # NumPy asks for huge pages by default. Without them PyTorch spends much of a short call on page faults.
+    "THP_MEM_ALLOC_ENABLE": "1",
 }
 
 

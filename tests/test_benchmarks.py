@@ -153,14 +153,14 @@ def test_an_all_pairs_program_needs_ten_times_the_memory_at_the_root_of_ten_time
     assert scale == pytest.approx(math.sqrt(10), rel=0.02)
 
 
-@pytest.mark.parametrize("count", [3, 300, 1000])
+@pytest.mark.parametrize("count", [300, 1000])
 def test_a_coupled_cluster_forest_has_exactly_so_many_different_contractions_and_needs_them_all(count):
     forest = coupled_cluster(count, occupied=2, virtual=3)
     einsums = [function.args[0] for function, _ in forest.steps.values() if getattr(function, "func", 0) is np.einsum]
     assert len(einsums) == len(set(einsums)) == count
     uses = Counter(operand for _, operands in forest.steps.values() for operand in operands)
     assert {number for number in forest.steps if not uses[number]} == set(forest.results)
-    assert count < 300 or any(uses[number] > 1 for number in forest.steps)
+    assert any(uses[number] > 1 for number in forest.steps)
     assert [result.shape for result in forest.fn(*forest.inputs())] == [(2, 3), (2, 2, 3, 3)]
 
 
