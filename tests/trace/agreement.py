@@ -8,13 +8,16 @@ import pytest
 import tilewise as tw
 
 DTYPES = ["bool", "int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64", "float32", "float64"]
+COMPLEX = ["complex64", "complex128"]
 
 
 def sample(shape, dtype="float64", seed=0):
     """Small whole numbers, so that sums are exact in any order."""
     kind = np.dtype(dtype).kind
     low, high = {"b": (0, 2), "u": (0, 6)}.get(kind, (-4, 6))
-    return np.random.default_rng(seed).integers(low, high, shape).astype(dtype)
+    rng = np.random.default_rng(seed)
+    whole = rng.integers(low, high, shape)
+    return np.asarray(whole + 1j * rng.integers(low, high, shape) if kind == "c" else whole).astype(dtype)
 
 
 def layouts(x):

@@ -46,6 +46,18 @@ def cast(operand: View, dtype: str, location: Location | None = None) -> View:
     return operand if operand.dtype == dtype else _map("cast", (operand,), dtype, location)
 
 
+def stack(views: Sequence[View], extents: Shape, location: Location | None = None) -> View:
+    """A few views of one shape and dtype side by side, in C order along new last axes with these `extents`."""
+    shape = views[0].shape + extents
+    if 0 in shape:
+        return View.empty(shape, views[0].dtype)
+    elements = [view.element for view in views]
+    for variable, extent in zip(ix.axes(shape)[::-1], extents[::-1], strict=False):
+        elements = [nodes.choose(variable, elements[i : i + extent]) for i in range(0, len(elements), extent)]
+    space, (body,) = _tighten(shape, tuple(elements), keep=())
+    return _view(Map(_extents(space), body, _lines(location)), 0, shape, space)
+
+
 def reduce(reducer: str, operand: View, axes: Collection[int], location: Location | None = None) -> View:
     """Reduce over `axes`, which the result lacks, by one of `reducers.REDUCERS`.
 

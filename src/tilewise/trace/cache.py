@@ -17,8 +17,8 @@ import numpy as np
 from tilewise import pipeline
 from tilewise.options import Options
 from tilewise.runtime.program import Program
-from tilewise.trace.segment import Cost, Segment, measure, to_graph
-from tilewise.trace.spec import Array
+from tilewise.trace.segment import Cost, Segment, as_real, from_real, measure, result_dtypes, to_graph
+from tilewise.trace.spec import Array, DType
 
 MAX_PROGRAMS = 256
 
@@ -74,9 +74,12 @@ class Compiled(NamedTuple):
     program: Program
     parameters: tuple[int, ...]
     """The positions of the scalars that it takes as arguments."""
+    dtypes: tuple[DType, ...]
+    """Those of its results."""
 
     def __call__(self, feeds: Sequence[Array], scalars: Sequence[np.generic]) -> list[Array]:
-        return self.program([*feeds, *(np.asarray(scalars[position]) for position in self.parameters)])
+        arguments = (*feeds, *(np.asarray(scalars[position]) for position in self.parameters))
+        return [*map(from_real, self.program([*map(as_real, arguments)]), self.dtypes)]
 
 
 Bits = tuple[bytes | None, ...]
@@ -95,7 +98,8 @@ def compiled(segment: Segment, options: Options, owner: Hashable) -> Compiled:
     found = _programs.get(key)
     if found is None:
         parameters = tuple(position for position, known in enumerate(bits) if known is None)
-        found = Compiled(pipeline.make_program(pipeline.make_plan(to_graph(segment, parameters), options)), parameters)
+        program = pipeline.make_program(pipeline.make_plan(to_graph(segment, parameters), options))
+        found = Compiled(program, parameters, result_dtypes(segment.structure))
         _programs.put(key, found)
     return found
 

@@ -21,7 +21,7 @@ from tilewise.trace.evaluator import Evaluator
 from tilewise.trace.layout import Order, Shape
 from tilewise.trace.lazy import Lazy, LazyArray, LazyScalar, Storage, apply_access
 from tilewise.trace.location import user_line
-from tilewise.trace.primitives import COMPILED_DTYPES
+from tilewise.trace.primitives import COMPILED_DTYPES, PART_DTYPES, PARTS
 from tilewise.trace.recorder import Attributes, Op, Tracer
 from tilewise.trace.registry import Handler, UnsupportedError
 from tilewise.trace.spec import Array, DType, Memory, Spec
@@ -140,8 +140,10 @@ class Call(Tracer):
                 # Probably a loop that breaks on each round. As a feed, the slice leaves its position out of the key.
                 value = self.evaluator.window(array)
             else:
+                dtype = storage.dtype
                 for name, attributes, shape in array._access:
-                    value = self.record(name, (value,), attributes, shape, storage.dtype)
+                    dtype = PART_DTYPES[dtype] if name in PARTS else dtype
+                    value = self.record(name, (value,), attributes, shape, dtype)
             array._id, array._seen = value, storage.version
         return array._id
 

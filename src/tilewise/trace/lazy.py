@@ -17,7 +17,7 @@ import numpy as np
 
 from tilewise.trace import elements, layout
 from tilewise.trace.layout import Order, Shape, Strides
-from tilewise.trace.primitives import PRIMITIVES, Site
+from tilewise.trace.primitives import PART_DTYPES, PARTS, PRIMITIVES, Site
 from tilewise.trace.recorder import Attributes
 from tilewise.trace.registry import HANDLERS
 from tilewise.trace.spec import Array, DType, Memory
@@ -114,7 +114,8 @@ class Lazy:
 
     @property
     def dtype(self) -> DType:
-        return self._storage.dtype
+        dtype = self._storage.dtype
+        return PART_DTYPES[dtype] if dtype.kind == "c" and any(step[0] in PARTS for step in self._access) else dtype
 
     @dtype.setter
     def dtype(self, dtype: Any) -> None:

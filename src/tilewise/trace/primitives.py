@@ -12,15 +12,22 @@ import numpy as np
 
 from tilewise.errors import Location
 from tilewise.graph import build
+from tilewise.graph import complex as cx
 from tilewise.graph import index as ix
+from tilewise.graph.complex import Pair
+from tilewise.graph.complex_einsum import complex_einsum
 from tilewise.graph.einsum import einsum
 from tilewise.graph.scalar import DTYPES, OPS
 from tilewise.graph.view import View
 from tilewise.trace.layout import Order, Shape
 from tilewise.trace.spec import DType
 
-COMPILED_DTYPES: dict[DType, str] = {np.dtype(name): name for name in DTYPES}
+COMPILED_DTYPES: dict[DType, str] = {np.dtype(name): name for name in (*DTYPES, *cx.PART_DTYPES)}
 """With their names in the graph. Asking a dtype for its name costs more than tracing an operation."""
+
+PART_DTYPES: dict[DType, DType] = {np.dtype(whole): np.dtype(part) for whole, part in cx.PART_DTYPES.items()}
+PARTS = ("real", "imag")
+"""The views that change a dtype."""
 
 Key = tuple[int | range | None, ...]
 Labels = tuple[tuple[int, ...], ...]
@@ -49,10 +56,30 @@ class Primitive(NamedTuple):
     run: Callable[..., Any]
     work: Callable[..., int] = _result_size
     """The number of element operations."""
+    lower_complex: Callable[..., View | Pair] | None = None
+    """For complex operands or results, which are pairs. Without it each part of the one operand is lowered alone."""
+
+
+def lower(name: str, site: Site, operands: Sequence[Any], attributes: dict[str, Any]) -> View | Pair:
+    """An entry of the tape in the graph."""
+    primitive = PRIMITIVES[name]
+    if site.dtype.kind != "c" and not isinstance(operands[0], Pair):
+        return primitive.lower(site, *operands, **attributes)
+    if primitive.lower_complex is not None:
+        return primitive.lower_complex(site, *operands, **attributes)
+    pair: Pair = operands[0]
+    return pair.each(lambda part: primitive.lower(site, part, **attributes))
 
 
 def _lower_map(op: str, site: Site, *operands: View) -> View:
     return build.apply(op, *operands, location=site.location)
+
+
+def _lower_complex_map(op: str, site: Site, *operands: Any) -> View | Pair:
+    if op == "where":
+        condition, chosen, otherwise = operands
+        return cx.where(condition, chosen, otherwise, site.location)
+    return cx.apply(op, *operands, location=site.location)
 
 
 def _run_map(function: Callable[..., Any], site: Site, *operands: Any) -> Any:
@@ -69,6 +96,10 @@ def _reduction(reducer: str, function: Callable[..., Any]) -> Primitive:
         return function(x, axes[0] if len(axes) == 1 else None).reshape(site.shape)
 
     return Primitive(lower, run, lambda site, shape, axes: math.prod(shape))
+
+
+def _lower_complex_sum(site: Site, x: Pair, axes: tuple[int, ...]) -> Pair:
+    return cx.total(x, axes, site.location).each(lambda part: part.reshape(site.shape))
 
 
 def _run_slice(site: Site, x: Any, key: Key) -> Any:
@@ -104,6 +135,12 @@ def _lower_einsum(site: Site, *operands: View, labels: Labels, numpy: object) ->
     return einsum(operands, labels[:-1], labels[-1], site.location)
 
 
+def _lower_complex_einsum(site: Site, first: Pair, *others: Pair, labels: Labels, numpy: Sequence[Any]) -> Pair:
+    first = first.conjugate() if numpy[0] in (np.vdot, np.vecdot) else first
+    long = [label for label, extent in zip(labels[-1], site.shape, strict=True) if extent > 1]
+    return complex_einsum((first, *others), labels[:-1], labels[-1], long[-1] if long else None, site.location)
+
+
 def _run_einsum(site: Site, *operands: Any, labels: Labels, numpy: Sequence[Any]) -> Any:
     """`numpy` is the call that the user wrote, so that a small one gives the very bits that it would have."""
     function, keywords = numpy[0], dict(numpy[1:])
@@ -122,28 +159,41 @@ def _einsum_work(site: Site, *shapes: Shape, labels: Labels, numpy: object) -> i
 
 PRIMITIVES: dict[str, Primitive] = {
     **{
-        op: Primitive(functools.partial(_lower_map, op), functools.partial(_run_map, getattr(np, op)))
+        op: Primitive(
+            functools.partial(_lower_map, op),
+            functools.partial(_run_map, getattr(np, op)),
+            lower_complex=functools.partial(_lower_complex_map, op),
+        )
         for op in OPS.keys() - {"accumulate", "cast"}
     },
     "cast": Primitive(
-        lambda site, x: build.cast(x, COMPILED_DTYPES[site.dtype], site.location), lambda site, x: x.astype(site.dtype)
+        lambda site, x: build.cast(x, COMPILED_DTYPES[site.dtype], site.location),
+        lambda site, x: x.astype(site.dtype),
+        lower_complex=lambda site, x: cx.cast(x, COMPILED_DTYPES[site.dtype], site.location),
     ),
     "integer_power": Primitive(_lower_integer_power, lambda site, x, exponent, within: x**exponent),
     # Picking out one element is no work, so it never costs a compilation.
     "copy": Primitive(lambda site, x, order: x, _run_copy, lambda site, shape, order: math.prod(shape) if shape else 0),
-    "sum": _reduction("sum", np.add),
+    "sum": _reduction("sum", np.add)._replace(lower_complex=_lower_complex_sum),
     "prod": _reduction("prod", np.multiply),
     "max": _reduction("max", np.maximum),
     "min": _reduction("min", np.minimum),
     "argmax": _reduction("argmax", np.argmax),
     "argmin": _reduction("argmin", np.argmin),
-    "einsum": Primitive(_lower_einsum, _run_einsum, _einsum_work),
+    "einsum": Primitive(_lower_einsum, _run_einsum, _einsum_work, _lower_complex_einsum),
     # Views. In NumPy each gives a view too, which is how a lazy array's access map is applied to memory.
     "slice": Primitive(lambda site, x, key: x.slice(key), _run_slice, _no_work),
     "transpose": Primitive(lambda site, x, axes: x.transpose(axes), lambda site, x, axes: x.transpose(axes), _no_work),
     "reshape": Primitive(lambda site, x: x.reshape(site.shape), lambda site, x: x.reshape(site.shape), _no_work),
     "broadcast": Primitive(
         lambda site, x: x.broadcast(site.shape), lambda site, x: np.broadcast_to(x, site.shape), _no_work
+    ),
+    "real": Primitive(lambda site, x: x, lambda site, x: x.real, _no_work, lambda site, x: x.real),
+    "imag": Primitive(
+        lambda site, x: build.literal(0, x.dtype).broadcast(x.shape),
+        lambda site, x: x.imag,
+        _no_work,
+        lambda site, x: x.imag(site.location),
     ),
     # `axes` has the result's axis for each of the operand's.
     "diagonal": Primitive(

@@ -30,7 +30,7 @@ def contract(
     """
     call = operands[0]._call
     dtype = compiled(np.result_type(*[x.dtype for x in operands]) if dtype is None else dtype)
-    if dtype.kind == "f":
+    if dtype.kind in "fc":
         require_quiet_errors()
     extents: dict[int, int] = {}
     for x, names in zip(operands, labels, strict=True):

@@ -32,9 +32,11 @@ def astype(
     if wanted == x.dtype:
         suits = letter == "K" or (x.flags.forc if letter == "A" else x.flags[letter])
         return x if suits and not copy else x._call.copy(x, letter, scalar)
-    if x.dtype.kind == "f":
+    if x.dtype.kind in "fc":
         require_quiet_errors()
     axes = layout.copy_order(x.shape, x.strides, x.itemsize, letter)
+    if x.dtype.kind == "c" and wanted.kind not in "bc":  # The trial conversion above gave NumPy's warning.
+        x = x._call.copy(views.real(x))
     return x._call.new(read_as(x._call, x, wanted), x.shape, wanted, axes, scalar)
 
 
@@ -83,6 +85,8 @@ def ones_like(
 
 @implements(np.imag)
 def imag(val: Lazy) -> Lazy:
-    zeros = zeros_like(views.real(val))
+    if val.dtype.kind == "c":
+        return views.part(val, "imag")
+    zeros = zeros_like(val)
     zeros._writeable = False
     return zeros[()] if type(val) is LazyScalar else zeros

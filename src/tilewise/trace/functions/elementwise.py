@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from tilewise.graph import complex as cx
 from tilewise.graph.scalar import OPS
 from tilewise.trace import layout
 from tilewise.trace.call import Call
@@ -60,6 +61,8 @@ def _loop(ufunc: np.ufunc, types: tuple[Any, ...], dtype: DType | None, casting:
     signature = {} if dtype is None else {"signature": (*[None] * ufunc.nin, dtype)}
     loop = ufunc.resolve_dtypes(types, casting=casting, **signature)  # type: ignore[arg-type]
     names = [COMPILED_DTYPES[compiled(each)] for each in loop]
+    if loop[0].kind == "c":
+        return loop, ufunc.__name__ in cx.UFUNCS
     return loop, OPS[ufunc.__name__].result_dtype(*names[:-1]) == names[-1]
 
 
@@ -85,7 +88,7 @@ def apply_ufunc(
     loop, has_code = _loop(ufunc, tuple(types), None if dtype is None else np.dtype(dtype), casting)
 
     result = None
-    if ufunc is np.power:
+    if ufunc is np.power and loop[0].kind != "c":
         result = _constant_power(call, *operands, loop[-1])  # type: ignore[call-arg, arg-type]
     elif loop[0].kind in "iu" and ufunc in _COMPARISONS:
         result = _compare_integers(ufunc, *operands, loop)  # type: ignore[call-arg, arg-type]
@@ -168,6 +171,8 @@ def _power_operator(base: Any, exponent: Any, out: Any = None) -> Any:
             return apply_ufunc(np.sqrt, base, out=out)
     elif type(base) is LazyScalar and base.dtype.kind == "f" and type(exponent) is float and exponent == 0.5:
         return _record(base._call, "power", [base, exponent], (base.dtype,) * 3)
+    elif type(base) is LazyScalar and base.dtype.kind == "c" and type(exponent) is int and exponent == 2:
+        return apply_ufunc(np.square, base)
     return apply_ufunc(np.power, base, exponent, out=out)
 
 
@@ -183,7 +188,7 @@ def quotient_and_remainder(left: Any, right: Any, /) -> tuple[Any, Any]:
 
 @implements("conj", "conjugate")
 def conjugate_method(x: Lazy, /) -> Lazy:
-    return views.real(x)
+    return apply_ufunc(np.conjugate, x) if x.dtype.kind == "c" else x
 
 
 @implements(np.where)

@@ -14,10 +14,10 @@ from tilewise.trace.primitives import COMPILED_DTYPES
 from tilewise.trace.registry import UnsupportedError
 from tilewise.trace.spec import DType
 
-Operand = Lazy | np.generic | int | float
-"""A Python `int` or `float` is weak: it takes the dtype of the arrays that it meets."""
+Operand = Lazy | np.generic | int | float | complex
+"""A Python number is weak: it takes the dtype of the arrays that it meets."""
 
-WEAK = (int, float)
+WEAK = (int, float, complex)
 
 
 def call_of(values: Iterable[Any]) -> Call:
@@ -67,10 +67,17 @@ def compiled(dtype: DType) -> DType:
 
 def read_as(call: Call, value: Operand, dtype: DType) -> int:
     """The id of an operand, converted to `dtype`."""
+    if isinstance(value, Lazy) and value.dtype == dtype:
+        return call.read(value)
+    if dtype.kind not in "bc" and _is_complex(value):
+        raise UnsupportedError("where it discards an imaginary part")  # NumPy has a warning to give.
     if not isinstance(value, Lazy):
         return call.constant(dtype.type(value))
-    read = call.read(value)
-    return read if value._storage.dtype == dtype else call.record("cast", (read,), (), value._shape, dtype)
+    return call.record("cast", (call.read(value),), (), value._shape, dtype)
+
+
+def _is_complex(value: Any) -> bool:
+    return type(value) is complex if type(value) in WEAK else bool(value.dtype.kind == "c")
 
 
 def require_quiet_errors() -> None:

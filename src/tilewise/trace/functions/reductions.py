@@ -54,8 +54,10 @@ def reduce(ufunc: np.ufunc, a: Any, axis: Any = 0, dtype: Any = None, out: Any =
     x = array(a)
     call, axes = x._call, _axes(axis, x.ndim)
     result_dtype = _result_dtype(ufunc, x.dtype, None if dtype is None else np.dtype(dtype))
+    if result_dtype.kind == "c" and ufunc is not np.add:
+        raise UnsupportedError(f"for {result_dtype}")
     shape, order = layout.reduction(x.shape, x.strides, axes, bool(keepdims))
-    if result_dtype.kind == "f" and ufunc.identity is not None:
+    if result_dtype.kind in "fc" and ufunc.identity is not None:
         require_quiet_errors()
     if all(x.shape[each] for each in axes):
         value = call.record(_REDUCERS[ufunc], (read_as(call, x, result_dtype),), (("axes", axes),), shape, result_dtype)
@@ -91,6 +93,8 @@ def _position(name: str) -> None:
     @implements(getattr(np, name), name)
     def handler(a: Any, axis: Any = None, out: Any = None, *, keepdims: Any = False) -> Any:
         x = array(a)
+        if x.dtype.kind == "c":
+            raise UnsupportedError(f"for {x.dtype}")
         call, dtype = x._call, np.dtype(np.intp)
         axes = _axes(axis if axis is None or isinstance(axis, bool) else operator.index(axis), x.ndim)
         if not all(x.shape[each] for each in axes):
@@ -129,6 +133,10 @@ def _divide(total: Any, count: float) -> Any:
     return (total / np.float64(count)).astype(total.dtype)
 
 
+def _squared_modulus(x: Any) -> Any:
+    return np.square(x.real) + np.square(x.imag) if x.dtype.kind == "c" else np.square(x)
+
+
 def _statistics_dtype(x: Lazy, dtype: Any) -> Any:
     return np.float64 if dtype is None and x.dtype.kind in "biu" else dtype
 
@@ -147,7 +155,7 @@ def mean(a: Any, axis: Any = None, dtype: Any = None, out: Any = None, keepdims:
 def var(a: Any, axis: Any = None, dtype: Any = None, out: Any = None, ddof: Any = 0, keepdims: Any = False) -> Any:
     x = array(a)
     freedom = max(_count(x, axis) - ddof, 0)
-    squares = np.square(x - mean(x, axis, dtype, keepdims=True))
+    squares = _squared_modulus(x - mean(x, axis, dtype, keepdims=True))
     result = _divide(reduce(np.add, squares, axis, _statistics_dtype(x, dtype), None, keepdims), freedom)
     if not freedom:
         warnings.warn("Degrees of freedom <= 0 for slice", RuntimeWarning, stacklevel=1)
@@ -185,19 +193,20 @@ def linalg_trace(x: Any, /, *, offset: Any = 0, dtype: Any = None) -> Any:
 @implements(np.linalg.norm)
 def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: Any = False) -> Any:
     x = array(x)
-    x = x if compiled(x.dtype).kind == "f" else x.astype(float)
+    x = x if compiled(x.dtype).kind in "fc" else x.astype(float)
     is_frobenius = ord in ("f", "fro") and (x.ndim == 2 if axis is None else isinstance(axis, tuple) and len(axis) == 2)
     if axis is None and (ord is None or is_frobenius or (ord == 2 and x.ndim == 1)):
         flat = views.ravel(x, "K" if 0 not in x.strides else "C")
-        length = np.sqrt(np.dot(flat, flat))
+        length = np.sqrt(np.vdot(flat, flat).real if x.dtype.kind == "c" else np.dot(flat, flat))
         return length.reshape((1,) * x.ndim) if keepdims else length
     axes = tuple(range(x.ndim)) if axis is None else axis if isinstance(axis, tuple) else (int(axis),)
     if len(axes) not in (1, 2):
         raise ValueError("Improper number of dimensions to norm.")
     if ord is None or is_frobenius or (ord == 2 and len(axes) == 1):
-        return np.sqrt(np.sum(x * x, axes, keepdims=keepdims))
+        return np.sqrt(np.sum(_squared_modulus(x) if x.dtype.kind == "c" else x * x, axes, keepdims=keepdims))
     if not x.size or isinstance(ord, str) or (len(axes) == 2 and abs(ord) not in (1, np.inf)):
         raise UnsupportedError(f"with ord={ord!r}")
+    x = abs(x) if x.dtype.kind == "c" else x
     extreme = np.max if ord > 0 else np.min
     if len(axes) == 2:
         _axes(axes, x.ndim)

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from tilewise.trace import layout
-from tilewise.trace.functions.operands import array, arrays, integers, order_letter
+from tilewise.trace.functions.operands import array, arrays, compiled, integers, order_letter
 from tilewise.trace.layout import Shape, Strides
 from tilewise.trace.lazy import Lazy, LazyArray, LazyScalar
 from tilewise.trace.recorder import Attributes
@@ -26,7 +26,7 @@ def _view(x: Lazy, name: str, attributes: Attributes, shape: Shape, strides: Str
     view = LazyArray(call, x._storage, (*x._access, (name, attributes, shape)), shape, strides, x._writeable)
     # Recording it now keeps a long chain of views linear. Of memory, `Call.read` may have a better way to read it.
     if x._seen == x._storage.version and x._storage.memory is None:
-        view._id, view._seen = call.record(name, (x._id,), attributes, shape, x._storage.dtype), x._seen
+        view._id, view._seen = call.record(name, (x._id,), attributes, shape, view.dtype), x._seen
     return view
 
 
@@ -296,8 +296,13 @@ def view_method(x: Lazy, /) -> Lazy:
     return alias(x)
 
 
+def part(x: Lazy, name: str) -> Lazy:
+    """The "real" or "imag" view of a complex array."""
+    compiled(x.dtype)
+    view = _view(x, name, (), x._shape, x._strides)
+    return x._call.copy(view, scalar=True) if type(x) is LazyScalar else view
+
+
 @implements(np.real)
 def real(val: Lazy) -> Lazy:
-    if val.dtype.kind == "c":
-        raise UnsupportedError(f"for {val.dtype}")
-    return val
+    return part(val, "real") if val.dtype.kind == "c" else val

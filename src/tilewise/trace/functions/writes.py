@@ -12,7 +12,10 @@ from tilewise.trace import breaks, layout
 from tilewise.trace.functions import views
 from tilewise.trace.functions.operands import WEAK, arrays, compiled, read_as
 from tilewise.trace.lazy import NO_KEYWORDS, Lazy, LazyArray
+from tilewise.trace.primitives import PARTS
 from tilewise.trace.registry import UnsupportedError, implements
+
+_PARTIAL_VIEWS = ("broadcast", "diagonal", *PARTS)
 
 
 def check_overwritable(target: Any, what: str = "output array") -> None:
@@ -25,7 +28,7 @@ def check_overwritable(target: Any, what: str = "output array") -> None:
     compiled(storage.dtype)
     if storage.pinned:
         raise UnsupportedError("where it writes to an argument, or to other memory that NumPy can reach")
-    if target.nbytes != storage.nbytes or any(name in ("broadcast", "diagonal") for name, _, _ in target._access):
+    if target.nbytes != storage.nbytes or any(name in _PARTIAL_VIEWS for name, _, _ in target._access):
         raise UnsupportedError("where it writes to part of an array")
 
 
