@@ -101,7 +101,7 @@ def test_a_break_keeps_large_intermediates_lazy():
 
 def test_a_break_that_needs_too_large_an_intermediate_is_refused_with_a_budget_that_works():
     def second_nearest(x):
-        return np.sort(abs(x[:, None] - x))[:, 1] * 2
+        return np.sort(abs(x[:, None] - x))[:, 500] * 2
 
     x = np.arange(1000.0)
     message = r"test_breaks.py:\d+: np.sort needs all of .*float64\[1000, 1000\]: 8.0 MB.\nThe budget is 1.0 MB"

@@ -54,8 +54,13 @@ def stack(views: Sequence[View], extents: Shape, location: Location | None = Non
     elements = [view.element for view in views]
     for variable, extent in zip(ix.axes(shape)[::-1], extents[::-1], strict=False):
         elements = [nodes.choose(variable, elements[i : i + extent]) for i in range(0, len(elements), extent)]
-    space, (body,) = _tighten(shape, tuple(elements), keep=())
-    return _view(Map(_extents(space), body, _lines(location)), 0, shape, space)
+    return tabulate(View(shape, elements[0]), location)
+
+
+def tabulate(view: View, location: Location | None = None) -> View:
+    """A map of its own for a formula of several operations."""
+    space, (body,) = _tighten(view.shape, (view.element,), keep=())
+    return _view(Map(_extents(space), body, _lines(location)), 0, view.shape, space)
 
 
 def reduce(reducer: str, operand: View, axes: Collection[int], location: Location | None = None) -> View:

@@ -58,14 +58,25 @@ def _operation(operation: Operation, values: dict[Value, list[Array]]) -> list[A
     parts = []
     for fold in operation.folds:
         first = terms(fold.terms[0])
-        if op := REDUCERS[fold.reducer].op:
-            parts.append(np.asarray(getattr(np, _numpy_name(op)).reduce(first, axis=-1, dtype=first.dtype)))
-        elif not REDUCERS[fold.reducer].positional:
+        reducer = REDUCERS[fold.reducer]
+        if reducer.op:
+            parts.append(np.asarray(getattr(np, _numpy_name(reducer.op)).reduce(first, axis=-1, dtype=first.dtype)))
+        elif reducer.insert:
+            parts += _end_of_sort(list(map(terms, fold.terms)), 1 + reducer.positional, "largest" in fold.reducer)
+        elif not reducer.positional:
             parts += _exp_sums(list(map(terms, fold.terms)), linear=fold.reducer == "exp_sums_linear")
         else:
             where = getattr(np, fold.reducer)(first, axis=-1, keepdims=True)
             parts += [np.take_along_axis(terms(term), where, axis=-1)[..., 0] for term in fold.terms]
     return parts
+
+
+def _end_of_sort(state: list[Array], width: int, largest: bool) -> list[Array]:
+    """Each entry of the state has `width` parts: a value, and perhaps its position."""
+    keys = [np.concatenate(state[part::width], axis=-1) for part in range(width)]
+    order = np.lexsort(keys[::-1])[..., :: -1 if largest else 1]
+    ranked = [np.take_along_axis(key, order, axis=-1) for key in keys]
+    return [key[..., place] for place in range(len(state) // width) for key in ranked]
 
 
 def _exp_sums(state: list[Array], linear: bool) -> list[Array]:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tilewise.graph.nodes import Element, Literal
 from tilewise.graph.scalar import OPS
 from tilewise.ir.builder import Builder, Term
 
@@ -30,7 +31,15 @@ class Reducer:
     rounds: bool = False
     """In floating point, the result depends on the order of the terms."""
     positional: bool = False
-    """The state is a value and its position."""
+    """Each value in the state is followed by its position."""
+    insert: Merge | None = None
+    """For a sorted state: merges one element, padded with initial values, from anywhere in the array."""
+
+    def way_to_fold(self, terms: Sequence[Element], in_order: bool) -> Merge:
+        """The cheapest way to take in `terms`, which are whole states where partial results are merged."""
+        if self.insert is not None and all(isinstance(term, Literal) for term in terms[1 + self.positional :]):
+            return self.insert
+        return self.step if in_order else self.merge
 
 
 def _extremes(dtype: str) -> tuple[Number, Number]:
@@ -68,6 +77,60 @@ def _position_of(largest: bool) -> Reducer:
     return Reducer(lambda dtype, _: (_extremes(dtype)[not largest], 0), merge, step, cost=5, positional=True)
 
 
+def _sorts_before(b: Builder, x: Term, y: Term) -> Term:
+    return ~(x >= y) & x.eq(x) if x.dtype[0] == "f" else x < y
+
+
+def _end_of_sort(largest: bool, positional: bool) -> Reducer:
+    """The k elements at one end of a stable sort, from that end inward. The length of the state gives k."""
+    width = 1 + positional
+
+    def entries(state: Sequence[Term]) -> list[Sequence[Term]]:
+        return [state[start : start + width] for start in range(0, len(state), width)]
+
+    def ahead(b: Builder, x: Sequence[Term], y: Sequence[Term]) -> Term:
+        x, y = (y, x) if largest else (x, y)
+        before = _sorts_before(b, x[0], y[0])
+        return before | (~_sorts_before(b, y[0], x[0]) & (x[1] < y[1])) if positional else before
+
+    def pick(b: Builder, condition: Term, chosen: Sequence[Term], otherwise: Sequence[Term]) -> Sequence[Term]:
+        return [b.select(condition, x, y) for x, y in zip(chosen, otherwise, strict=True)]
+
+    def merge(b: Builder, first: Sequence[Term], second: Sequence[Term]) -> tuple[Term, ...]:
+        # The winners against the other state reversed are the k best. They are bitonic, and Batcher's network sorts
+        # them. It has a power of two of places: the `unused` first ones count as holding entries that never move.
+        kept = [pick(b, ahead(b, y, x), y, x) for x, y in zip(entries(first), entries(second)[::-1], strict=True)]
+        gap = 1 << (len(kept) - 1).bit_length()
+        unused = gap - len(kept)
+        while gap := gap // 2:
+            for low in (place for place in range(len(kept)) if not (place + unused) & gap):
+                x, y = kept[low], kept[low + gap]
+                swap = ahead(b, y, x)
+                kept[low], kept[low + gap] = pick(b, swap, y, x), pick(b, swap, x, y)
+        return tuple(term for entry in kept for term in entry)
+
+    def insert(b: Builder, first: Sequence[Term], second: Sequence[Term]) -> tuple[Term, ...]:
+        new, old = second[:width], entries(first)
+        state = [b.declare(term) for term in first]
+        # One comparison turns away nearly every element. It lets through NaN, and ties that a position may break.
+        behind = ("lt" if largest else "gt") if positional else ("le" if largest else "ge")
+        with b.when(b.any(~b.op(behind, new[0], old[-1][0])), rare=True):
+            displaces = [ahead(b, new, entry) for entry in old]
+            for place, variables in enumerate(entries(state)):
+                arriving = pick(b, displaces[place - 1], old[place - 1], new) if place else new
+                for variable, term in zip(variables, pick(b, displaces[place], arriving, old[place]), strict=True):
+                    b.assign(variable, term)
+        return tuple(state)
+
+    def initial(*dtypes: str) -> tuple[Number, ...]:
+        last = [_extremes(dtype)[not largest] for dtype in dtypes[:width]]
+        if dtypes[0][0] == "f" and not largest:
+            last[0] = np.nan
+        return tuple(last) * (len(dtypes) // width)
+
+    return Reducer(initial, merge, merge, cost=20, positional=positional, insert=insert)
+
+
 def _exp_sums(linear: bool) -> Reducer:
     """A maximum `m`, and sums whose terms have the factor `exp(z - m)`: see `streaming`.
 
@@ -96,6 +159,10 @@ REDUCERS = {
     "min": _by("minimum", lambda dtype: _extremes(dtype)[1]),
     "argmax": _position_of(largest=True),
     "argmin": _position_of(largest=False),
+    "smallest": _end_of_sort(largest=False, positional=False),
+    "largest": _end_of_sort(largest=True, positional=False),
+    "argsmallest": _end_of_sort(largest=False, positional=True),
+    "arglargest": _end_of_sort(largest=True, positional=True),
     "exp_sums": _exp_sums(linear=False),
     "exp_sums_linear": _exp_sums(linear=True),
 }

@@ -197,7 +197,7 @@ class _Writer:
             if fold.reducer == "sum":
                 updated.append(self.accumulate(parts[0], fold.terms[0], known))
             else:
-                merge = reducer.step if self.kernel.reduced == 1 else reducer.merge
+                merge = reducer.way_to_fold(fold.terms, in_order=self.kernel.reduced == 1)
                 updated += merge(b, parts, [known[term] for term in fold.terms])
         if self.reduces_lanes and point.mask is not None:
             updated = [b.select(point.mask, new, old) for new, old in zip(updated, state, strict=True)]

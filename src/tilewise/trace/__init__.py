@@ -8,6 +8,7 @@ The recorder and `forest` are public. In the order in which a call meets them, t
     functions           NumPy's functions in terms of `primitives`
     breaks              the rest of NumPy
     evaluator, feeds    what to compute and what to keep, under the budget
+    sorts               which sorts compile
     segment, cache      from the tape to a graph, and from a graph to its code
 
 `preview`, `executable` and `replay` take the same steps without values.

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewise.trace import feeds, kinds, trees
+from tilewise.trace import feeds, kinds, sorts, trees
 from tilewise.trace.call import Call
 from tilewise.trace.evaluator import unique
 from tilewise.trace.lazy import Lazy, Storage
@@ -115,7 +115,7 @@ def compute_results(call: Call, tree: Any) -> dict[int, Lazy]:
     evaluator = call.evaluator
     leaves = trees.leaves(tree)
     results = {id(leaf): leaf for leaf in leaves if call.owns(leaf)}
-    parts = dict(zip(results, evaluator.parts(list(results.values())), strict=True))
+    parts = dict(zip(results, evaluator.parts(sorts.set_apart(call, list(results.values()))), strict=True))
     if evaluator.scratch.held_bytes:
         for memory in (*leaves, *(part._storage.memory for part in parts.values())):
             if isinstance(memory, np.ndarray | Spec) and not call.owns(memory):

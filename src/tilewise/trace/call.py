@@ -113,6 +113,9 @@ class Call(Tracer):
             )
         self.breaks[met] = self.breaks.get(met, 0) + 1
 
+    def foresee_break(self, reason: str) -> None:
+        """The operation in progress may yet turn out to be a break. Only a report has to know."""
+
     def call_numpy(self, function: Callable[..., Any], arguments: tuple[Any, ...], keywords: Mapping[str, Any]) -> Any:
         """Run a break whose operands have been computed."""
         return breaks.call_with_values(self, function, arguments, keywords)

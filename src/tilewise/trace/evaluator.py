@@ -17,7 +17,7 @@ import numpy as np
 from tilewise import pipeline
 from tilewise.errors import Location, MemoryBudgetError
 from tilewise.options import Options
-from tilewise.trace import cache, feeds, segment
+from tilewise.trace import cache, feeds, segment, sorts
 from tilewise.trace.lazy import STALE, Lazy, Storage
 from tilewise.trace.segment import Cost, Segment
 from tilewise.trace.spec import Array, Memory, describe
@@ -57,6 +57,8 @@ class Evaluator:
         """A value no larger than the largest array given is cheap to store, beside computing it again."""
         self.compiled = False
         """Some work was large enough to be worth tracing."""
+        self.has_sorts = False
+        """A sort has been recorded, so the tape has to be searched for them."""
         self._declined_bytes = 0
         self._captured: dict[Hashable, int] = {}  # So that what is read twice is one feed.
 
@@ -96,7 +98,7 @@ class Evaluator:
         live = self.collect()
         needed_bytes = sum(storage.nbytes for storage in needed)
         if self.scratch.held_bytes + needed_bytes > self.call.options.memory:
-            raise self._refusal(what, max(needed, key=lambda storage: storage.nbytes), needed_bytes)
+            raise self.refusal(what, max(needed, key=lambda storage: storage.nbytes), needed_bytes)
         kept, kept_bytes = [], 0
         for storage in self.cheap([storage for storage in live if storage not in needed]):
             if self.can_spare(needed_bytes + kept_bytes + storage.nbytes):
@@ -118,6 +120,12 @@ class Evaluator:
 
     def compute(self, storages: Sequence[Storage], scratch: bool) -> None:
         """Put storages in memory, by one program. Unless they are `scratch`, they are outside the budget."""
+        if self.has_sorts:
+            sorts.settle(self.call, [storage.version for storage in storages])
+            for storage in storages:
+                if storage.memory is not None and not scratch:
+                    self.scratch.discard(storage.memory)
+            storages = [storage for storage in storages if storage.memory is None]
         if not storages:
             return
         call = self.call
@@ -165,7 +173,7 @@ class Evaluator:
         held = f" Arrays that NumPy needs or made take {format_bytes(held_bytes)}." if held_bytes else ""
         raise self._budget_error(cause + held, held_bytes + needed_bytes)
 
-    def _refusal(self, what: str, largest: Storage, needed_bytes: int) -> MemoryBudgetError:
+    def refusal(self, what: str, largest: Storage, needed_bytes: int) -> MemoryBudgetError:
         value = f"{describe(largest.shape, largest.dtype)}: {format_bytes(largest.nbytes)}"
         cause = f"{Location(*self.call.line)}: {what} needs all of an intermediate, {value}."
         # NumPy's result will be held too, and is likely to be as large as its operands.

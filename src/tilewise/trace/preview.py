@@ -63,6 +63,9 @@ class _Preview(Call):
         super().__init__(replace(options, strict=False), owner)
         self.evaluator = _Planner(self)
 
+    def foresee_break(self, reason: str) -> None:
+        self.breaks.setdefault(Break(*self.line, reason), 0)  # It keeps its place in the order of the lines.
+
     def text_of(self, array: Lazy, function: Callable[[Any], str]) -> str:
         if not self.closed:
             with contextlib.suppress(_Stop):
@@ -111,4 +114,5 @@ def explain(router: routing.Router, options: Options, arguments: Sequence[Any], 
     finally:
         call.closed = True
         call.evaluator.locks.keep(())
-    return Report(call.evaluator.plans, list(call.breaks), stopped, call.evaluator.peak_held_bytes)
+    met = [each for each, count in call.breaks.items() if count]
+    return Report(call.evaluator.plans, met, stopped, call.evaluator.peak_held_bytes)

@@ -18,6 +18,7 @@ from tilewise.graph.complex import Pair
 from tilewise.graph.complex_einsum import complex_einsum
 from tilewise.graph.einsum import einsum
 from tilewise.graph.scalar import DTYPES, OPS
+from tilewise.graph.sorting import sort_at
 from tilewise.graph.view import View
 from tilewise.trace.layout import Order, Shape
 from tilewise.trace.spec import DType
@@ -28,6 +29,8 @@ COMPILED_DTYPES: dict[DType, str] = {np.dtype(name): name for name in (*DTYPES, 
 PART_DTYPES: dict[DType, DType] = {np.dtype(whole): np.dtype(part) for whole, part in cx.PART_DTYPES.items()}
 PARTS = ("real", "imag")
 """The views that change a dtype."""
+
+SORTS = ("sort", "argsort")
 
 Key = tuple[int | range | None, ...]
 Labels = tuple[tuple[int, ...], ...]
@@ -100,6 +103,19 @@ def _reduction(reducer: str, function: Callable[..., Any]) -> Primitive:
 
 def _lower_complex_sum(site: Site, x: Pair, axes: tuple[int, ...]) -> Pair:
     return cx.total(x, axes, site.location).each(lambda part: part.reshape(site.shape))
+
+
+def _sort(name: str) -> Primitive:
+    """`positions` are those that are read. They are added to the entry when it is found to compile."""
+
+    def lower(site: Site, x: View, axis: int, positions: tuple[int, ...], **others: object) -> View:
+        return sort_at(x, axis, positions, name == "argsort", site.location)
+
+    def run(site: Site, x: Any, axis: int, kind: Any, positions: object = None, **others: object) -> Any:
+        # Once some of the positions have been seen, the rest must break ties in the same way.
+        return getattr(np, name)(x, axis, "stable" if name == "argsort" and positions is not None else kind)
+
+    return Primitive(lower, run)
 
 
 def _run_slice(site: Site, x: Any, key: Key) -> Any:
@@ -180,6 +196,7 @@ PRIMITIVES: dict[str, Primitive] = {
     "min": _reduction("min", np.minimum),
     "argmax": _reduction("argmax", np.argmax),
     "argmin": _reduction("argmin", np.argmin),
+    **{name: _sort(name) for name in SORTS},
     "einsum": Primitive(_lower_einsum, _run_einsum, _einsum_work, _lower_complex_einsum),
     # Views. In NumPy each gives a view too, which is how a lazy array's access map is applied to memory.
     "slice": Primitive(lambda site, x, key: x.slice(key), _run_slice, _no_work),
@@ -200,3 +217,5 @@ PRIMITIVES: dict[str, Primitive] = {
         _lower_diagonal, lambda site, x, axes: np.einsum(x, list(axes), list(range(len(site.shape)))), _no_work
     ),
 }
+
+VIEWS = frozenset(name for name, primitive in PRIMITIVES.items() if primitive.work is _no_work)

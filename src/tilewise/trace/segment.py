@@ -164,10 +164,11 @@ def run_in_numpy(segment: Segment) -> list[Array]:
     with np.errstate(all="ignore"):
         for name, operands, attributes, shape, dtype in segment.structure.steps:
             values.append(PRIMITIVES[name].run(Site(shape, dtype), *(values[i] for i in operands), **dict(attributes)))
-    return [_in_order(np.asarray(values[i]), order) for i, order in segment.structure.results]
+    return [in_order(np.asarray(values[i]), order) for i, order in segment.structure.results]
 
 
-def _in_order(array: Array, order: Order) -> Array:
+def in_order(array: Array, order: Order) -> Array:
+    """The array, or a copy of it, without gaps and with its axes in `order`."""
     if array.transpose(order).flags.c_contiguous:
         return array
     ordered: Array = PRIMITIVES["copy"].run(Site(array.shape, array.dtype), array, order)

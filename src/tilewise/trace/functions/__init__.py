@@ -1,5 +1,15 @@
 """NumPy's functions in terms of the tape's primitives. Importing this package fills `registry.HANDLERS`."""
 
-from tilewise.trace.functions import contractions, copies, einsum, elementwise, queries, reductions, views, writes
+from tilewise.trace.functions import (
+    contractions,
+    copies,
+    einsum,
+    elementwise,
+    queries,
+    reductions,
+    sorting,
+    views,
+    writes,
+)
 
-__all__ = ["contractions", "copies", "einsum", "elementwise", "queries", "reductions", "views", "writes"]
+__all__ = ["contractions", "copies", "einsum", "elementwise", "queries", "reductions", "sorting", "views", "writes"]
