@@ -36,7 +36,10 @@ def _forest(contractions: int) -> Callable:
 # The program, the method that is timed, the budget, and the target in seconds.
 CASES = {
     "explain triples": (_triples, "explain", 16 * GB, 2.0),
-    "explain 1000 contractions": (_forest(1000), "explain", GB, 5.0),
+    # Its intermediates would take 9 GB.
+    "explain 1000 contractions, 16 GB": (_forest(1000), "explain", 16 * GB, 5.0),
+    "explain 1000 contractions, 4 GB": (_forest(1000), "explain", 4 * GB, 5.0),
+    "explain 1000 contractions, 1 GB": (_forest(1000), "explain", GB, 5.0),
     "compile 300 contractions": (_forest(300), "compile", GB, 10.0),
 }
 

@@ -83,7 +83,7 @@ class Pairwise(Rewriter):
     def __init__(self, smallest: bool = False) -> None:
         super().__init__()
         self.smallest = smallest
-        self.made: set[nodes.Value] = set()
+        self.seen: set[Hashable] = set()
 
     @ir.handles(Reduce)
     def reduce(self, node: Reduce, inplace: ir.InplaceMode) -> nodes.Operation:
@@ -119,11 +119,16 @@ class Pairwise(Rewriter):
     def _contract(self, node: Reduce, group: list[_Factor], needed: set[int]) -> _Factor:
         if len(group) == 1 and needed.issuperset(group[0].axes):
             return group[0]
-        candidates = [self._contract_in_order(node, order, needed) for order in (group, group[::-1])]
-        result = next((c for c in candidates if isinstance(c, Read) and c.source in self.made), candidates[0])
-        if isinstance(result, Read):
-            self.made.add(result.source)
-        return _Factor.of(result)
+        # Of the two orders of a pair, the one that was seen first stands for both.
+        if self._signature(group[::-1], needed) in self.seen:
+            group.reverse()
+        self.seen.add(self._signature(group, needed))
+        return _Factor.of(self._contract_in_order(node, group, needed))
+
+    def _signature(self, group: list[_Factor], needed: set[int]) -> Hashable:
+        used = list(dict.fromkeys(axis for term in group for axis in term.axes))
+        operands = (term.element.source if isinstance(term.element, Read) else None for term in group)
+        return *operands, *(tuple(map(used.index, term.axes)) for term in group), *(axis in needed for axis in used)
 
     def _contract_in_order(self, node: Reduce, group: list[_Factor], needed: set[int]) -> Element:
         used = list(dict.fromkeys(axis for term in group for axis in term.axes))

@@ -45,6 +45,8 @@ class _Redirect(ir.Mutator):
 
 def _narrow(operation: Operation, reads: Collection[Read]) -> dict[Read, Read]:
     """Each read's replacement, or nothing if the operation is needed whole."""
+    if any(_covers(read) for read in reads):
+        return {}
     lattice = [_lattice([read.index[axis] for read in reads], n) for axis, n in enumerate(operation.shape)]
     size = math.prod(map(len, lattice))
     windows = {read: _own_window(read) for read in reads}
@@ -61,6 +63,11 @@ def _narrow(operation: Operation, reads: Collection[Read]) -> dict[Read, Read]:
         read: Read(smaller, tuple((read.index[a] - lattice[a].start) // lattice[a].step for a in long), read.part)
         for read in reads
     }
+
+
+def _covers(read: Read) -> bool:
+    own = [index.axis for index in read.index]
+    return len(set(own)) == len(own) and all(a and a.extent == n for a, n in zip(own, read.source.shape, strict=True))
 
 
 def _lattice(indices: list[Index], extent: int) -> range:

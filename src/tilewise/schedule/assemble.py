@@ -57,6 +57,10 @@ class Assembler:
         return tuple(self.phases), peak_bytes
 
     def add(self, choice: Choice) -> None:
+        # A value that is computed again gets new memory, since the old was given up.
+        for root in choice.skeleton.nest.roots:
+            for part in range(len(root.dtypes)):
+                self._whole.pop((root, part), None)
         _NestWriter(self, choice).write()
 
     def use(self, *storages: Storage) -> None:

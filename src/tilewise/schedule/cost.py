@@ -46,6 +46,8 @@ class CostModel:
         self.reads = {operation: nodes.reads(operation) for operation in nodes.operations(layouts.graph)}
         self.tiles = TileLayouts(layouts, target)
         self.caches = Caches(target)
+        self.effort = 0
+        """How many steps it has estimated: a measure of the time spent planning that does not depend on the clock."""
         self.steps: dict[Operation, StepModel] = {
             value: StepModel(value, reads, layouts, target, self.caches) for value, reads in self.reads.items()
         }
@@ -68,6 +70,7 @@ class CostModel:
         rates = [byte_cycles(1.5 * min(sum(at_depth[d:]), thread_bytes)) if n else 0 for d, n in enumerate(at_depth)]
         rates[0] = byte_cycles(1.5 * (shared_bytes + thread_bytes)) if shared_bytes else 0
 
+        self.effort += len(skeleton.works) + 2
         levels = [0.0] * (len(skeleton.parallel) + 1)
         serial_cycles = shared_cycles = touched = 0.0
         for work in skeleton.works:

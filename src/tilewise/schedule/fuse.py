@@ -24,11 +24,13 @@ _TRIVIAL_POINTS = 64
 _LARGEST_STEP = 400
 """In instructions. It bounds the time to compile one step, and the registers that it spills."""
 
+_MOST_PRODUCTS = 4
+
 _Site = tuple[Operation, tuple[Index, ...]]
 """A step, and the index at which it needs a value."""
 
 
-def fuse(graph: Graph, inline: Collection[Value] = ()) -> Graph:
+def fuse(graph: Graph, budget_bytes: int = 0, inline: Collection[Value] = ()) -> Graph:
     """`inline` has maps that are computed anew for each reader in any case."""
     operations = nodes.operations(graph)
     results = {output.value for output in graph.outputs}
@@ -36,15 +38,18 @@ def fuse(graph: Graph, inline: Collection[Value] = ()) -> Graph:
     chain_costs = _chain_costs(operations, costs)
     sites: dict[Value, dict[_Site, None]] = defaultdict(dict)
     sizes: dict[Operation, float] = defaultdict(float)
+    products: dict[Operation, int] = defaultdict(int)
     locations: dict[Operation, set[Location]] = defaultdict(set)
     inlined: set[Value] = set()
     for operation in reversed(operations):
         own = sites[operation]
-        size = costs[operation] + 2 * len(nodes.reads(operation))
+        reads = nodes.reads(operation)
+        size = costs[operation] + 2 * len(reads)
         if (
             isinstance(operation, Map)
             and operation not in results
             and all(not isinstance(step, Contract) and sizes[step] + size <= _LARGEST_STEP for step, _ in own)
+            and not (_joins(operation) and any(products[step] >= _most_products(step, budget_bytes) for step, _ in own))
             and (operation in inline or _repeats_little(operation, own, chain_costs[operation]))
         ):
             inlined.add(operation)
@@ -52,8 +57,9 @@ def fuse(graph: Graph, inline: Collection[Value] = ()) -> Graph:
             own = {(operation, ix.axes(operation.extents)): None}
         for step, index in own:
             sizes[step] += size
+            products[step] += sum(isinstance(r.source, Contract) and r.source.size >= step.size for r in reads)
             locations[step].update(operation.locations)
-            for read in nodes.reads(operation):
+            for read in reads:
                 sites[read.source][step, tuple(ix.substitute(i, index) for i in read.index)] = None
     return assign_results(_Inline(inlined, locations).apply(graph))
 
@@ -66,6 +72,16 @@ def _chain_costs(operations: list[Operation], costs: dict[Operation, float]) -> 
             below = (read.source for read in nodes.reads(operation) if read.source.size >= operation.size)
             total[operation] = min(costs[operation] + sum(total.get(source, 0) for source in below), _LARGEST_STEP)
     return total
+
+
+def _most_products(step: Operation, budget_bytes: int) -> int:
+    """A step's operands are all live at once, so a long sum of contractions is taken a few terms at a time."""
+    storable = budget_bytes // (2 * step.size * step.element_bytes) - 2
+    return min(storable, _MOST_PRODUCTS) if storable > 0 else _MOST_PRODUCTS
+
+
+def _joins(operation: Map) -> bool:
+    return sum(isinstance(read.source, Operation) for read in nodes.reads(operation)) > 1
 
 
 def _repeats_little(operation: Map, sites: Collection[_Site], cost: float) -> bool:

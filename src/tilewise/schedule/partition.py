@@ -6,143 +6,18 @@ its readers' nests wherever that is faster, and nests that repeat each other's w
 
 import graphlib
 import math
-from collections.abc import Collection, Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tilewise.graph import nodes
-from tilewise.graph.nodes import Contract, Input, Operation, Value
-from tilewise.schedule.arena import aligned
-from tilewise.schedule.cost import FRESH_CYCLES_PER_BYTE, CostModel
-from tilewise.schedule.legality import TilePolicy, analyze_legality
+from tilewise.graph.nodes import Contract, Operation, Value
+from tilewise.schedule.cost import FRESH_CYCLES_PER_BYTE
+from tilewise.schedule.forest import Forest, Partition, partition_of
 from tilewise.schedule.nest import Nest
-from tilewise.schedule.order import build_ordered_schedule
-from tilewise.schedule.tiles import TileSearch
 
 _LARGEST_VOLUNTARY_NEST = 24
 _WORTHWHILE_GAIN = 0.01
-
-
-class Forest:
-    """The steps of a graph in order, with what the search needs to know of them, and its memory of nests."""
-
-    def __init__(self, model: CostModel, threads: int) -> None:
-        self.model, self.threads = model, threads
-        self.steps = list(model.reads)
-        self.number = {step: number for number, step in enumerate(self.steps)}
-        self.sources = {step: list(dict.fromkeys(read.source for read in model.reads[step])) for step in self.steps}
-        self.operands = {step: [s for s in self.sources[step] if isinstance(s, Operation)] for step in self.steps}
-        results = model.layouts.results
-        self.results = {step for step in self.steps if any((step, part) in results for part in range(len(step.dtypes)))}
-        self.stored_bytes = {
-            step: sum(
-                aligned(step.size * np.dtype(dtype).itemsize)
-                for part, dtype in enumerate(step.dtypes)
-                if (step, part) not in results
-            )
-            for step in self.steps
-        }
-        self.repeats: dict[Value, float] = dict.fromkeys(self.steps, 0)
-        """About how often each value would be computed if it were not stored."""
-        for step, reads in model.reads.items():
-            for source in self.operands[step]:
-                own = [read for read in reads if read.source is source]
-                broadcast = any(len(nodes.used_axes(read)) < len(step.extents) for read in own)
-                self.repeats[source] += min(len(own), 2) * (1 + broadcast)
-        self._searches: dict[Nest, TileSearch] = {}
-        self._nests: dict[tuple[tuple[Operation, ...], ...], Nest | None] = {}
-
-    def search(self, nest: Nest) -> TileSearch:
-        if nest not in self._searches:
-            self._searches[nest] = TileSearch(nest, self.model, self.threads)
-        return self._searches[nest]
-
-    def nest(self, roots: Iterable[Operation], stored: Collection[Operation]) -> Nest | None:
-        """The nest of these roots, or None if they have no loop in common."""
-        roots = tuple(sorted(roots, key=self.number.__getitem__))
-        found: set[Operation] = set()
-        pending = list(roots)
-        while pending:
-            fresh = [
-                operand for operand in self.operands[pending.pop()] if operand not in stored and operand not in found
-            ]
-            found.update(fresh)
-            pending += fresh
-        key = (roots, tuple(sorted(found, key=self.number.__getitem__)))
-        if key not in self._nests:
-            axes = self._shared_axes(*key)
-            self._nests[key] = Nest(*key, axes) if axes or len(roots) == 1 else None
-        return self._nests[key]
-
-    def needs(self, nest: Nest) -> list[Operation]:
-        """The stored values that a nest reads from others."""
-        members = {*nest.roots, *nest.absorbed}
-        found = (operand for member in nest.absorbed + nest.roots for operand in self.operands[member])
-        return list(dict.fromkeys(operand for operand in found if operand not in members))
-
-    def _shared_axes(
-        self, roots: tuple[Operation, ...], absorbed: tuple[Operation, ...]
-    ) -> tuple[tuple[int, ...], ...]:
-        """The axes on which all the roots run in one pass. Those that more work depends on go further out."""
-        last = roots[-1]
-        own = [*self.model.layouts.memory_order(last), *range(len(last.shape), len(last.extents))]
-        own = [axis for axis in own if last.extents[axis] > 1]
-        if len(roots) == 1 and not absorbed:
-            return tuple((axis,) for axis in own)
-        cells: list[Value] = [*absorbed, *roots]
-        read_inside = {operand for member in absorbed + roots for operand in self.operands[member]}
-        ends = [root for root in roots if root not in read_inside]
-        if len(roots) > 1:
-            cells += dict.fromkeys(
-                s for member in absorbed + roots for s in self.sources[member] if s not in cells and self._is_large(s)
-            )
-        axes: dict[tuple[int, ...], float] = {}
-        for axis in own:
-            legality = analyze_legality(cells, ends, TilePolicy({"axis": (last, axis)}))
-            positions = tuple(legality[root].ties.get("axis", -1) for root in roots)
-            if len(roots) > 1:
-                tied = all(p >= 0 and r.extents[p] == last.extents[axis] for r, p in zip(roots, positions, strict=True))
-                distinct = all(p != q for other in axes for p, q in zip(positions, other, strict=True))
-                pass_of = build_ordered_schedule(legality).pass_of
-                complete = all(legality[root].home_floor for root in roots if root in read_inside)
-                if not (tied and distinct and complete and len({pass_of[root] for root in roots}) == 1):
-                    continue
-            axes[positions] = sum(math.prod(v.extents) for v in absorbed if legality[v].build_site)
-        return tuple(sorted(axes, key=lambda positions: -axes[positions]))
-
-    def _is_large(self, value: Value) -> bool:
-        return isinstance(value, Input) and value.size * value.element_bytes > self.model.target.l2_bytes
-
-
-class Partition(NamedTuple):
-    """Nests in order of execution, with the bytes of stored values that are live during each."""
-
-    nests: list[Nest]
-    live_bytes: list[int]
-
-    @property
-    def stored(self) -> set[Operation]:
-        return {root for nest in self.nests for root in nest.roots}
-
-
-def partition_of(forest: Forest, nests: Sequence[Nest]) -> Partition:
-    first = {root: position for position, nest in enumerate(nests) for root in nest.roots}
-    last = first | {value: position for position, nest in enumerate(nests) for value in forest.needs(nest)}
-    changes = [0] * (len(nests) + 1)
-    for value, position in first.items():
-        changes[position] += forest.stored_bytes[value]
-        changes[last[value] + 1] -= forest.stored_bytes[value]
-    live, total = [], 0
-    for change in changes[:-1]:
-        total += change
-        live.append(total)
-    return Partition(list(nests), live)
-
-
-def _separate_nests(forest: Forest, stored: Collection[Operation]) -> list[Nest]:
-    return [nest for step in forest.steps if step in stored and (nest := forest.nest([step], stored))]
 
 
 def store_what_fits(forest: Forest, capacity_bytes: int) -> Partition:
@@ -150,7 +25,7 @@ def store_what_fits(forest: Forest, capacity_bytes: int) -> Partition:
     sizes = forest.stored_bytes
     stored = {step for step in forest.steps if step in forest.results or sizes[step] <= capacity_bytes}
     while True:
-        partition = partition_of(forest, _separate_nests(forest, stored))
+        partition = partition_of(forest, forest.separate_nests(stored))
         if max(partition.live_bytes, default=0) <= capacity_bytes or stored == forest.results:
             return partition
         last = {value: position for position, nest in enumerate(partition.nests) for value in forest.needs(nest)}
@@ -183,7 +58,12 @@ def dissolve(forest: Forest, partition: Partition, budget_bytes: int) -> Partiti
         # An unstored value that several nests compute is shared only once all that lies between them has gone.
         if step not in state.nests and (group := state.between(step)) and group not in tried:
             tried.add(group)
-            state.attempt(group)
+            nests = state.around(group)
+            if (
+                forest.matters(nests[0])
+                and len({v for nest in nests for v in nest.absorbed}) <= _LARGEST_VOLUNTARY_NEST
+            ):
+                state.attempt(group)
     for step in reversed(forest.steps):
         if step in state.nests and step not in forest.results and _might_gain(forest, state.around([step])):
             state.attempt([step])
@@ -256,6 +136,8 @@ def _might_gain(forest: Forest, nests: list[Nest]) -> bool:
     """A quick bound on dissolving the root of the first nest into the others, which read it."""
     own, *readers = nests
     (value,), model = own.roots, forest.model
+    if not forest.matters(own):
+        return False
     shared = set(own.absorbed).intersection(member for reader in readers for member in reader.absorbed)
     if shared:
         return True
@@ -276,6 +158,8 @@ def join(forest: Forest, partition: Partition, budget_bytes: int) -> Partition:
     owner = {root: nest for nest in partition.nests for root in nest.roots}
     stored = partition.stored
     for nest in partition.nests:
+        if not forest.matters(nest):
+            continue
         (root,) = nest.roots
         sources = [source for member in nest.absorbed + nest.roots for source in forest.sources[member]]
         large = [

@@ -19,12 +19,14 @@ from tilewise.graph.simplify import Simplify
 from tilewise.graph.streaming import stream
 from tilewise.schedule.assemble import Assembler
 from tilewise.schedule.cost import FRESH_CYCLES_PER_BYTE, CostModel
+from tilewise.schedule.forest import Forest, Partition
 from tilewise.schedule.fuse import fuse
 from tilewise.schedule.layout import lay_out
 from tilewise.schedule.legality import TilePolicy, analyze_legality
 from tilewise.schedule.nest import Kind
-from tilewise.schedule.partition import Forest, Partition, dissolve, join, store_what_fits
+from tilewise.schedule.partition import dissolve, join, store_what_fits
 from tilewise.schedule.plan import Plan
+from tilewise.schedule.rematerialise import rematerialise
 from tilewise.schedule.tiles import Choice
 from tilewise.target import Target
 from tilewise.units import format_budget, format_bytes
@@ -33,6 +35,7 @@ _STORED_SHARES = (0.97, 0.7, 0.4, 0.1, 0.01)
 """How much of the budget stored values may take, in the order tried. The rest is for tiles."""
 _LEAST_CAPACITIES = (0, 2**8, 2**12, 2**16, 2**20, 2**24, 2**28, 2**32, 2**200)
 _CLOSE_TO_IDEAL = 1.01
+_MOST_STEPS_TO_RETRY = 200
 
 
 class _Program(NamedTuple):
@@ -52,7 +55,9 @@ def schedule(graph: Graph, budget_bytes: int, threads: int, target: Target) -> P
     programs = _programs(graph)
     if found := list(filter(None, (_fastest(program, budget_bytes, threads, target) for program in programs))):
         return min(found, key=lambda each: each.cycles).plan
-    least = min((_least(program, budget_bytes, target) for program in programs), key=lambda each: each.plan.peak_bytes)
+    least = min(
+        (_least(program, budget_bytes, threads, target) for program in programs), key=lambda each: each.plan.peak_bytes
+    )
     if least.plan.peak_bytes > budget_bytes:
         raise _refusal(least.plan, least.choices)
     return least.plan
@@ -71,12 +76,12 @@ def _forest(fused: Graph, threads: int, target: Target) -> Forest:
 
 
 def _fastest(program: _Program, budget_bytes: int, threads: int, target: Target) -> _Found | None:
-    forest = _forest(fuse(program.simple), threads, target)
+    forest = _forest(fuse(program.simple, budget_bytes), threads, target)
     found = _best_partition(program, forest, budget_bytes)
     # A map was made a step because it has several readers. If they ended up in different nests, it needs no tile.
     if found and (unshared := _read_once_in_each_nest(forest, found.choices)):
         layouts = forest.model.layouts
-        refused = fuse(layouts.given, inline={layouts.origins[value] for value in unshared})
+        refused = fuse(layouts.given, budget_bytes, inline={layouts.origins[value] for value in unshared})
         again = _best_partition(program, _forest(refused, threads, target), budget_bytes)
         return again if again and again.cycles < found.cycles else found
     return found
@@ -99,9 +104,16 @@ def _read_once_in_each_nest(forest: Forest, choices: list[Choice]) -> set[Value]
 def _best_partition(program: _Program, forest: Forest, budget_bytes: int) -> _Found | None:
     best: _Found | None = None
     tried: list[set[Operation]] = []
-    for share in _STORED_SHARES:
-        start = store_what_fits(forest, int(share * budget_bytes))
-        if start.stored in tried:
+    large = len(forest.steps) > _MOST_STEPS_TO_RETRY
+    for share in _STORED_SHARES[large:]:
+        capacity_bytes = int(share * budget_bytes)
+        if large and (sequence := rematerialise(forest, capacity_bytes)):
+            if len(set(sequence.nests)) == len(sequence.nests):
+                sequence = join(forest, dissolve(forest, sequence, budget_bytes), budget_bytes)
+            if found := _fit(program, forest, sequence, budget_bytes):
+                return found
+        start = store_what_fits(forest, capacity_bytes)
+        if start.stored in tried or (large and _is_too_repetitive(forest, start)):
             continue
         tried.append(start.stored)
         improved = join(forest, dissolve(forest, start, budget_bytes), budget_bytes)
@@ -112,19 +124,28 @@ def _best_partition(program: _Program, forest: Forest, budget_bytes: int) -> _Fo
             break
         best = found
         # Storing less helps only if the tiles were short of room.
+        if large:
+            break
         roomier = (forest.search(choice.skeleton.nest).best(budget_bytes) for choice in found.choices)
         if sum(c.cycles for c in found.choices) <= _CLOSE_TO_IDEAL * sum(c.cycles for c in roomier if c):
             break
     return best
 
 
+def _is_too_repetitive(forest: Forest, partition: Partition) -> bool:
+    """Whether so many steps recur in so many nests that tiling them all would take minutes."""
+    return sum(len(nest.absorbed) for nest in partition.nests) > len(forest.steps) + _MOST_STEPS_TO_RETRY
+
+
 def _fit(program: _Program, forest: Forest, partition: Partition, budget_bytes: int) -> _Found | None:
     """Tile each nest within what the stored values leave. Gaps in the arena may call for leaving more."""
+    # A nest that recurs is tiled the same way each time, and so gives the same bits.
+    most_live = dict(sorted(zip(partition.nests, partition.live_bytes, strict=True), key=lambda pair: pair[1]))
     margin = 0
     for _ in range(4):
         choices = []
-        for nest, live_bytes in zip(partition.nests, partition.live_bytes, strict=True):
-            if (choice := forest.search(nest).best(budget_bytes - live_bytes - margin)) is None:
+        for nest in partition.nests:
+            if (choice := forest.search(nest).best(budget_bytes - most_live[nest] - margin)) is None:
                 return None
             choices.append(choice)
         plan = _assemble(program, forest, choices, budget_bytes)
@@ -138,10 +159,18 @@ def _fit(program: _Program, forest: Forest, partition: Partition, budget_bytes: 
     return None
 
 
-def _least(program: _Program, budget_bytes: int, target: Target) -> _Found:
+def _least(program: _Program, budget_bytes: int, threads: int, target: Target) -> _Found:
     forest = _forest(fuse(program.simple), 1, target)
     best: _Found | None = None
-    for capacity in _LEAST_CAPACITIES:
+    if len(forest.steps) > _MOST_STEPS_TO_RETRY:
+        # Going down to the smallest tiles of every nest would take too long, so halve a budget that surely fits.
+        trial_bytes = 4 * max(store_what_fits(forest, 2**200).live_bytes) + 2**20
+        while found := _fastest(program, trial_bytes, threads, target):
+            best, trial_bytes = found, found.plan.peak_bytes // 2
+            best.plan.budget_bytes = budget_bytes
+            if not trial_bytes:
+                break
+    for capacity in () if best else _LEAST_CAPACITIES:
         choices = [forest.search(nest).least() for nest in store_what_fits(forest, capacity).nests]
         plan = _assemble(program, forest, choices, budget_bytes)
         if plan is not None and (best is None or plan.peak_bytes < best.plan.peak_bytes):

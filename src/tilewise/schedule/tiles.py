@@ -14,12 +14,14 @@ from typing import NamedTuple
 from tilewise.graph import index as ix
 from tilewise.graph.nodes import Contract, Operation
 from tilewise.schedule.cost import CostModel, Estimate
+from tilewise.schedule.layout import MatrixAxes
 from tilewise.schedule.nest import Key, Nest, Skeleton, Structure, TooManyInstancesError
-from tilewise.schedule.sizing import Tiling
+from tilewise.schedule.sizing import Tiling, product
 
 _NEGLIGIBLE_CYCLES = 50_000
 _LARGEST_ORBIT = 3
 _REFRESH_PERIOD = 4
+_TASKS_PER_THREAD = 6
 
 _Move = frozenset[Key] | None
 """The axes whose tiles shrink together, or None to halve the threads."""
@@ -61,29 +63,67 @@ class _Descent:
 
 
 class TileSearch:
-    """The search for one nest. It remembers what it has seen, so asking again is cheap."""
+    """The search for one nest. It remembers what it has seen, so asking again is cheap.
 
-    def __init__(self, nest: Nest, model: CostModel, threads: int) -> None:
-        self.nest, self.model, self.threads = nest, model, threads
+    Unless it is `thorough`, it settles for an obvious tiling if one is good enough.
+    """
+
+    def __init__(self, nest: Nest, model: CostModel, threads: int, thorough: bool) -> None:
+        self.nest, self.model, self.threads, self.thorough = nest, model, threads, thorough
         self._skeletons: dict[Structure, Skeleton | None] = {}
         self._choices: dict[object, Choice | None] = {}
         self._best: dict[int, Choice | None] = {}
         self._descents: list[_Descent] = []
-        whole = self.evaluate(Tiling({}, threads))
+
+    @functools.cached_property
+    def untiled(self) -> Choice:
+        whole = self.evaluate(Tiling({}, self.threads))
         assert whole is not None
-        self.untiled = whole
+        return whole
 
     def best(self, allowance_bytes: int) -> Choice | None:
         """The fastest choice found that takes at most the allowance."""
-        if self.untiled.cycles < _NEGLIGIBLE_CYCLES and self.untiled.nbytes <= allowance_bytes:
-            return self.untiled
         for limit, choice in self._best.items():
             if limit == allowance_bytes or (choice is not None and choice.nbytes <= allowance_bytes <= limit):
                 return choice
-        found = [self._best_on(descent, allowance_bytes) for descent in self._started_descents()]
-        choice = min(filter(None, found), key=_cycles, default=None)
-        self._best[allowance_bytes] = choice = choice and self._polish(choice, allowance_bytes)
+        self._best[allowance_bytes] = choice = self._search(allowance_bytes)
         return choice
+
+    def _search(self, allowance_bytes: int) -> Choice | None:
+        points = sum(math.prod(step.extents) for step in self.nest.roots + self.nest.absorbed)
+        if points < 16 * _NEGLIGIBLE_CYCLES and self.untiled.cycles < _NEGLIGIBLE_CYCLES:
+            if self.untiled.nbytes <= allowance_bytes:
+                return self.untiled
+        guesses = filter(None, map(self.evaluate, self._guesses()))
+        found = [self._with_split(guess, allowance_bytes) for guess in guesses if guess.nbytes <= allowance_bytes]
+        guess = min(found, key=_cycles, default=None)
+        if (
+            guess
+            and not self.thorough
+            and (not self.nest.absorbed or guess.cycles < 1.3 * self.untiled.cycles / self.threads)
+        ):
+            return guess
+        found += filter(None, (self._best_on(descent, allowance_bytes) for descent in self._started_descents()))
+        return self._polish(min(found, key=_cycles), allowance_bytes) if found else None
+
+    def _guesses(self) -> Iterator[Tiling]:
+        """Just enough tiles for the threads, from the outermost axes: of a contraction's rows, or of its columns."""
+        nest = self.nest
+        strategy = self.model.layouts.strategies[nest.roots[-1]]
+        shared = {positions[-1]: axis for axis, positions in enumerate(nest.axes)}
+        if isinstance(strategy, MatrixAxes):
+            sides = [side for side in (strategy.rows, strategy.columns) if product(nest.roots[-1].extents, side) >= 64]
+            orders = [strategy.batch + side for side in sides] or [strategy.batch + strategy.depth]
+        else:
+            orders = [strategy.axes]
+        for order in orders:
+            sizes: dict[Key, int] = {}
+            wanted = _TASKS_PER_THREAD * self.threads
+            for axis in (shared[position] for position in order if position in shared):
+                if wanted > 1:
+                    sizes[axis] = _shrunk(nest.extent(axis), None, wanted)
+                    wanted //= -(-nest.extent(axis) // sizes[axis])
+            yield Tiling(sizes, self.threads)
 
     def least(self) -> Choice:
         """The choice found that takes the least memory."""
