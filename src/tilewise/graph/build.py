@@ -46,15 +46,12 @@ def cast(operand: View, dtype: str, location: Location | None = None) -> View:
     return operand if operand.dtype == dtype else _map("cast", (operand,), dtype, location)
 
 
-def stack(views: Sequence[View], extents: Shape, location: Location | None = None) -> View:
-    """A few views of one shape and dtype side by side, in C order along new last axes with these `extents`."""
-    shape = views[0].shape + extents
+def stack(views: Sequence[View], location: Location | None = None) -> View:
+    """A few views of one shape and dtype side by side, along a new last axis."""
+    shape = (*views[0].shape, len(views))
     if 0 in shape:
         return View.empty(shape, views[0].dtype)
-    elements = [view.element for view in views]
-    for variable, extent in zip(ix.axes(shape)[::-1], extents[::-1], strict=False):
-        elements = [nodes.choose(variable, elements[i : i + extent]) for i in range(0, len(elements), extent)]
-    return tabulate(View(shape, elements[0]), location)
+    return tabulate(View(shape, nodes.choose(ix.axes(shape)[-1], [view.element for view in views])), location)
 
 
 def tabulate(view: View, location: Location | None = None) -> View:

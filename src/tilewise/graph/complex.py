@@ -76,7 +76,7 @@ class Pair:
     def interleaved(self, location: Location | None) -> View:
         """The real and the imaginary part along a last axis."""
         lying = None if self.conjugated else self.in_place()
-        return lying or build.stack([self.real, self.imag(location)], (2,), location)
+        return lying or build.stack([self.real, self.imag(location)], location)
 
 
 def apply(op: str, *operands: Pair, location: Location | None) -> Pair | View:

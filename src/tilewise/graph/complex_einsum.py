@@ -94,7 +94,8 @@ def _product(plain: _Term, expanded: _Term, kept: Labels, location: Location | N
 
     times_one = [b.real, _signed(b.stored, b.conjugated)]
     times_i = [_signed(b.stored, a.conjugated == b.conjugated), _signed(b.real, a.conjugated)]
-    views = [_stored(a, location), build.stack(times_one + times_i, (2, 2), location)]
+    # One axis of four fills more of a vector than two axes of two would.
+    views = [_stored(a, location), build.stack(times_one + times_i, location).reshape((*b.shape, 2, 2))]
     return Pair.of(einsum(views, [(*a_labels, _READ), (*b_labels, _READ, _WRITTEN)], (*kept, _WRITTEN), location))
 
 
