@@ -3,6 +3,7 @@
 from tilewise import ir
 from tilewise.graph import index as ix
 from tilewise.graph.nodes import Graph, Map, Operation, Output, Read, Value
+from tilewise.graph.symmetry import mirror
 
 
 def assign_results(graph: Graph) -> Graph:
@@ -26,8 +27,9 @@ def assign_results(graph: Graph) -> Graph:
 
 
 def _without_copy(output: Output) -> Output | None:
+    """A symmetric value keeps its copy, which can fill both halves of the result from one."""
     match output.value:
-        case Map(shape, Read(Operation() as source, index, part)):
+        case Map(shape, Read(Operation() as source, index, part)) if mirror(source) is None:
             order = [i.axis.position for i in index if i.axis]
             if sorted(order) == list(range(len(shape))) and source.shape == tuple(shape[axis] for axis in order):
                 strides = tuple(output.value_strides[axis] for axis in order)

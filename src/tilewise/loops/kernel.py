@@ -139,22 +139,22 @@ def coalesce(axes: Sequence[int], sizes: list[Index], accesses: Sequence[Access]
 
 def invocation(step: Compute | Clear, target: Target) -> Invocation:
     rank = len(step.region)
+    operands: dict[Read | Iota, Place] = {}
     if isinstance(step, Clear):
         whole, kept, slot, accumulate, repeated = step.results[0].value.shape, rank, (), False, False
         folds: tuple[Fold, ...] = (Fold("", _initial_state(step)),)
-        order, operands = _memory_order(step.results[0], target), {}
+        order = _memory_order(step.results[0], target)
     else:
         value, slot, accumulate, repeated = step.value, step.slot, step.accumulate, step.repeated
         whole, kept, order = value.extents, len(value.shape), step.order
         folds = value.folds if isinstance(value, Reduce) else (Fold("", value.elements),)
-        buffers = dict(zip(nodes.reads(value), step.sources, strict=True))
-        operands = {
-            leaf: place(buffers[leaf], leaf.index, step.region)
-            if isinstance(leaf, Read)
-            else place(None, [leaf.index], step.region)
-            for leaf in nodes.formula(value.elements)
-            if isinstance(leaf, Read | Iota)
-        }
+        sources = dict(zip(nodes.reads(value), zip(step.sources, step.reads, strict=True), strict=True))
+        for leaf in nodes.formula(value.elements):
+            if isinstance(leaf, Read):
+                buffer, read = sources[leaf]
+                operands[leaf] = place(buffer, read.index, step.region)
+            elif isinstance(leaf, Iota):
+                operands[leaf] = place(None, [leaf.index], step.region)
     places = [*operands.values(), *(place(b, ix.axes(whole)[:kept], step.region, slot) for b in step.results)]
     accesses = [each.access for each in places]
     sizes = lengths(step.region, step.extents)

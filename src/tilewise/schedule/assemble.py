@@ -234,4 +234,6 @@ class _NestWriter:
         assert isinstance(value, Map | Reduce)
         sources = tuple(map(self._source, work.sources, assembler.model.reads[value]))
         repeated = value in assembler.repeated
-        return Compute(value, region, extents, strategy, sources, results, slot, work.accumulate, repeated)
+        return Compute(
+            value, region, extents, strategy, sources, results, slot, work.accumulate, repeated, work.mirrored
+        )

@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from tilewise import ir
 from tilewise.graph.nodes import Contract, Operation, Read, Value
+from tilewise.graph.symmetry import mirror, mirrored
 from tilewise.schedule import regions
 from tilewise.schedule.layout import Layouts, MatrixAxes
 from tilewise.schedule.regions import Bounds, Region, Span
@@ -114,6 +115,7 @@ class Work(ir.Node):
     result: Store | None = ir.field(ignored=True)
     sources: list[Store | None] = ir.field(ignored=True, default_factory=list)
     accumulate: bool = ir.field(ignored=True, default=False)
+    mirrored: tuple[int, ...] = ir.field(ignored=True, default=())
     position: int = ir.field(ignored=True, default=0)
     bounds: Bounds = ir.field(ignored=True, default=_UNPLACED)
     loops: Sequence[Scope] = ir.field(ignored=True, default=())
@@ -235,15 +237,13 @@ class Skeleton:
         requests = self._requests[value]
         # A request that is whole on more axes comes first, since it may contain the others.
         for request in sorted(requests, key=lambda r: sum(bool(span.loops) for span in r.region)):
-            path = request.reader.scope.path
-            home = path[regions.deepest_loop(request.region) + 1]
-            for store in stores:
-                if store.home in path and regions.contains(store.region, request.region, value.shape):
-                    break
-                if store.home is home and (merged := regions.merge(store.region, request.region)) is not None:
-                    store.region = merged
+            choices = self._with_mirror_image(request)
+            for request in choices:
+                if (store := self._existing(stores, request)) is not None:
                     break
             else:
+                request = choices[0]
+                home = request.reader.scope.path[regions.deepest_loop(request.region) + 1]
                 stores.append(store := Store(value, request.region, home))
             served[store].append(request)
         self.stores += stores
@@ -253,6 +253,32 @@ class Skeleton:
                 reader.sources[number] = store
                 reader.after.append(work)
                 store.readers.append((reader, read))
+                if reader.kind is Kind.COMPUTE and read is not self._reads[reader.value][number]:
+                    reader.mirrored += (number,)
+
+    def _existing(self, stores: list[Store], request: _Request) -> Store | None:
+        """An instance that covers the request, or that a halo makes cover it."""
+        path = request.reader.scope.path
+        home = path[regions.deepest_loop(request.region) + 1]
+        for store in stores:
+            if store.home in path and regions.contains(store.region, request.region, store.value.shape):
+                return store
+            if store.home is home and (merged := regions.merge(store.region, request.region)) is not None:
+                store.region = merged
+                return store
+        return None
+
+    def _with_mirror_image(self, request: _Request) -> list[_Request]:
+        """The request, and its equal in the other half of a symmetric value. The one that packs less often is first."""
+        region, reader, number, read = request
+        # Only in a root, since the way that a step reads can change the order of its sums.
+        order = mirror(read.source) if self.structure.orbit else None
+        if order is None or reader.kind is not Kind.COMPUTE or reader.result is not None:
+            return [request]
+        axes = self._layouts.strategies[read.source]
+        assert isinstance(axes, MatrixAxes)
+        both = [request, _Request(tuple(region[axis] for axis in order), reader, number, mirrored(read))]
+        return sorted(both, key=lambda r: regions.deepest_loop(tuple(r.region[a] for a in axes.columns)))
 
     def _instance(self, store: Store) -> Work:
         value, scope = store.value, store.home

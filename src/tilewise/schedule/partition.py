@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilewise.graph.nodes import Contract, Operation, Value
+from tilewise.graph.symmetry import mirror
 from tilewise.schedule.cost import FRESH_CYCLES_PER_BYTE
 from tilewise.schedule.forest import Forest, Partition, partition_of
 from tilewise.schedule.nest import Nest
@@ -139,7 +140,7 @@ def _might_gain(forest: Forest, nests: list[Nest]) -> bool:
     if not forest.matters(own):
         return False
     shared = set(own.absorbed).intersection(member for reader in readers for member in reader.absorbed)
-    if shared:
+    if shared or mirror(value):
         return True
     if any(len(own.absorbed) + len(reader.absorbed) >= _LARGEST_VOLUNTARY_NEST for reader in readers):
         return False

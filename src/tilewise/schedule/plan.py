@@ -11,8 +11,10 @@ import enum
 import numpy as np
 
 from tilewise import ir
+from tilewise.graph import nodes
 from tilewise.graph.index import Index
-from tilewise.graph.nodes import Contract, Graph, Map, Operation, Reduce, Shape, Value
+from tilewise.graph.nodes import Contract, Graph, Map, Operation, Read, Reduce, Shape, Value
+from tilewise.graph.symmetry import mirrored
 from tilewise.schedule.layout import LoopOrder, MatrixAxes
 from tilewise.schedule.regions import Region, Span
 from tilewise.target import Target
@@ -83,7 +85,7 @@ class Clear(Step):
 
 
 class Compute(Step):
-    """One fused loop. `sources` has a buffer for each of `nodes.reads(value)`, and `results` one for each part.
+    """One fused loop. `sources` has a buffer for each of its `reads`, and `results` one for each part.
 
     With `accumulate`, the result is merged into what the buffers hold. `slot` has the leading index into partials.
     `repeated` says that another step computes the same value, and that both must give the same bits.
@@ -96,6 +98,13 @@ class Compute(Step):
     slot: tuple[Index, ...] = ()
     accumulate: bool = False
     repeated: bool = False
+    mirrored: tuple[int, ...] = ()
+    """The numbers of the reads that take the other half of a symmetric source."""
+
+    @property
+    def reads(self) -> list[Read]:
+        """What it takes from each of its sources."""
+        return [mirrored(read) if n in self.mirrored else read for n, read in enumerate(nodes.reads(self.value))]
 
 
 class Pack(Step):

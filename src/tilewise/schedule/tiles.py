@@ -8,11 +8,12 @@ point that fits is then polished by trying the neighbouring sizes.
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from tilewise.graph import index as ix
 from tilewise.graph.nodes import Contract, Operation
+from tilewise.graph.symmetry import mirror
 from tilewise.schedule.cost import CostModel, Estimate
 from tilewise.schedule.layout import MatrixAxes
 from tilewise.schedule.nest import Key, Nest, Skeleton, Structure, TooManyInstancesError
@@ -104,6 +105,8 @@ class TileSearch:
         ):
             return guess
         found += filter(None, (self._best_on(descent, allowance_bytes) for descent in self._started_descents()))
+        if self.nest.absorbed and min(map(_cycles, found), default=math.inf) > 2 * self.untiled.cycles:
+            found += filter(None, [self._best_on(self._uniform(), allowance_bytes)])
         return self._polish(min(found, key=_cycles), allowance_bytes) if found else None
 
     def _guesses(self) -> Iterator[Tiling]:
@@ -127,7 +130,7 @@ class TileSearch:
 
     def least(self) -> Choice:
         """The choice found that takes the least memory."""
-        return min(self._started_descents()[0], key=lambda choice: (choice.nbytes, choice.cycles))
+        return min([*self._started_descents()[0], *self._uniform()], key=lambda choice: (choice.nbytes, choice.cycles))
 
     def evaluate(self, tiling: Tiling) -> Choice | None:
         key = (frozenset(tiling.sizes.items()), *tiling[1:])
@@ -152,7 +155,7 @@ class TileSearch:
         return self._descents
 
     def _orbits(self) -> list[tuple[int, ...]]:
-        """Sets of shared axes whose tiles some value is read at in more than one order."""
+        """Sets of shared axes whose tiles some value is read at in more than one order, or is symmetric in."""
         nest = self.nest
         extents = [nest.extent(axis) for axis in range(len(nest.axes))]
         if len(nest.roots) > 1 or not nest.absorbed or len(set(extents)) == len(extents):
@@ -161,19 +164,22 @@ class TileSearch:
         if probe is None:
             return []
         groups = {axis: frozenset([axis]) for axis in range(len(extents))}
+        pairs: set[tuple[Key | None, Key | None]] = set()
         seen: dict[Operation, list[Key | None]] = {}
-        for store in probe.stores:
-            if not store.packed:
-                keys = [store.home.path[max(span.loops) + 1].key if span.loops else None for span in store.region]
-                earlier = seen.setdefault(store.value, keys)
-                for a, b in zip(earlier, keys, strict=True) if set(earlier) == set(keys) else ():
-                    if isinstance(a, int) and isinstance(b, int) and extents[a] == extents[b]:
-                        union = groups[a] | groups[b]
-                        groups |= dict.fromkeys(union, union)
+        for store in (store for store in probe.stores if not store.packed):
+            keys = [store.home.path[max(span.loops) + 1].key if span.loops else None for span in store.region]
+            if set(earlier := seen.setdefault(store.value, keys)) == set(keys):
+                pairs.update(zip(earlier, keys, strict=True))
+            if order := mirror(store.value):
+                pairs.update((key, keys[axis]) for key, axis in zip(keys, order, strict=True))
+        for a, b in pairs:
+            if isinstance(a, int) and isinstance(b, int) and extents[a] == extents[b]:
+                union = groups[a] | groups[b]
+                groups |= dict.fromkeys(union, union)
         orbits = sorted({tuple(sorted(group)) for group in groups.values() if 1 < len(group) <= _LARGEST_ORBIT})
         return [orbit for orbit in orbits if len(set(map(nest.is_kept, orbit))) == 1]
 
-    def _best_on(self, descent: "_Descent", allowance_bytes: int) -> Choice | None:
+    def _best_on(self, descent: Iterable[Choice], allowance_bytes: int) -> Choice | None:
         fitting: list[Choice] = []
         least_cycles = math.inf
         for point in descent:
@@ -185,6 +191,15 @@ class TileSearch:
                     break
         promising = sorted(fitting, key=lambda point: point.estimate.split_cycles)[:2]
         return min([*(self._with_split(p, allowance_bytes) for p in promising), *fitting], key=_cycles, default=None)
+
+    def _uniform(self) -> Iterator[Choice]:
+        """Ever smaller tiles on all axes at once. A descent stalls where no one axis saves memory by itself."""
+        nest = self.nest
+        keys: list[Key] = [*range(len(nest.axes))]
+        keys += [(value, axis) for value in nest.absorbed for axis in range(len(value.shape), len(value.extents))]
+        for size, threads in [*((size, self.threads) for size in (768, 192, 48, 12, 3, 1)), (1, 1)]:
+            if choice := self.evaluate(Tiling({key: size for key in keys if size < nest.extent(key)}, threads)):
+                yield choice
 
     def _descend(self, current: Choice) -> Iterator[Choice]:
         """A move's price changes slowly, so only the cheapest is checked again, until it no longer beats the next."""

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tilewise.graph import index as ix
-from tilewise.graph import nodes
 from tilewise.graph.index import Index
 from tilewise.graph.nodes import Operation, Read, Reduce, Shape
 from tilewise.schedule.blocking import blocking
@@ -55,7 +54,6 @@ class _Flow:
         self.plan = plan
         self.contents: dict[Storage, _Contents] = {}
         self.results: dict[int, Buffer] = {}
-        self.reads: dict[Operation, list[Read]] = {}
         # An orbit repeats the same few spans in hundreds of steps, so no fact is established twice.
         self.known: set[object] = set()
         self.swept: dict[tuple[Region, Path, int], Swept] = {}
@@ -116,9 +114,7 @@ class _Flow:
                 self.panels(step, path)
                 self.write(step, path, self.plan.phases[phase])
             case Compute():
-                if step.value not in self.reads:
-                    self.reads[step.value] = nodes.reads(step.value)
-                reads = self.reads[step.value]
+                reads = step.reads
                 if len(reads) != len(step.sources):
                     raise InvalidPlanError(f"it has {len(step.sources)} sources for {len(reads)} reads")
                 for read, source in zip(reads, step.sources, strict=True):

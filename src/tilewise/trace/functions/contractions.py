@@ -1,6 +1,7 @@
 """Products of matrices and tensors. Each checks its shapes as NumPy does, and names its axes for `contract`."""
 
 import itertools
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -15,6 +16,8 @@ from tilewise.trace.lazy import Lazy
 from tilewise.trace.registry import UnsupportedError, implements
 from tilewise.trace.spec import DType
 
+_SMALLEST_REORDERED = 2**16
+
 
 def contract(
     operands: Sequence[Lazy],
@@ -23,8 +26,9 @@ def contract(
     numpy: tuple[Any, ...],
     dtype: DType | None = None,
     scalar: bool = True,
+    any_order: bool = False,
 ) -> Lazy:
-    """Sum the operands' product over the labels that `result` lacks.
+    """Sum the operands' product over the labels that `result` lacks. It is in C order, unless `any_order` will do.
 
     `numpy` is the function that does the same to the promoted operands, followed by its keywords as pairs.
     """
@@ -41,7 +45,27 @@ def contract(
     values = tuple([read_as(call, x, dtype) for x in operands])
     attributes = ("labels", (*map(tuple, labels), tuple(result))), ("numpy", numpy)
     value = call.record("einsum", values, attributes, shape, dtype)
-    return call.new(value, shape, dtype, layout.c_order(len(shape)), scalar)
+    natural = any_order and len(operands) == 2 and math.prod(shape) >= _SMALLEST_REORDERED
+    order = _natural_order(operands, labels, result) if natural else layout.c_order(len(shape))
+    return call.new(value, shape, dtype, order, scalar)
+
+
+def _natural_order(operands: Sequence[Lazy], labels: Sequence[Sequence[int]], result: Sequence[int]) -> layout.Order:
+    """The order in which a matrix product writes long runs: shared axes, one operand's own, and then the other's.
+
+    The last are the product's columns, which are packed. They go to an operand that is contiguous along its own
+    axes, and otherwise to the smaller one.
+    """
+    outermost_first = [
+        [name for _, name in sorted(zip(x.strides, names, strict=True), key=lambda pair: -abs(pair[0]))]
+        for x, names in zip(operands, labels, strict=True)
+    ]
+    shared = [name for name in result if name in labels[0] and name in labels[1]]
+    own = [
+        [name for name in dict.fromkeys(names) if name in result and name not in shared] for names in outermost_first
+    ]
+    rows, columns = sorted((0, 1), key=lambda n: (outermost_first[n][-1:] == own[n][-1:], -operands[n].size))
+    return tuple(map(list(result).index, shared + own[rows] + own[columns]))
 
 
 def _gufunc(ufunc: np.ufunc, a: Lazy, b: Lazy, cores: tuple[Sequence[int], Sequence[int]], dtype: Any, out: Any) -> Any:

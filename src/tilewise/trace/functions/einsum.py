@@ -49,7 +49,7 @@ def einsum(
                 f"Iterator operand {number} dtype could not be cast from {given!r} to {common!r} "
                 f"according to the rule {casting!r}"
             )
-    product = contract(inputs, labels, result, (np.einsum, ("optimize", optimize)), common)
+    product = contract(inputs, labels, result, (np.einsum, ("optimize", optimize)), common, any_order=letter == "K")
     if letter == "F" or (letter == "A" and all(x.flags.f_contiguous for x in inputs)):
         product = product.copy("F")
     return writes.deliver(product, out)
