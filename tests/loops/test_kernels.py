@@ -1,0 +1,123 @@
+"""Fused loops give NumPy's bits at every vector width, and touch nothing outside their arrays."""
+
+import ctypes
+import itertools
+import mmap
+import sys
+
+import numpy as np
+import pytest
+from support import assert_as_accurate, assert_exact, integers, normal
+
+import tilewise as tw
+from tilewise import pipeline
+from tilewise.graph.scalar import DTYPES, OPS
+
+EXACT = [name for name, op in OPS.items() if isinstance(getattr(np, name, None), np.ufunc)]
+ROUNDED = "exp log sin cos tan power hypot cbrt".split()
+EXACT = [name for name in EXACT if name == "copysign" or name == "sign" or not any(part in name for part in ROUNDED)]
+EXACT += ["signbit", "isinf", "logical_and", "logical_or", "logical_xor", "logical_not"]
+
+
+def awkward(dtype):
+    if dtype == "bool":
+        return np.array([False, True])
+    if dtype[0] == "f":
+        info = np.finfo(dtype)
+        values = [0, 0.1, 0.5, 1, 1.5, 2.5, 3, 7, 1e17, info.max, info.tiny, info.smallest_subnormal, np.inf]
+        return np.array([*values, *(-float(v) for v in values), np.nan], dtype)
+    info = np.iinfo(dtype)
+    values = [0, 1, 2, 3, 7, 8, 31, 40, 64, info.max, info.max - 1]
+    return np.array(values + ([-1, -2, -7, info.min, info.min + 1] if info.min else []), dtype)
+
+
+@pytest.mark.usefixtures("each_width")
+@pytest.mark.parametrize("dtype", sorted(DTYPES))
+def test_exact_operations_give_numpys_bits_on_awkward_values(dtype):
+    x, y = (grid.ravel() for grid in np.meshgrid(awkward(dtype), awkward(dtype)))
+    ufuncs = [getattr(np, n) for n in dict.fromkeys(EXACT) if OPS[n].result_dtype(*[dtype] * getattr(np, n).nin)]
+
+    def everything(x, y):
+        return [ufunc(*(x, y)[: ufunc.nin]) for ufunc in ufuncs]
+
+    with np.errstate(all="ignore"):
+        results = zip(ufuncs, tw.jit(everything, strict=True)(x, y), everything(x, y), strict=True)
+    for ufunc, got, wanted in results:
+        np.testing.assert_array_equal(got, wanted, strict=True, err_msg=ufunc.__name__)
+        # Which of two zeros is the larger is NumPy's own platform's choice.
+        if wanted.dtype.kind == "f" and not any(word in ufunc.__name__ for word in ("max", "min")):
+            numbers = ~np.isnan(wanted)
+            np.testing.assert_array_equal(np.signbit(got[numbers]), np.signbit(wanted[numbers]), ufunc.__name__)
+
+
+@pytest.mark.parametrize("dtype", sorted(DTYPES))
+def test_casts_give_numpys_values(dtype):
+    x = np.array([0, 0.75, 1, 2.5, 100, 127.9], dtype) if dtype[0] == "f" else awkward(dtype)
+    assert_exact(lambda x: [x.astype(other) for other in sorted(DTYPES)], x)
+
+
+def test_separate_operations_are_not_fused_or_reassociated():
+    a, b = normal(1000), normal(1000, seed=1)
+    assert_exact(lambda a, b: (a * b - b * a, a * b + a, (a + 1e17) - 1e17, a / 3, a / 4), a, b)
+
+
+@pytest.mark.usefixtures("each_width")
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int8"])
+def test_argmax_keeps_the_first_of_tied_values_and_of_nans_across_lanes_tiles_and_threads(dtype):
+    x = integers(523, 1031, dtype=dtype)
+    if dtype != "int8":
+        x[5, [700, 900]], x[[200, 400], 9], x[7], x[:, 11] = np.nan, np.nan, -np.inf, np.inf
+
+    def extremes(x):
+        return [
+            f(v, axis=axis) for f in (np.argmax, np.argmin, np.max) for v in (x, x[8:, 12:].T) for axis in (0, None)
+        ]
+
+    assert_exact(extremes, x, threads=3)
+
+
+def test_a_long_float32_sum_does_not_stall():
+    assert tw.jit(np.sum, strict=True, threads=1)(np.broadcast_to(np.float32(1), 20_000_000)) == 20_000_000
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_long_sums_are_about_as_accurate_as_pairwise_ones(threads):
+    x = np.random.default_rng(0).random(6_000_000, np.float32)
+    assert_as_accurate(lambda x: (x.sum(), x @ x, x.reshape(-1, 3).T.copy().sum(axis=1)), x, threads=threads)
+
+
+def test_a_sum_with_infinities_is_numpys():
+    x = np.ones((3, 5000))
+    x[0, 10], x[1, [10, 4000]], x[2, 4999] = np.inf, (np.inf, -np.inf), -np.inf
+    assert_exact(lambda x: x.sum(axis=1), x)
+
+
+def guarded(values, at_end):
+    """A copy of an array that touches a page which may not be read."""
+    size = -(-values.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = mmap.mmap(-1, size + 2 * mmap.PAGESIZE)
+    start = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+    for page in (start, start + mmap.PAGESIZE + size):
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(page), ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+    array = np.ndarray(values.shape, values.dtype, memory, mmap.PAGESIZE + at_end * (size - values.nbytes))
+    array[...] = values
+    return array
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
+@pytest.mark.usefixtures("each_width")
+def test_no_load_reaches_past_either_end_of_an_argument():
+    def program(a, b):
+        return a + b, a[::-1, ::2] * 2, a.sum(0), a.max(1), a.T.reshape(-1) - b.ravel(), a @ b.T, a.T @ b
+
+    for at_end, dtype in itertools.product((False, True), ("float32", "float64")):
+        assert_exact(program, *(guarded(integers(37, 43, dtype=dtype, seed=seed), at_end) for seed in (0, 1)))
+
+
+def test_a_new_length_needs_a_new_plan_but_no_new_code(monkeypatch):
+    function = tw.jit(lambda q, k: np.tanh(q @ k.T).sum(axis=1), strict=True, threads=1)
+    function(normal(101, 32), normal(103, 32))
+    monkeypatch.setattr(pipeline, "fused_function", None)
+    monkeypatch.setattr(pipeline, "matrix_function", None)
+    q, k = normal(109, 32), normal(107, 32)
+    np.testing.assert_allclose(function(q, k), np.tanh(q @ k.T).sum(axis=1))

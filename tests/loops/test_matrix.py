@@ -1,0 +1,41 @@
+"""The matrix kernel is exact on whole numbers, for any layout, at every edge of its blocks."""
+
+import numpy as np
+import pytest
+from random_programs import strided
+from support import assert_as_accurate, assert_exact, integers, normal, plan_of, steps_of
+
+from tilewise.schedule.plan import Multiply
+
+pytestmark = pytest.mark.filterwarnings("ignore::tilewise.RecomputeWarning")
+
+
+@pytest.mark.usefixtures("each_width")
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_products_are_exact_across_the_edges_of_panels_sweeps_and_tables(dtype):
+    rng = np.random.default_rng(0)
+    sizes = [(10, 29, 31), (193, 11, 65), (13, 1031, 17), (37, 19, 1100), (211, 523, 97), (397, 5, 1043)]
+    for (m, k, n), memory in zip(sizes * 3, ["1GB"] * 6 + ["100kB"] * 6 + ["4kB"] * 6, strict=True):
+        a, b = strided(rng, (m, k), dtype), strided(rng, (k, n), dtype)
+        assert_exact(np.matmul, a, b, memory=memory)
+
+
+@pytest.mark.parametrize(
+    "subscripts", ["bik,bkj->bij", "kib,jbk->jib", "imkj,lnmk->nijl", "amji,cbkm->kjicba", "iikj,kl->lji"]
+)
+@pytest.mark.parametrize("order", ["C", "K"])
+def test_any_index_order_runs_on_the_kernel_without_a_copy_of_an_operand(subscripts, order):
+    extents = dict(zip("abcijklmn", (5, 7, 3, 23, 19, 21, 29, 6, 2), strict=True))
+    a, b = (integers(*(extents[c] for c in term)) for term in subscripts.split("->")[0].split(","))
+
+    def product(a, b):
+        return np.einsum(subscripts, a, b, order=order)
+
+    plan = plan_of(product, a, b, memory="20kB")
+    assert steps_of(plan, Multiply)
+    assert_exact(product, a, b, memory="20kB")
+
+
+def test_a_deep_product_is_as_accurate_as_blas():
+    a, b = np.abs(normal(20, 200_000, dtype="float32")), np.abs(normal(200_000, 24, dtype="float32"))
+    assert_as_accurate(np.matmul, a, b)

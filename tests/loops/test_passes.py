@@ -1,0 +1,69 @@
+"""The loop passes, on small functions."""
+
+from tilewise import ir
+from tilewise.ir.builder import Builder
+from tilewise.loops.passes import Hoist, Simplify, Unroll
+
+
+def kinds(statement):
+    return [s.value.op if isinstance(getattr(s, "value", None), ir.Op) else type(s).__name__ for s in statement.body]
+
+
+def scaling():
+    """`out[i + u] = x[i + u] * (x[0] * 2)`, for two copies `u`."""
+    b = Builder()
+    x, out, n = b.param("x", "ptr"), b.param("out", "ptr"), b.param("n", "int64")
+    with b.unrolled(2) as u, b.loop(0, n, 16) as i:
+        where = i + u * 8
+        b.store(out, where, b.load(x, where, "float64") * (b.load(x, 0, "float64") * 2))
+    return b.function("scaling")
+
+
+def test_unrolling_interleaves_the_copies_and_shares_what_they_have_in_common():
+    (loop,) = Unroll().apply(scaling()).body.body
+    assert kinds(loop.body) == ["add", "Let", "Let", "Let", "mul", "mul", "mul", "Store", "Store"]
+
+
+def test_hoisting_moves_a_load_only_from_constant_memory():
+    function = scaling()
+    assert kinds(Hoist([function.params[0]]).apply(function).body) == ["Let", "mul", "For"]
+    assert kinds(Hoist([]).apply(function).body) == ["For"]
+
+
+def test_hoisting_leaves_what_depends_on_a_variable_that_changes():
+    b = Builder()
+    total = b.declare(b.term(1.0, "float64"))
+    with b.loop(0, 10):
+        b.assign(total, total * 2)
+    function = b.function("doubling")
+    assert Hoist([]).apply(function) is function
+
+
+def test_simplifying_folds_indices_and_drops_branches_that_are_not_taken():
+    b = Builder()
+    out, i = b.param("out", "ptr"), b.param("i", "int64")
+    with b.when(b.term(2) * 3 > 7):
+        b.store(out, 0, i)
+    with b.otherwise():
+        b.store(out, i * 1 + b.term(5) * 0, i)
+    (store,) = Simplify().apply(b.function("f")).body.body
+    assert store.index is i.expr
+
+
+def test_a_copy_of_a_changing_variable_is_not_propagated():
+    b = Builder()
+    out, counter = b.param("out", "ptr"), b.declare(b.term(0))
+    before = counter + 0
+    b.assign(counter, 1)
+    b.store(out, 0, before)
+    assert Simplify().apply(b.function("f")).body.body[-1].value is not counter.expr
+
+
+def test_a_pass_edits_in_place_only_a_function_that_it_owns():
+    function = scaling()
+    text, identity = ir.format_tree(function), id(function)
+    copied = Hoist(function.params[:1]).apply(function)
+    assert ir.format_tree(function) == text
+    function = Hoist(function.params[:1]).apply(function, ir.InplaceMode.ALLOW)
+    assert ir.structural_equal(function, copied)
+    assert id(function) == identity or not ir.is_unique([])

@@ -1,0 +1,163 @@
+"""What the search makes of programs that need more than fusing loops."""
+
+import tracemalloc
+
+import numpy as np
+import pytest
+from support import assert_exact, integers, loops_of, normal, plan_of, specs, steps_of
+
+import tilewise as tw
+from benchmarks.forests import coupled_cluster, random_forest
+from tilewise.graph.nodes import Contract
+from tilewise.schedule.plan import Compute, Multiply, Partials
+
+pytestmark = pytest.mark.filterwarnings("ignore::tilewise.RecomputeWarning")
+
+
+def recompute(function, *args, memory):
+    return tw.jit(function, memory=memory, threads=2, strict=True).explain(*args).recompute
+
+
+def test_a_large_budget_stores_what_a_small_one_computes_again():
+    def normalised(x):
+        e = np.exp(np.sin(x) * np.cos(x))
+        return np.max(e / e.sum() - x)
+
+    assert recompute(normalised, *specs((10**6,)), memory="100MB") == pytest.approx(1, abs=0.01)
+    assert 1.3 < recompute(normalised, *specs((10**6,)), memory="1MB") < 2
+
+
+def test_a_value_read_with_its_transpose_is_computed_once_in_orbits():
+    def symmetrised(a, b):
+        k = a @ b
+        return (k * k.T).sum(), (k[::-1] * 2).max()
+
+    a, b = integers(701, 60, bound=1), integers(60, 701, bound=1, seed=1)
+    assert recompute(lambda a, b: symmetrised(a, b)[0], a, b, memory="500kB") < 1.02
+    assert_exact(symmetrised, a, b, memory="500kB")
+
+
+@pytest.mark.parametrize("reduce", [False, True])
+def test_three_permuted_axes_form_one_orbit(reduce):
+    def antisymmetrised(a, b):
+        w = np.einsum("ijq,qkc->ijkc", a, b)
+        w = w - w.transpose(1, 0, 2, 3) - w.transpose(2, 1, 0, 3)
+        return (w * w).sum() if reduce else w.max(axis=3)
+
+    a, b = integers(61, 61, 40, bound=1), integers(40, 61, 9, bound=1)
+    assert recompute(antisymmetrised, a, b, memory="1MB") < 1.05
+    assert_exact(antisymmetrised, a, b, memory="1MB")
+
+
+@pytest.mark.parametrize("function", [lambda x: x @ x.T, lambda x: x.T @ x, lambda x: np.abs(x @ x.T).sum()])
+def test_a_symmetric_product_does_about_half_the_work(function):
+    assert recompute(function, *specs((3000, 3000)), memory="100MB") < 0.6
+    assert_exact(function, integers(523, 611, bound=1), memory="2MB")
+
+
+def test_chained_stencils_compute_overlapping_tiles():
+    def smoothed(u):
+        for _ in range(3):
+            u = u[2:, 1:-1] + u[:-2, 1:-1] + u[1:-1, 2:] + u[1:-1, :-2] - 4 * u[1:-1, 1:-1]
+        return u
+
+    assert recompute(smoothed, *specs((3000, 3000)), memory="1MB") < 1.2
+    assert_exact(smoothed, integers(509, 613), memory="100kB")
+
+
+def test_reductions_along_different_axes_share_a_pass():
+    def both(x, y):
+        k = np.abs(x @ y)
+        return k.sum(axis=0), k.max(axis=1)
+
+    x, y = integers(1201, 50, bound=1), integers(50, 1301, bound=1)
+    assert recompute(both, x, y, memory="1MB") < 1.02
+    assert_exact(both, x, y, memory="1MB")
+
+
+def test_a_reduction_with_few_results_is_split_among_threads_and_gives_the_same_bits_each_time():
+    function, x = (lambda x: np.exp(x).sum()), normal(2_000_003, dtype="float32")
+    assert any(isinstance(step.results[0].value, Partials) for step in steps_of(plan_of(function, x), Compute))
+    jitted = tw.jit(function, threads=4, strict=True)
+    assert len({jitted(x).tobytes() for _ in range(20)}) == 1
+
+
+@pytest.mark.parametrize("memory", ["3kB", "40kB", "300kB"])
+@pytest.mark.parametrize("depth", [7, 700])
+def test_a_value_that_is_computed_twice_has_the_same_bits_both_times(memory, depth):
+    def hits(x, y):
+        product, distance = x @ y.T, np.abs(x[:, None] - y).sum(axis=2)
+        return (product == product.max(axis=0)).sum(axis=0), (distance == distance.min()).sum()
+
+    x, y = normal(301, depth, dtype="float32"), normal(283, depth, dtype="float32", seed=1)
+    per_column, overall = tw.jit(hits, memory=memory, strict=True)(x, y)
+    assert per_column.tolist() == [1] * 283
+    assert overall == 1
+
+
+def test_the_order_of_an_einsum_is_never_worse_than_its_pairs_need():
+    def chain(a, b, c):
+        return np.einsum("ij,jk,kl->il", a, b, c)
+
+    plan = plan_of(chain, *specs((20000, 30), (30, 20000), (20000, 40)), memory="1MB")
+    assert sorted(step.value.size for step in steps_of(plan, Multiply)) == [30 * 40, 20000 * 40]
+
+
+def test_a_forest_too_large_to_store_runs_some_of_its_nests_again():
+    forest = coupled_cluster(200, occupied=6, virtual=14)
+    arrays = [integers(*shape, bound=1) / 4 for shape in forest.shapes.values()]
+    roomy = plan_of(forest.fn, *arrays, memory="1GB")
+    tight = plan_of(forest.fn, *arrays, memory=roomy.peak_bytes // 2)
+    products = [step.value for step in steps_of(tight) if isinstance(step, Multiply)]
+    assert len(set(products)) < len(products)
+    results = tw.jit(forest.fn, memory=roomy.peak_bytes // 2, threads=2, strict=True)(*arrays)
+    for got, wanted in zip(results, forest.fn(*arrays), strict=True):
+        np.testing.assert_allclose(got, wanted, atol=1e-12 * np.abs(wanted).max())
+
+
+def test_a_chain_of_a_thousand_products_is_planned():
+    def power(x, y):
+        for _ in range(1000):
+            x = x @ y
+        return x
+
+    plan = plan_of(power, *specs((64, 64), (64, 64)))
+    assert sum(isinstance(step.value, Contract) for step in steps_of(plan, Multiply)) == 1000
+    assert plan.peak_bytes < 100_000
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_budget_that_was_enough_stays_enough_when_it_grows(seed):
+    forest = random_forest(seed)
+    for memory in (10**5, 10**6, 3 * 10**6, 10**7, 10**8):
+        plan = plan_of(forest.fn, *specs(*forest.shapes.values(), dtype="float64"), memory=memory)
+        assert plan.peak_bytes <= memory
+        assert loops_of(plan)
+
+
+def test_a_refusal_names_the_line_and_a_budget_that_works_and_touches_nothing():
+    def centred(x, y):
+        k = x @ y
+        return np.sum(np.abs(k - k.max(axis=0)), axis=1)
+
+    x, y = integers(150, 40), integers(40, 140)
+    before = x.copy(), y.copy()
+    with pytest.raises(
+        tw.MemoryBudgetError, match=r'test_search\.py:\d+: .*float64\[.*\n.* is 64 B.*memory="'
+    ) as caught:
+        tw.jit(centred, memory=64, strict=True)(x, y)
+    assert isinstance(caught.value, MemoryError)
+    np.testing.assert_array_equal(x, before[0])
+    np.testing.assert_array_equal(y, before[1])
+    assert_exact(centred, x, y, memory=caught.value.needed_bytes)
+
+
+def test_a_refusal_allocates_nothing_large():
+    x = np.ones((20000, 20))
+    tracemalloc.start()
+    try:
+        with pytest.raises(tw.MemoryBudgetError):
+            tw.jit(lambda x: np.tanh(x @ (x + 1).T), memory=64, strict=True)(x)
+        assert tracemalloc.get_traced_memory()[1] < 50e6 < 20000**2 * 8
+    finally:
+        tracemalloc.stop()
