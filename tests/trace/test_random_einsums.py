@@ -1,7 +1,5 @@
 """Seeded einsums of whole numbers equal NumPy exactly, whatever their extents, strides and dtypes."""
 
-import math
-
 import numpy as np
 import pytest
 
@@ -11,7 +9,7 @@ from tests.trace.agreement import COMPLEX, DTYPES, layouts, sample
 from tilewise.schedule.plan import Multiply
 
 FLOATING = ["float32", "float64", *COMPLEX]
-PER_FUNCTION = 10
+PER_FUNCTION = 25
 
 
 def operand(rng, shape, dtype):
@@ -80,7 +78,7 @@ def test_complex_and_mixed_einsums_mean_what_they_do_in_numpy(reference, seed):
 @pytest.mark.parametrize("seed", range(10))
 def test_compiled_einsums_of_every_dtype_equal_numpy(programs, seed):
     rng, count = np.random.default_rng(seed), 200
-    for _ in range(math.ceil(count / PER_FUNCTION)):
+    for _ in range(count // PER_FUNCTION):
         check(rng, [(small_einsum if rng.random() < 0.1 else large_einsum)(rng) for _ in range(PER_FUNCTION)])
     on_matrix_kernel = {step.value for plan in programs for step in steps_of(plan, Multiply)}
     assert len(on_matrix_kernel) >= count // 5

@@ -147,17 +147,20 @@ def _lower_integer_power(site: Site, x: View, exponent: int, within: str) -> Vie
     return build.cast(result, x.dtype, site.location)
 
 
-def _lower_einsum(site: Site, *operands: View, labels: Labels, numpy: object) -> View:
+def _lower_einsum(site: Site, *operands: View, labels: Labels, **hints: object) -> View:
     return einsum(operands, labels[:-1], labels[-1], site.location)
 
 
-def _lower_complex_einsum(site: Site, first: Pair, *others: Pair, labels: Labels, numpy: Sequence[Any]) -> Pair:
+def _lower_complex_einsum(
+    site: Site, first: Pair, *others: Pair, labels: Labels, numpy: Sequence[Any], order: Order = ()
+) -> Pair:
+    """`order` is that of the result's memory, if it is not C's."""
     first = first.conjugate() if numpy[0] in (np.vdot, np.vecdot) else first
-    long = [label for label, extent in zip(labels[-1], site.shape, strict=True) if extent > 1]
+    long = [labels[-1][axis] for axis in order or range(len(site.shape)) if site.shape[axis] > 1]
     return complex_einsum((first, *others), labels[:-1], labels[-1], long[-1] if long else None, site.location)
 
 
-def _run_einsum(site: Site, *operands: Any, labels: Labels, numpy: Sequence[Any]) -> Any:
+def _run_einsum(site: Site, *operands: Any, labels: Labels, numpy: Sequence[Any], order: Order = ()) -> Any:
     """`numpy` is the call that the user wrote, so that a small one gives the very bits that it would have."""
     function, keywords = numpy[0], dict(numpy[1:])
     if function is not np.einsum:
@@ -166,7 +169,7 @@ def _run_einsum(site: Site, *operands: Any, labels: Labels, numpy: Sequence[Any]
     return function(*arguments, list(labels[-1]), **keywords)
 
 
-def _einsum_work(site: Site, *shapes: Shape, labels: Labels, numpy: object) -> int:
+def _einsum_work(site: Site, *shapes: Shape, labels: Labels, **hints: object) -> int:
     extents: dict[int, int] = {}
     for shape, names in zip(shapes, labels, strict=False):
         extents |= {name: extent for name, extent in zip(names, shape, strict=True) if extent != 1}
