@@ -5,6 +5,7 @@ from tilewise.errors import Error, GraphBreakError, MemoryBudgetError
 from tilewise.jit import einsum, jit
 from tilewise.options import options
 from tilewise.schedule.report import Report
+from tilewise.schedule.work_warning import RecomputeWarning
 from tilewise.trace.executable import Executable
 from tilewise.trace.spec import spec
 
@@ -15,6 +16,7 @@ __all__ = [
     "Executable",
     "GraphBreakError",
     "MemoryBudgetError",
+    "RecomputeWarning",
     "Report",
     "__version__",
     "einsum",

@@ -21,8 +21,13 @@ import numpy as np
 from tilewise import host
 from tilewise.units import parse_bytes
 
-DEFAULT_MIN_WORK = 200_000
-"""Below this many element operations, NumPy has finished before compiled code has started."""
+DEFAULT_MIN_WORK = 500_000
+"""Below this many element operations, NumPy has finished before a traced call has.
+
+Measured with six functions of two to five operations (two maps, a sum of squares, a variance, a softmax and a sum of
+exponentials), at sizes that double, as the best of 25 warm calls with `min_work=0` against NumPy on two AVX2 cores.
+The geometric mean of the ratios passes 1 near this in float64, and near twice this in float32.
+"""
 
 MAX_THREADS = 4096
 """A larger count is a slip, and starting that many threads would stall the machine."""

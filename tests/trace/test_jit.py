@@ -235,3 +235,15 @@ def test_the_cache_forgets_what_was_used_longest_ago(reference, programs):
     assert len(programs) == count
     negate(np.ones(2))
     assert len(programs) == count + 1
+
+
+def test_a_small_call_is_traced_again_when_a_float_argument_makes_it_large(programs):
+    @tw.jit
+    def spectrum(x, step):
+        return np.cos(x[:, None] * np.arange(0, 1, step)).sum(axis=1)
+
+    for step in (0.1, 0.11, np.float32(0.1)):
+        spectrum(np.ones(100), step)
+    assert not programs
+    spectrum(np.ones(100), 1e-4)
+    assert len(programs) == 1

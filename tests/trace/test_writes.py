@@ -158,3 +158,19 @@ def test_a_write_that_pending_work_cannot_be_saved_from_is_refused():
     with pytest.raises(tw.MemoryBudgetError, match=r"test_writes.py:\d+: `\+=` overwrites") as refusal:
         tw.jit(shift, memory="1MB")(x)
     assert tw.jit(shift, memory=refusal.value.needed_bytes)(x) == 1_000_000
+
+
+@pytest.mark.parametrize("shape", [(9,), (9, 3), (300, 2, 2)])
+@pytest.mark.parametrize("generator", [np.random.default_rng, np.random.RandomState])
+def test_c_code_that_swaps_rows_loses_none(generator, shape):
+    def shuffled(x):
+        t = x * 2
+        before = x + t
+        generator(0).shuffle(x), generator(1).shuffle(t)
+        return before, t
+
+    agree(shuffled, np.arange(np.prod(shape), dtype=float).reshape(shape), min_work=0)
+
+
+def test_a_swap_of_rows_in_python_duplicates_one_as_in_numpy():
+    agree(program("x[0], x[1] = x[1], x[0]; x + 0"), sample((3, 4)), min_work=0)

@@ -44,6 +44,8 @@ class Call(Tracer):
         self.breaks: dict[Break, int] = {}
         """Each with the number of times that it was met."""
         self.elements_touched = 0
+        self.last_row: tuple[weakref.ref[Lazy], Hashable] | None = None
+        """The row that an integer index gave last, and the instruction that asked for it."""
         self.closed = False
         """The function has returned, so the arrays that are left stand for their values."""
         self.inherited_obstacle: tuple[Op, str] | None = None

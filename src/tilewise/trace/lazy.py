@@ -10,6 +10,7 @@ from __future__ import annotations
 import copy
 import math
 import operator
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +18,7 @@ import numpy as np
 
 from tilewise.trace import elements, layout
 from tilewise.trace.layout import Order, Shape, Strides
+from tilewise.trace.location import calling_instruction
 from tilewise.trace.primitives import PART_DTYPES, PARTS, PRIMITIVES, Site
 from tilewise.trace.recorder import Attributes
 from tilewise.trace.registry import HANDLERS
@@ -266,14 +268,32 @@ class LazyArray(Lazy):
 
     def __getitem__(self, key: Any) -> Any:
         memory = elements.memory_for(self, key)
-        return Lazy.__getitem__(self, key) if memory is None else memory[key]
+        if memory is not None:
+            return memory[key]
+        item = Lazy.__getitem__(self, key)
+        if type(key) is int and type(item) is LazyArray:
+            self._call.last_row = weakref.ref(item), calling_instruction()
+        return item
 
     def __setitem__(self, key: Any, value: Any) -> None:
         memory = elements.memory_for(self, key)
         if memory is not None and not self._call.tape and not isinstance(value, Lazy):  # Nothing has yet to read it.
             memory[key] = value
             return
+        if type(key) is int and type(value) is LazyArray and value._storage is self._storage:
+            self._keep_row_being_swapped(value)
         self._call.dispatch(operator.setitem, (self, key, value), NO_KEYWORDS, HANDLERS[operator.setitem])
+
+    def _keep_row_being_swapped(self, value: Lazy) -> None:
+        """C code such as `Generator.shuffle` takes a lazy array for a list, and swaps rows as if they were values.
+
+        It shows itself by fetching a row and storing one within a single Python instruction.
+        """
+        if self._call.last_row is not None:
+            reference, instruction = self._call.last_row
+            row = reference()
+            if row is not None and row is not value and instruction == calling_instruction(depth=2):
+                row._become(row.copy())
 
     def __delitem__(self, key: Any) -> None:
         raise ValueError("cannot delete array elements")

@@ -19,3 +19,9 @@ def user_line() -> tuple[str, int]:
     while frame.f_code.co_filename.startswith(_NOT_THE_USERS) and (caller := frame.f_back) is not None:
         frame = caller
     return frame.f_code.co_filename, frame.f_lineno
+
+
+def calling_instruction(depth: int = 1) -> tuple[object, int]:
+    """The Python instruction that is running `depth` calls above the caller. C code has none of its own."""
+    frame = sys._getframe(depth + 1)
+    return frame.f_code, frame.f_lasti

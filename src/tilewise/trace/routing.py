@@ -97,12 +97,14 @@ def _names(code: CodeType) -> tuple[str, ...]:
 
 
 def _outline(leaf: Any) -> object:
-    """What the amount of work may depend on. An integer counts by its magnitude, since it may be a step's number."""
+    """What the amount of work may depend on. A number counts by its magnitude, since it may change on every call."""
     cls = type(leaf)
     if issubclass(cls, np.ndarray | Lazy):
         return cls, leaf.shape, leaf.dtype
     if cls is int or cls is bool or (issubclass(cls, np.generic) and leaf.dtype.kind in "biu"):
         return int(leaf) if -16 < leaf < 16 else (cls, int(leaf).bit_length())
+    if cls is float or issubclass(cls, np.floating):
+        return cls, math.frexp(leaf)[1]
     return leaf if cls is str else getattr(leaf, "__code__", cls)
 
 
