@@ -43,11 +43,10 @@ def contract(
                 extents[name] = extent
     shape = tuple([extents[name] for name in result])
     values = tuple([read_as(call, x, dtype) for x in operands])
-    attributes = ("labels", (*map(tuple, labels), tuple(result))), ("numpy", numpy)
-    value = call.record("einsum", values, attributes, shape, dtype)
     natural = any_order and len(operands) == 2 and math.prod(shape) >= _SMALLEST_REORDERED
     order = _natural_order(operands, labels, result) if natural else layout.c_order(len(shape))
-    return call.new(value, shape, dtype, order, scalar)
+    attributes = ("labels", (*map(tuple, labels), tuple(result))), ("numpy", numpy), ("order", order)
+    return call.new(call.record("einsum", values, attributes, shape, dtype), shape, dtype, order, scalar)
 
 
 def _natural_order(operands: Sequence[Lazy], labels: Sequence[Sequence[int]], result: Sequence[int]) -> layout.Order:
