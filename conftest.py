@@ -1,11 +1,17 @@
 """Fixtures for the tests and for the examples in docstrings."""
 
+import os
+
 import pytest
-import support
+
+# The tests run in parallel, and BLAS threads that spin while they wait for a core slow NumPy down a hundredfold.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 
 @pytest.fixture(autouse=True)
 def _docstring_names(doctest_namespace):
+    import support
+
     doctest_namespace["simplified"] = support.simplified
 
 

@@ -232,19 +232,20 @@ def generate(seed):
 
 def compiled(program):
     """The jitted program and its report, with more memory if it was refused, or would recompute for too long."""
-    memory = program.memory
+    memory, refused = program.memory, False
     while True:
         function = tw.jit(program.__call__, memory=memory, threads=program.threads, strict=True)
         try:
             report = function.explain(*program.inputs)
         except tw.MemoryBudgetError as error:
-            assert error.needed_bytes > memory
-            memory = error.needed_bytes
+            if refused:
+                raise
+            memory, refused = error.needed_bytes, True
             continue
         assert report.peak_bytes <= memory
         if sum(plan.seconds for plan in report.plans) < 0.3:
             return function, report
-        memory *= 4
+        memory, refused = 4 * memory, False
 
 
 def check(seed):

@@ -1,6 +1,7 @@
 """Seeded random programs against NumPy."""
 
 import pytest
+
 import random_programs
 
 PER_TEST = 20

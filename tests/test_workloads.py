@@ -1,10 +1,10 @@
 """The benchmark programs compile whole, match NumPy, and have plans that keep their promises at full size."""
 
 import pytest
-from support import assert_as_accurate, specs
 
 import tilewise as tw
 from benchmarks.workloads import WORKLOADS, triples
+from support import assert_as_accurate, specs
 
 
 def report(name, share=1.0):

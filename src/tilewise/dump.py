@@ -43,7 +43,7 @@ def plan(value: Plan) -> None:
 
 
 def code(functions: Sequence[ir.Function], text: str, assembly: Callable[[], str]) -> None:
-    fold = ["value", "condition", "params", (ir.Call, "args"), "callee", "mask"]
+    fold = ["var", "value", "condition", "params", (ir.Call, "args"), "callee", "mask"]
     _show("loops", lambda: "\n".join(ir.format_tree(function, fold=fold) for function in functions))  # type: ignore[arg-type]
     _show("llvm", lambda: text)
     _show("asm", assembly)

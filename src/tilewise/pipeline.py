@@ -83,7 +83,7 @@ def make_program(plan: Plan) -> Program:
         NativePhase(
             symbols[text].address,
             [number if isinstance(number, int) else symbols[number].address for number in task.numbers],
-            task.count,
+            task.tasks,
             phase.threads,
             phase.scratch_offset,
             phase.thread_bytes,

@@ -4,10 +4,10 @@ import math
 
 import numpy as np
 import pytest
-import random_programs
-from support import integers, normal, specs
 
+import random_programs
 import tilewise as tw
+from support import integers, normal, specs
 from tilewise.graph import nodes
 from tilewise.graph.einsum import Pairwise
 from tilewise.graph.evaluate import evaluate

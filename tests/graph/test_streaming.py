@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-from support import assert_as_accurate, normal, specs
 
 import tilewise as tw
+from support import assert_as_accurate, normal, specs
 
 
 def shifted(z, axis=-1):

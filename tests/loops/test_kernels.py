@@ -7,16 +7,19 @@ import sys
 
 import numpy as np
 import pytest
-from support import assert_as_accurate, assert_exact, integers, normal
 
 import tilewise as tw
+from support import assert_as_accurate, assert_exact, integers, normal
 from tilewise import pipeline
 from tilewise.graph.scalar import DTYPES, OPS
 
-EXACT = [name for name, op in OPS.items() if isinstance(getattr(np, name, None), np.ufunc)]
-ROUNDED = "exp log sin cos tan power hypot cbrt".split()
-EXACT = [name for name in EXACT if name == "copysign" or name == "sign" or not any(part in name for part in ROUNDED)]
-EXACT += ["signbit", "isinf", "logical_and", "logical_or", "logical_xor", "logical_not"]
+EXACT = [
+    *("add", "subtract", "multiply", "divide", "negative", "positive", "absolute", "fabs", "square", "reciprocal"),
+    *("sqrt", "copysign", "sign", "maximum", "minimum", "fmax", "fmin", "floor_divide", "remainder", "fmod"),
+    *("floor", "ceil", "trunc", "rint", "equal", "not_equal", "less", "less_equal", "greater", "greater_equal"),
+    *("isnan", "isinf", "isfinite", "signbit", "invert", "left_shift", "right_shift", "logical_not"),
+    *(f"{kind}_{op}" for kind in ("bitwise", "logical") for op in ("and", "or", "xor")),
+]
 
 
 def awkward(dtype):
@@ -35,7 +38,7 @@ def awkward(dtype):
 @pytest.mark.parametrize("dtype", sorted(DTYPES))
 def test_exact_operations_give_numpys_bits_on_awkward_values(dtype):
     x, y = (grid.ravel() for grid in np.meshgrid(awkward(dtype), awkward(dtype)))
-    ufuncs = [getattr(np, n) for n in dict.fromkeys(EXACT) if OPS[n].result_dtype(*[dtype] * getattr(np, n).nin)]
+    ufuncs = [getattr(np, n) for n in EXACT if OPS[n].result_dtype(*[dtype] * getattr(np, n).nin)]
 
     def everything(x, y):
         return [ufunc(*(x, y)[: ufunc.nin]) for ufunc in ufuncs]

@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
+
 from random_programs import strided
 from support import assert_as_accurate, assert_exact, integers, normal, plan_of, steps_of
-
 from tilewise.schedule.plan import Multiply
 
 pytestmark = pytest.mark.filterwarnings("ignore::tilewise.RecomputeWarning")

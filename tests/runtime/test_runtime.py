@@ -8,9 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from support import integers
 
 import tilewise as tw
+from support import integers
 from tilewise.runtime.code import CodeCache
 
 

@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-from support import specs
 
 import tilewise as tw
+from support import specs
 from tilewise.graph.nodes import Apply, Map
 from tilewise.schedule import Role, TilePolicy, analyze_legality, build_ordered_schedule, cells_of
 

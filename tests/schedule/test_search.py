@@ -4,10 +4,10 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from support import assert_exact, integers, loops_of, normal, plan_of, specs, steps_of
 
 import tilewise as tw
 from benchmarks.forests import coupled_cluster, random_forest
+from support import assert_exact, integers, loops_of, normal, plan_of, specs, steps_of
 from tilewise.graph.nodes import Contract
 from tilewise.schedule.plan import Compute, Multiply, Partials
 

@@ -8,6 +8,7 @@ that are constant along the axis move out of the sum. Softmax, logsumexp, attent
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import TypeGuard
 
 import numpy as np
 
@@ -22,7 +23,7 @@ _STRETCH = 512
 _SHORTEST_AXIS = 4 * _STRETCH
 _SMALLEST_VALUE = 2**18
 _UNCACHED_AXIS = 2**16
-"""If the shifted values are needed later as well, streaming computes them twice, which pays only on an axis this long."""
+"""If the shifted values are needed later too, streaming computes them twice, which pays only on so long an axis."""
 _DEEPEST_FORMULA = 16
 
 
@@ -41,7 +42,7 @@ def stream(graph: Graph) -> Graph:
     return Replace(replacements).apply(graph) if replacements else graph
 
 
-def _is_fold(node: Value, reducer: str) -> bool:
+def _is_fold(node: Value, reducer: str) -> TypeGuard[Reduce]:
     return isinstance(node, Reduce) and [fold.reducer for fold in node.folds] == [reducer] and node.dtypes[0][0] == "f"
 
 
@@ -84,7 +85,7 @@ class _Stream:
         for node in later:
             if any(read.source in self.dependent for read in nodes.reads(node)):
                 self.dependent.add(node)
-                if isinstance(node, Reduce) and _is_fold(node, "sum") and node.reduced == top.reduced:
+                if _is_fold(node, "sum") and node.reduced == top.reduced:
                     found = _Sum(node)
                     if (
                         self.factor(found, node.elements[0], "multiply", 0)

@@ -139,6 +139,7 @@ def coalesce(axes: Sequence[int], sizes: list[Index], accesses: Sequence[Access]
 
 def invocation(step: Compute | Clear, target: Target) -> Invocation:
     rank = len(step.region)
+    slot: tuple[Index, ...]
     operands: dict[Read | Iota, Place] = {}
     if isinstance(step, Clear):
         whole, kept, slot, accumulate, repeated = step.results[0].value.shape, rank, (), False, False

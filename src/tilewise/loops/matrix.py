@@ -129,8 +129,8 @@ class _Packer(_Writer):
             with b.loop(start, stop, lanes, "k") as k0:
                 with b.when((k0 + lanes <= stop) & self.is_dense(self.depths, k0, lanes)):
                     depth = self.entry(self.depths, k0)
-                    for k, vector in enumerate(self.transposed([b.load(c, depth, dtype, lanes) for c in columns])):
-                        b.store(target, (k0 + k) * pitch, vector)
+                    for n, vector in enumerate(self.transposed([b.load(c, depth, dtype, lanes) for c in columns])):
+                        b.store(target, (k0 + n) * pitch, vector)
                 with b.otherwise(), b.loop(k0, b.minimum(k0 + lanes, stop), name="k") as row:
                     depth = self.entry(self.depths, row)
                     elements = [b.load(c, depth, dtype) for c in columns]

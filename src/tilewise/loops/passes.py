@@ -79,14 +79,14 @@ def fold(node: Op) -> Expr:
 class Substitute(Simplify):
     """Copy code with some variables replaced. What the copy defines gets new variables, and it is simplified."""
 
-    def __init__(self, replacements: Iterable[tuple[Var, Expr]], mutable: set[Expr]) -> None:
+    def __init__(self, replacements: Iterable[tuple[Var, Expr]], mutable: set[Expr], suffix: str) -> None:
         super().__init__()
-        self.mutable = mutable
+        self.mutable, self.suffix = mutable, suffix
         for var, value in replacements:
             self.remap_set(var, value)
 
     def renew(self, var: Var) -> Var:
-        fresh = Var(var.name, var.ty)
+        fresh = Var(var.name + self.suffix, var.ty)
         self.remap_set(var, fresh)
         return fresh
 
@@ -131,7 +131,9 @@ class Unroll(StatementPass):
         node = self.apply_children(node, inplace)
         match node:
             case For(var, Const(int(start)), Const(int(stop)), body, Const(int(step)), LoopKind.UNROLLED):
-                copies = [Substitute([(var, Const(i, var.ty))], self.mutable) for i in range(start, stop, step)]
+                copies = [
+                    Substitute([(var, Const(i, var.ty))], self.mutable, f".{i}") for i in range(start, stop, step)
+                ]
                 return self._jam(body, copies, {var})
         return node
 

@@ -35,7 +35,7 @@ class Task(NamedTuple):
 
     function: ir.Function
     numbers: list[int | Routine]
-    count: int
+    tasks: int
 
 
 def lower_phase(phase: Phase, plan: Plan) -> Task:

@@ -10,7 +10,7 @@ V = TypeVar("V")
 
 
 class CodeCache(Generic[K, V]):
-    """Keeps the most recently used entries. A program holds on to its own, so dropping one here unloads nothing live."""
+    """Keeps the most recently used entries. A program holds on to its own, so dropping one unloads nothing live."""
 
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity

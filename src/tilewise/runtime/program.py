@@ -54,8 +54,9 @@ class Program:
     ) -> None:
         self._drive, self._code, self._arena_bytes = _DRIVE(drive), code, arena_bytes
         self._numbers = [array.array("q", phase.numbers) for phase in phases]
-        rows = (p._replace(numbers=_address(numbers)) for p, numbers in zip(phases, self._numbers, strict=True))  # type: ignore[arg-type]
-        self._table = array.array("q", [word for row in rows for word in row])  # type: ignore[type-var]
+        self._table = array.array("q")
+        for (task, _, *rest), numbers in zip(phases, self._numbers, strict=True):
+            self._table.extend([task, _address(numbers), *rest])
         self._threads = max((phase.threads for phase in phases), default=1)
         self._interruptible = seconds > _INTERRUPTIBLE_SECONDS
         self._results = [_in_memory_order(result) for result in results]

@@ -43,7 +43,9 @@ class Assembler:
         self.loop_names: dict[Scope, str] = {}
         self._whole: dict[tuple[Value, int], Buffer] = {}
         self._live: dict[Storage, tuple[int, int]] = {}
-        self._result_numbers = {(o.value, o.part): number for number, o in enumerate(self.layouts.graph.outputs)}
+        self._result_numbers: dict[tuple[Value | None, int], int] = {
+            (o.value, o.part): number for number, o in enumerate(self.layouts.graph.outputs)
+        }
 
     def finish(self) -> tuple[tuple[Phase, ...], int]:
         """The phases, and the size of the arena."""
@@ -230,7 +232,7 @@ class _NestWriter:
         if isinstance(strategy, MatrixAxes):
             assert isinstance(value, Contract)
             rows, columns = self._source(work.sources[0], strategy.row_operand(value)), self._panels(work.sources[1])
-            return Multiply(value, region, extents, strategy, rows, columns, results[:1], slot, work.accumulate)
+            return Multiply(value, region, extents, strategy, rows, columns, (results[0],), slot, work.accumulate)
         assert isinstance(value, Map | Reduce)
         sources = tuple(map(self._source, work.sources, assembler.model.reads[value]))
         repeated = value in assembler.repeated

@@ -76,12 +76,12 @@ class CostModel:
         for work in skeleton.works:
             cycles, traffic = self.steps[work.value].cost(work.kind, sizing.extents(work.bounds, work.scope))
             times = 1 + (work.accumulate and work.kind is Kind.COMPUTE)
-            for (nbytes, whole_cycles), store in zip(traffic, (work.result, *work.sources), strict=False):
-                if store is None:
+            for (nbytes, whole_cycles), tile in zip(traffic, (work.result, *work.sources), strict=False):
+                if tile is None:
                     cycles += whole_cycles * times
                     touched += nbytes
                 else:
-                    cycles += nbytes * rates[len(store.home.path) - 1] * times
+                    cycles += nbytes * rates[len(tile.home.path) - 1] * times
                 times = 1
             if cycles > _LONGEST_STEP_CYCLES and work.kind is not Kind.PACK:
                 cycles *= 1 + 0.003 * math.log2(cycles / _LONGEST_STEP_CYCLES)

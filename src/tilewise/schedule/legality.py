@@ -85,7 +85,9 @@ def analyze_legality(cells: Iterable[Value], forest: Forest, policy: TilePolicy)
 
     Values that are not among `cells` count as given. An input that is among them ties its readers' axes together.
     """
-    results = [output.value for output in forest.outputs if output.value] if isinstance(forest, Graph) else list(forest)
+    results: list[Value] = (
+        [output.value for output in forest.outputs if output.value] if isinstance(forest, Graph) else list(forest)
+    )
     wanted = dict.fromkeys(cells)
     reads = _reads_in_order(results, wanted)
     if len(reads) < len(wanted):

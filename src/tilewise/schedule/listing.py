@@ -5,11 +5,11 @@ from typing import Any
 from tilewise import ir
 from tilewise.graph import listing, nodes
 from tilewise.schedule.layout import LoopOrder
-from tilewise.schedule.plan import Plan, Space, Storage
+from tilewise.schedule.plan import Loop, Phase, Plan, Space, Step, Storage
 from tilewise.schedule.regions import Span
 
-_FOLD = "value span extents sources results source destination rows columns slot order".split()
-_HIDE = "region axes extent seconds scratch_offset".split()
+_FOLD = ["value", "span", "extents", "sources", "results", "source", "destination", "rows", "columns", "order"]
+_HIDE = ["region", "axes", "extent", "seconds", "scratch_offset"]
 
 
 def _storage(storage: Storage) -> str:
@@ -29,7 +29,17 @@ def _order(order: LoopOrder) -> str:
     return " ".join(f"i{axis}x{order.lanes}" if axis == order.vector else f"i{axis}" for axis in order.axes) or "()"
 
 
+def _folded(phase: Phase) -> list[str]:
+    """A folded field is shown even when it is empty, so these two are folded only where some step has them."""
+    steps = [
+        node for node in ir.walk(phase, enter=lambda node: isinstance(node, Phase | Loop)) if isinstance(node, Step)
+    ]
+    return _FOLD + [name for name in ("slot", "mirrored") if any(getattr(step, name, ()) for step in steps)]
+
+
 def format_plan(plan: Plan) -> str:
     formatters: dict[type, Any] = {**listing.formatters(plan.names), Storage: _storage, Span: _span, LoopOrder: _order}
-    trees = [ir.format_tree(phase, fold=_FOLD, hide=_HIDE, fold_formatters=formatters) for phase in plan.phases]
+    trees = [
+        ir.format_tree(phase, fold=_folded(phase), hide=_HIDE, fold_formatters=formatters) for phase in plan.phases
+    ]
     return "\n".join([*listing.bindings(nodes.operations(plan.graph), plan.names), *trees])

@@ -22,33 +22,40 @@ _WORTHWHILE_GAIN = 0.01
 
 
 def store_what_fits(forest: Forest, capacity_bytes: int) -> Partition:
-    """Keep as much stored as stays within the capacity. Large values that cost least to do without go first."""
-    sizes = forest.stored_bytes
-    stored = {step for step in forest.steps if step in forest.results or sizes[step] <= capacity_bytes}
+    """Keep as much stored as stays within the capacity."""
+    stored = {step for step in forest.steps if step in forest.results or forest.stored_bytes[step] <= capacity_bytes}
     while True:
         partition = partition_of(forest, forest.separate_nests(stored))
-        if max(partition.live_bytes, default=0) <= capacity_bytes or stored == forest.results:
+        # What a victim read now lives longer, so there may be more to evict.
+        if max(partition.live_bytes, default=0) <= capacity_bytes or not (
+            victims := _victims(forest, partition, capacity_bytes)
+        ):
             return partition
-        last = {value: position for position, nest in enumerate(partition.nests) for value in forest.needs(nest)}
-        needs = {nest.roots[0]: forest.needs(nest) for nest in partition.nests}
-        points = {n.roots[0]: sum(math.prod(step.extents) for step in n.roots + n.absorbed) for n in partition.nests}
+        stored -= victims
 
-        def work(value: Operation) -> int:
-            return points[value] + sum(points[operand] for operand in needs[value] if operand not in stored)
 
-        live: list[Operation] = []
-        count = len(stored)
-        for position, root in enumerate(needs):
-            live = [value for value in (*live, root) if value not in forest.results and last[value] >= position]
-            while sum(sizes[value] for value in live) > capacity_bytes:
-                least_bytes = max(sizes[value] for value in live) / 4
-                large = (value for value in live if sizes[value] >= least_bytes)
-                victim = min(large, key=lambda value: work(value) * (forest.repeats[value] - 0.99) / sizes[value])
-                points[victim] = work(victim)
-                stored.remove(victim)
-                live.remove(victim)
-        if len(stored) == count:
-            return partition
+def _victims(forest: Forest, partition: Partition, capacity_bytes: int) -> set[Operation]:
+    """Wherever too much is live, the large values that cost least to do without."""
+    sizes = forest.stored_bytes
+    needs = {nest.roots[0]: forest.needs(nest) for nest in partition.nests}
+    last = {value: position for position, operands in enumerate(needs.values()) for value in operands}
+    points = {n.roots[0]: sum(math.prod(step.extents) for step in n.roots + n.absorbed) for n in partition.nests}
+    victims: set[Operation] = set()
+
+    def work(value: Operation) -> int:
+        return points[value] + sum(points[operand] for operand in needs[value] if operand in victims)
+
+    live: list[Operation] = []
+    for position, root in enumerate(needs):
+        live = [value for value in (*live, root) if value not in forest.results and last[value] >= position]
+        while sum(sizes[value] for value in live) > capacity_bytes:
+            least_bytes = max(sizes[value] for value in live) / 4
+            large = (value for value in live if sizes[value] >= least_bytes)
+            victim = min(large, key=lambda value: work(value) * (forest.repeats[value] - 0.99) / sizes[value])
+            points[victim] = work(victim)
+            victims.add(victim)
+            live.remove(victim)
+    return victims
 
 
 def dissolve(forest: Forest, partition: Partition, budget_bytes: int) -> Partition:

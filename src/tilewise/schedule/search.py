@@ -11,19 +11,18 @@ from typing import NamedTuple
 from tilewise.errors import MemoryBudgetError
 from tilewise.graph import listing, nodes
 from tilewise.graph.einsum import Pairwise, has_order_to_choose
-from tilewise.graph.nodes import Contract, Graph, Map, Operation, Reduce, Value
+from tilewise.graph.nodes import Contract, Graph, Map, Operation, Value
 from tilewise.graph.pushdown import push_slices
-from tilewise.graph.reducers import REDUCERS
 from tilewise.graph.siblings import share_passes
 from tilewise.graph.simplify import Simplify
 from tilewise.graph.streaming import stream
+from tilewise.schedule.agreement import make_sums_agree
 from tilewise.schedule.assemble import Assembler
 from tilewise.schedule.cost import FRESH_CYCLES_PER_BYTE, CostModel
 from tilewise.schedule.forest import Forest, Partition
 from tilewise.schedule.fuse import fuse
 from tilewise.schedule.layout import lay_out
 from tilewise.schedule.legality import TilePolicy, analyze_legality
-from tilewise.schedule.nest import Kind
 from tilewise.schedule.partition import dissolve, join, store_what_fits
 from tilewise.schedule.plan import Plan
 from tilewise.schedule.rematerialise import rematerialise
@@ -182,9 +181,9 @@ def _least(program: _Program, budget_bytes: int, threads: int, target: Target) -
 
 
 def _assemble(program: _Program, forest: Forest, choices: list[Choice], budget_bytes: int) -> Plan | None:
-    repeated = _make_sums_agree(forest, choices)
-    if repeated is None:
+    if (agreed := make_sums_agree(forest, choices)) is None:
         return None
+    choices, repeated = agreed
     graph = forest.model.layouts.graph
     names = listing.names([*graph.inputs, *forest.steps])
     assembler = Assembler(forest.model, names, repeated)
@@ -193,43 +192,6 @@ def _assemble(program: _Program, forest: Forest, choices: list[Choice], budget_b
     phases, peak_bytes = assembler.finish()
     roles = _roles(choices, names)
     return Plan(program.source, graph, phases, peak_bytes, budget_bytes, forest.model.target, names, roles)
-
-
-def _make_sums_agree(forest: Forest, choices: list[Choice]) -> set[Operation] | None:
-    """Give a sum that several steps compute the same tiles of its reduced axes in each, and so the same bits.
-
-    Changes `choices`, and returns those sums.
-    """
-    while True:
-        steps = Counter(
-            w.value for c in choices for w in c.skeleton.works if w.kind in (Kind.COMPUTE, Kind.MULTIPLY) and w.result
-        )
-        repeated = {value for value, count in steps.items() if count > 1 and _rounds(value)}
-        smallest: dict[object, int] = {}
-        for choice in choices:
-            for key, size in choice.tiling.sizes.items():
-                if not isinstance(key, int) and key[0] in repeated and key[1] >= len(key[0].shape):
-                    smallest[key] = min(size, smallest.get(key, size))
-        settled = True
-        for number, (skeleton, tiling, _) in enumerate(choices):
-            keys = (
-                [(value, axis) for value in skeleton.nest.absorbed for axis in range(len(value.extents))]
-                if smallest
-                else []
-            )
-            sizes = {**tiling.sizes, **{key: smallest[key] for key in keys if key in smallest}}
-            if sizes != tiling.sizes:
-                if (choice := forest.search(skeleton.nest).evaluate(tiling._replace(sizes=sizes))) is None:
-                    return None
-                choices[number], settled = choice, False
-        if settled:
-            return repeated
-
-
-def _rounds(value: Operation) -> bool:
-    if isinstance(value, Reduce):
-        return any(REDUCERS[fold.reducer].rounds and fold.terms[0].dtype[0] == "f" for fold in value.folds)
-    return isinstance(value, Contract)
 
 
 def _roles(choices: Sequence[Choice], names: dict[Value, str]) -> dict[Value, tuple[str, ...]]:

@@ -92,9 +92,9 @@ class TileSearch:
 
     def _search(self, allowance_bytes: int) -> Choice | None:
         points = sum(math.prod(step.extents) for step in self.nest.roots + self.nest.absorbed)
-        if points < 16 * _NEGLIGIBLE_CYCLES and self.untiled.cycles < _NEGLIGIBLE_CYCLES:
-            if self.untiled.nbytes <= allowance_bytes:
-                return self.untiled
+        negligible = points < 16 * _NEGLIGIBLE_CYCLES and self.untiled.cycles < _NEGLIGIBLE_CYCLES
+        if negligible and self.untiled.nbytes <= allowance_bytes:
+            return self.untiled
         guesses = filter(None, map(self.evaluate, self._guesses()))
         found = [self._with_split(guess, allowance_bytes) for guess in guesses if guess.nbytes <= allowance_bytes]
         guess = min(found, key=_cycles, default=None)
@@ -136,7 +136,7 @@ class TileSearch:
         key = (frozenset(tiling.sizes.items()), *tiling[1:])
         if key not in self._choices:
             skeleton = self._skeleton(tiling.structure)
-            self._choices[key] = skeleton and Choice(skeleton, tiling, self.model.estimate(skeleton, tiling))
+            self._choices[key] = Choice(skeleton, tiling, self.model.estimate(skeleton, tiling)) if skeleton else None
         return self._choices[key]
 
     def _skeleton(self, structure: Structure) -> Skeleton | None:
@@ -233,7 +233,9 @@ class TileSearch:
             for axis in () if store.packed else range(len(store.region)):
                 inner = [(work, read) for work, read in store.readers if work.value not in nest.roots]
                 moves.append(frozenset((w.value, p) for w, read in inner for p in ix.positions(read.index[axis])))
-        moves = [move for move in dict.fromkeys(moves) if any(tiling.sizes.get(k, nest.extent(k)) > 1 for k in move)]
+        moves = [
+            move for move in dict.fromkeys(moves) if any(tiling.sizes.get(k, nest.extent(k)) > 1 for k in move or ())
+        ]
         tiny = current.estimate.footprint < tiling.threads * self.model.target.l1_bytes
         return (
             [*moves, None]
