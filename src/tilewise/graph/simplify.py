@@ -95,8 +95,12 @@ def unroll_tiny_reduction(node: Reduce) -> Operation | None:
     assert op is not None
     points = itertools.product(*(map(ix.constant, range(extent)) for extent in node.reduced))
     terms = [nodes.reindex(term, ix.axes(node.shape) + point) for point in points]
-    # A sum starts from +0.0, as NumPy's does.
-    total = Literal(0, term.dtype) if fold.reducer == "sum" else terms.pop(0)
+    # A sum starts from +0.0, as NumPy's does. That shows only if every term is -0.0, which no square is.
+    first = term.source.body if isinstance(term, Read) and isinstance(term.source, Map) else term
+    squares = isinstance(first, Apply) and (
+        first.op == "square" or (first.op == "multiply" and len(set(first.args)) == 1)
+    )
+    total = Literal(0, term.dtype) if fold.reducer == "sum" and not squares else terms.pop(0)
     for later in terms:
         total = Apply(op, (total, later), term.dtype)
     return Map(node.shape, total, node.locations)

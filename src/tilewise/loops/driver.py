@@ -1,11 +1,13 @@
 """The function that every thread runs: it hands out the tasks of each phase, and waits for the phase to end.
 
-A phase ends when its tasks are done, whoever did them, so no thread waits for one that has not started.
+Each thread starts on a range of its own, and then helps with the others'. So threads seldom touch the same fresh page,
+which the system would clear once for each of them. A phase ends when its tasks are done, whoever did them, so no
+thread waits for one that has not started.
 """
 
 from tilewise import ir
 from tilewise.ir.builder import Builder, Term
-from tilewise.runtime.abi import WORD_BYTES, Counter, Job, PhaseRow
+from tilewise.runtime.abi import WORD_BYTES, Job, PhaseRow
 
 _SPINS_BEFORE_YIELD = 2000
 
@@ -23,23 +25,23 @@ def driver_function() -> ir.Function:
 
     with b.loop(0, word(job, Job.PHASE_COUNT), name="phase") as phase:
         row = b.offset(word(job, Job.PHASES, "ptr"), phase * (len(PhaseRow) * WORD_BYTES))
-        taken, done = (
-            b.offset(word(job, Job.COUNTERS, "ptr"), (phase * len(Counter) + c) * WORD_BYTES) for c in Counter
-        )
-        tasks = word(row, PhaseRow.TASKS)
+        done = b.offset(word(job, Job.COUNTERS, "ptr"), word(row, PhaseRow.FIRST_COUNTER) * WORD_BYTES)
+        tasks, threads = word(row, PhaseRow.TASKS), word(row, PhaseRow.THREADS)
         offset = word(row, PhaseRow.SCRATCH_OFFSET) + thread * word(row, PhaseRow.THREAD_BYTES)
         scratch = b.offset(word(job, Job.ARENA, "ptr"), offset)
         previous = b.declare(b.term(-1), "previous")
-        working = b.declare((thread < word(row, PhaseRow.THREADS)) & is_running(b, job), "working")
-        with b.repeat(working):
-            index = b.call_for("int64", "fetch_add", taken, 1)
-            with b.when(index < tasks):
-                b.call(
-                    word(row, PhaseRow.TASK, "ptr"), job, word(row, PhaseRow.NUMBERS, "ptr"), scratch, index, previous
-                )
-                b.call_for("int64", "fetch_add", done, 1)
-                b.assign(previous, index)
-            b.assign(working, (index < tasks) & is_running(b, job))
+        with b.loop(thread, b.select(thread < threads, thread + threads, 0), name="turn") as turn:
+            owner = turn % threads
+            start, stop = (tasks / threads * n + b.minimum(tasks % threads, n) for n in (owner, owner + 1))
+            working = b.declare(is_running(b, job), "working")
+            with b.repeat(working):
+                index = start + b.call_for("int64", "fetch_add", b.offset(done, (owner + 1) * WORD_BYTES), 1)
+                with b.when(index < stop):
+                    task, numbers = word(row, PhaseRow.TASK, "ptr"), word(row, PhaseRow.NUMBERS, "ptr")
+                    b.call(task, job, numbers, scratch, index, previous)
+                    b.call_for("int64", "fetch_add", done, 1)
+                    b.assign(previous, index)
+                b.assign(working, (index < stop) & is_running(b, job))
         spins = b.declare(b.term(0), "spins")
         waiting = b.declare(b.term(True, "bool"), "waiting")
         with b.repeat(waiting):

@@ -24,7 +24,7 @@ from tilewise.target import Target
 
 _TERMS_PER_BLOCK = 64
 """A float accumulator takes about this many terms before it is added to a compensated total."""
-_UNROLLED_INSTRUCTIONS = 128
+_UNROLLED_INSTRUCTIONS = 224
 
 
 class Address(ir.Node, interned=True):

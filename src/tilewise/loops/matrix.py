@@ -17,8 +17,13 @@ from tilewise.loops.passes import Simplify
 from tilewise.schedule.blocking import MOST_COLUMNS, Blocking, blocking
 from tilewise.target import Target
 
+SHORT_STRETCH = 8
+"""Where the columns are contiguous, this many rows of them are packed side by side, each as one long stream."""
+
+_DEPTH_PADDING = 16
 _DEPTH_UNROLL = 4
 _LINE_BYTES = 64
+_PANEL_LOOKAHEAD_BYTES = 512
 
 
 class MatrixRoutine(NamedTuple):
@@ -26,8 +31,7 @@ class MatrixRoutine(NamedTuple):
     `stretch` of the depth at a time.
 
     `multiply(source, panels, result, source batch, source rows, depth, result batch, result rows, result columns,
-    sweep, cached columns, across, copy rows, accumulate)` takes the depth in sweeps, and keeps some columns in cache.
-    `across` says that cache lines of the source run across its rows, and not along the depth.
+    sweep, cached columns, copy rows, accumulate)` takes the depth in sweeps, and keeps some columns in cache.
     """
 
     name: str
@@ -96,7 +100,7 @@ class _Packer(_Writer):
         b, block = self.b, self.block
         self.source, panels, batch, columns, depth = self.params("source panels batch columns depth", "ptr")
         sweep, stretch, share, shares = self.params("sweep stretch share shares", "int64")
-        self.columns, self.depths = self.stack(8 * MOST_COLUMNS), self.stack(8 * (block.most_depth + block.lanes))
+        self.columns, self.depths = self.stack(8 * MOST_COLUMNS), self.stack(8 * (block.most_depth + _DEPTH_PADDING))
         width, total_depth = self.round_up(self.count(columns), block.columns), self.count(depth)
         # Shares are ranges of the panels of all batches together.
         each = width / block.columns
@@ -109,7 +113,7 @@ class _Packer(_Writer):
                 self.fill(self.columns, columns, j0, b.minimum(self.count(columns) - j0, padded), padded)
                 with b.loop(0, total_depth, sweep, "sweep") as k0:
                     deep = b.minimum(total_depth - k0, sweep)
-                    self.fill(self.depths, depth, k0, deep, deep + block.lanes)
+                    self.fill(self.depths, depth, k0, deep, deep + _DEPTH_PADDING)
                     target = b.offset(panels, ((item * total_depth + k0) * width + j0 * deep) * block.itemsize)
                     with b.loop(0, deep, stretch, "stretch") as k, b.loop(0, padded, block.lanes, "strip") as j:
                         within = j % block.columns
@@ -123,6 +127,7 @@ class _Packer(_Writer):
         with b.when(self.is_dense(self.columns, column, lanes)):
             first = b.offset(source, self.entry(self.columns, column))
             with b.loop(start, stop, name="k") as k:
+                b.call("prefetch", b.offset(first, self.entry(self.depths, k + SHORT_STRETCH)))
                 b.store(target, k * pitch, b.load(first, self.entry(self.depths, k), dtype, lanes))
         with b.otherwise():
             columns = [b.offset(source, self.entry(self.columns, column + lane)) for lane in range(lanes)]
@@ -155,7 +160,7 @@ class _Multiplier(_Writer):
         source, panels, result = self.params("source panels result", "ptr")
         source_batch, source_rows, depth = self.params("source_batch source_rows depth", "ptr")
         result_batch, result_rows, columns = self.params("result_batch result_rows columns", "ptr")
-        sweep, cached, across, copy_rows, accumulate = self.params("sweep cached across copy_rows accumulate", "int64")
+        sweep, cached, copy_rows, accumulate = self.params("sweep cached copy_rows accumulate", "int64")
         most_rows = 32 * block.rows
         self.depths, self.copied_depths = self.stack(8 * block.most_depth), self.stack(8 * block.most_depth)
         self.source_rows, self.result_rows = self.stack(8 * (most_rows + block.rows)), self.stack(8 * most_rows)
@@ -181,7 +186,6 @@ class _Multiplier(_Writer):
                     self.fill(self.depths, depth, k0, deep)
                     packed = b.offset(panels, ((item * total_depth + k0) * width + j0 * deep) * block.itemsize)
                     adding = (accumulate + k0) > 0
-                    ahead = self.round_up(deep * block.columns / wide, _LINE_BYTES // block.itemsize)
                     with b.loop(0, total_rows, most_rows, "rows") as i0:
                         high = b.minimum(total_rows - i0, most_rows)
                         padded = self.round_up(high, block.rows)
@@ -191,10 +195,8 @@ class _Multiplier(_Writer):
                             rows, depths = self.rows(a, i, deep, copy_rows > 0)
                             with b.loop(0, wide, block.columns, "j") as j:
                                 self.prefetch_result(c, i, j)
-                                self.prefetch_rows(
-                                    a, i + block.rows, j / block.columns * ahead, ahead, deep, across > 0
-                                )
-                                sums = self.kernel(rows, depths, b.offset(packed, j * deep * block.itemsize), deep)
+                                panel = b.offset(packed, j * deep * block.itemsize)
+                                sums = self.kernel(rows, depths, panel, deep, self.upcoming(a, i, j / block.columns))
                                 self.write_back(sums, c, i, j, wide, adding)
 
     def rows(self, source: Term, first: Term, deep: Term, copying: Term) -> tuple[list[Term], Term]:
@@ -220,23 +222,19 @@ class _Multiplier(_Writer):
             for row in range(block.rows):
                 b.call("prefetch", b.offset(first, self.entry(self.result_rows, i + row)))
 
-    def prefetch_rows(self, source: Term, first: Term, start: Term, count: Term, deep: Term, across: Term) -> None:
-        """Fetch a stretch of the depth of the next block of rows, so that all of it has come when its turn does."""
-        b, block = self.b, self.block
-        stop = b.minimum(start + count, deep)
+    def upcoming(self, source: Term, i: Term, panel: Term) -> tuple[Term, Term]:
+        """A row of the next block, and a table of depths, for the kernel to prefetch one element in each round.
 
-        def fetch(rows: range, step: int) -> None:
-            pointers = [b.offset(source, self.entry(self.source_rows, first + row)) for row in rows]
-            with b.loop(start, stop, step, "k") as k:
-                for pointer in pointers:
-                    b.call("prefetch", b.offset(pointer, self.entry(self.depths, k)))
+        Successive panels take other rows and other depths, so the whole block has come when its turn does, whether
+        its cache lines run along the rows or across them.
+        """
+        rows = self.block.rows
+        row = self.b.offset(source, self.entry(self.source_rows, i + (2 * rows - 1) - panel % rows))
+        return row, self.b.offset(self.depths, (panel & (_DEPTH_UNROLL - 1)) * 8)
 
-        with b.when(across):
-            fetch(range(block.rows - 1, block.rows), 1)
-        with b.otherwise():
-            fetch(range(block.rows), _LINE_BYTES // block.itemsize)
-
-    def kernel(self, rows: list[Term], depths: Term, panel: Term, deep: Term) -> list[list[Term]]:
+    def kernel(
+        self, rows: list[Term], depths: Term, panel: Term, deep: Term, upcoming: tuple[Term, Term]
+    ) -> list[list[Term]]:
         b, block, dtype = self.b, self.block, self.dtype
         zero = b.term(0, dtype).broadcast(block.lanes)
         sums = [[b.declare(zero, "acc") for _ in range(block.vectors)] for _ in rows]
@@ -247,6 +245,8 @@ class _Multiplier(_Writer):
                 b.load(panel, start + v * block.lanes * block.itemsize, dtype, block.lanes)
                 for v in range(block.vectors)
             ]
+            for line in range(0, block.columns * block.itemsize, _LINE_BYTES):
+                b.call("prefetch", b.offset(panel, start + (line + _PANEL_LOOKAHEAD_BYTES)))
             for row, accumulators in zip(rows, sums, strict=True):
                 element = b.load(row, depth, dtype)
                 for accumulator, vector in zip(accumulators, vectors, strict=True):
@@ -254,6 +254,7 @@ class _Multiplier(_Writer):
 
         done = deep & -_DEPTH_UNROLL
         with b.loop(0, done, _DEPTH_UNROLL, "k") as k:
+            b.call("prefetch", b.offset(upcoming[0], self.entry(upcoming[1], k)))
             for ahead in range(_DEPTH_UNROLL):
                 step(k + ahead)
         with b.loop(done, deep, name="k") as k:

@@ -19,15 +19,13 @@ from tilewise.ir.builder import Builder, Operand, Term
 from tilewise.loops.driver import is_running
 from tilewise.loops.indices import evaluate_index
 from tilewise.loops.kernel import Base, Kernel, Place, coalesce, invocation, lengths, place
-from tilewise.loops.matrix import MatrixRoutine
+from tilewise.loops.matrix import SHORT_STRETCH, MatrixRoutine
 from tilewise.runtime.abi import WORD_BYTES, Job
 from tilewise.schedule.blocking import blocking
 from tilewise.schedule.plan import Buffer, Clear, Compute, Loop, Multiply, Pack, Phase, Plan, Space, Step, Storage
 from tilewise.schedule.sizing import product
 
 Routine = Kernel | MatrixRoutine
-
-_SHORT_STRETCH = 8
 
 
 class Task(NamedTuple):
@@ -170,7 +168,7 @@ class _TaskWriter:
             self.pointer(step.destination),
             *(self.walk(step, group, source) for group in (axes.batch, axes.columns, axes.depth)),
             self.number(self.sweep(step)),
-            self.number(self.sweep(step) if self.is_deep_first(step, source) else _SHORT_STRETCH),
+            self.number(self.sweep(step) if self.is_deep_first(step, source) else SHORT_STRETCH),
             share,
             self.number(step.shares),
         )
@@ -181,8 +179,7 @@ class _TaskWriter:
         source = self.operand(step, step.rows, axes.row_operand(value))
         result = place(step.results[0], ix.axes(value.shape), step.region, step.slot)
         # Rows that lie across the depth would thrash the cache, which a copy repays only if it is used again.
-        across = not self.is_deep_first(step, source)
-        copy_rows = across and product(step.extents, axes.columns) > 2 * block.columns
+        copy_rows = not self.is_deep_first(step, source) and product(step.extents, axes.columns) > 2 * block.columns
         self.b.call(
             self.number(MatrixRoutine("multiply", value.dtypes[0])),
             self.base(source.base),
@@ -192,7 +189,6 @@ class _TaskWriter:
             *(self.walk(step, group, result) for group in (axes.batch, axes.rows, axes.columns)),
             self.number(self.sweep(step)),
             self.number(block.cached_columns(self.sweep(step))),
-            self.number(int(across)),
             self.number(int(copy_rows)),
             self.number(int(step.accumulate)),
         )

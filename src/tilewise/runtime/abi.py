@@ -1,6 +1,6 @@
 """What generated code and the runtime agree on. Every record is an array of 64-bit words.
 
-`drive(job, thread)` runs the phases in order. For each it takes task indices from a shared counter and calls
+`drive(job, thread)` runs the phases in order. For each it takes task indices from shared counters and calls
 `task(job, numbers, scratch, index, previous)`, where `previous` is the index that this thread ran last, or -1.
 """
 
@@ -30,10 +30,5 @@ class PhaseRow(enum.IntEnum):
     THREADS = 3
     SCRATCH_OFFSET = 4
     THREAD_BYTES = 5
-
-
-class Counter(enum.IntEnum):
-    """One phase's progress."""
-
-    TAKEN = 0
-    DONE = 1
+    FIRST_COUNTER = 6
+    """Where its counters start: of the tasks done, and then of those taken from each thread's range."""

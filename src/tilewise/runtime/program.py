@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilewise.runtime import pool
-from tilewise.runtime.abi import Counter, Job
+from tilewise.runtime.abi import WORD_BYTES, Job
 from tilewise.runtime.arena import arena
 
 _DRIVE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)
@@ -19,7 +19,7 @@ _INTERRUPTIBLE_SECONDS = 0.02
 
 
 class NativePhase(NamedTuple):
-    """A row of the table of phases, in the order of `abi.PhaseRow`."""
+    """The start of a row of the table of phases, in the order of `abi.PhaseRow`."""
 
     task: int
     numbers: Sequence[int]
@@ -55,8 +55,10 @@ class Program:
         self._drive, self._code, self._arena_bytes = _DRIVE(drive), code, arena_bytes
         self._numbers = [array.array("q", phase.numbers) for phase in phases]
         self._table = array.array("q")
-        for (task, _, *rest), numbers in zip(phases, self._numbers, strict=True):
-            self._table.extend([task, _address(numbers), *rest])
+        self._counters = 0
+        for phase, numbers in zip(phases, self._numbers, strict=True):
+            self._table.extend([phase.task, _address(numbers), *phase[2:], self._counters])
+            self._counters += 1 + phase.threads
         self._threads = max((phase.threads for phase in phases), default=1)
         self._interruptible = seconds > _INTERRUPTIBLE_SECONDS
         self._results = [_in_memory_order(result) for result in results]
@@ -66,7 +68,7 @@ class Program:
             np.empty(shape, dtype) if order is None else np.empty(shape, dtype).transpose(order)
             for shape, dtype, order in self._results
         ]
-        counters = array.array("q", bytes(8 * len(Counter) * len(self._numbers)))
+        counters = array.array("q", bytes(WORD_BYTES * self._counters))
         pointers = [each.__array_interface__["data"][0] for each in (*arguments, *results)]
         with arena(self._arena_bytes) as scratch:
             job = array.array(

@@ -98,7 +98,11 @@ class CostModel:
         threads = min(tiling.threads, tasks)
         nbytes = shared_bytes + threads * thread_bytes
         cycles += (shared_cycles + FRESH_CYCLES_PER_BYTE * nbytes) / threads
-        split_cycles, nest = cycles, skeleton.nest
+        nest = skeleton.nest
+        if skeleton.reducing and skeleton.works[-1].accumulate:
+            result_bytes = sum(root.size * root.element_bytes for root in nest.roots)
+            cycles += result_bytes * byte_cycles(2 * result_bytes) / threads
+        split_cycles = cycles
         if tiling.split is not None:
             roots = zip(nest.roots, nest.axes[tiling.split], strict=True)
             partials = [root for root, position in roots if position >= len(root.shape)]
@@ -108,7 +112,7 @@ class CostModel:
         elif tiling.threads > 1 and skeleton.reducing:
             count = min(tasks * max(sizing.trips[scope] for scope in skeleton.reducing), 16 * tiling.threads)
             partial_bytes = tiling.threads * sum(root.size * root.element_bytes for root in nest.roots)
-            shared = (shared_cycles + sum(levels) - serial_cycles) * (1 / min(count, tiling.threads) + 0.2 / count)
+            shared = (shared_cycles + sum(levels) - serial_cycles) * (1 / min(count, tiling.threads) + 0.3 / count)
             split_cycles = min(cycles, serial_cycles + shared + _WAKE_CYCLES + 0.6 * partial_bytes)
         footprint = shared_bytes + tiling.threads * (thread_bytes + touched + 0.1 * sum(sizes.values()))
         largest = sorted(sizes, key=sizes.__getitem__, reverse=True)[:2]
@@ -134,7 +138,7 @@ def _best_parallelism(
         rounds = max(full / tiling.threads, math.ceil(int(full) / tiling.threads))
         if tiling.orbit and scope.key == tiling.orbit[0]:
             rounds = max(rounds, min(full, len(tiling.orbit)))
-        cycles = levels[0] + work / full * (rounds + 0.2) + _TASK_CYCLES * rounds + _WAKE_CYCLES
+        cycles = levels[0] + work / full * (rounds + 0.3) + _TASK_CYCLES * rounds + _WAKE_CYCLES
         if cycles < best[0]:
             best = (cycles, depth, tasks)
     return best

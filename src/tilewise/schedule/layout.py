@@ -244,6 +244,10 @@ class _Chooser(ir.Mutator):
 
         vector = min(reversed(range(len(extents))), key=cycles_per_point)
 
+        # A short run fills a narrower vector, where a full one would be masked every time.
+        length = math.prod(extents[axis] for axis in run(vector))
+        lanes = min(lanes, max(2, 1 << (length - 1).bit_length()))
+
         def order(axes: range, innermost: list[int]) -> tuple[int, ...]:
             guide = next((each.strides for each in result + accesses if all(map(each.uses, axes))), None)
             rest = [axis for axis in axes if axis not in innermost]

@@ -153,13 +153,12 @@ class StepModel:
         cycles = 300 + batch * row_blocks * panels * (depth * registers / 2 + sweeps * write_back)
         # The rows are read once for each stretch of columns that stays in cache.
         passes = -(-panels * block.columns // block.cached_columns(block.depth(depth)))
-        rows_bytes = batch * depth * row_blocks * block.rows * block.itemsize
-        cycles += (passes - 1) * rows_bytes * 0.5 * self.caches.byte_cycles(rows_bytes + block.cached_bytes)
         cycles += batch * row_blocks * passes * sweeps * 40
+        # Both the rows and the result are prefetched, and a deep or wide product hides most of their traffic.
+        exposed = 0.25 + 0.75 * min(1, 32 / min(depth, panels * block.columns))
+        rows = self._sources[0].traffic(extents, passes * exposed)
         packed = Traffic(batch * depth * panels * block.columns * block.itemsize, 0)
-        return StepCost(
-            cycles, [self._result.traffic(extents, 0.7 + 0.3 * sweeps), self._sources[0].traffic(extents), packed]
-        )
+        return StepCost(cycles, [self._result.traffic(extents, sweeps * max(exposed, 0.6)), rows, packed])
 
     def _compute(self, order: LoopOrder, extents: Shape) -> StepCost:
         points, kept, byte_cycles = math.prod(extents), self._kept, self.caches.byte_cycles

@@ -313,6 +313,8 @@ def _ladder(extent: int) -> list[int]:
     """The tile sizes worth trying: those that fill vectors and matrix panels, and those that cut the axis evenly."""
     round_sizes = {base << shift for base in (1, 3) for shift in range(extent.bit_length())}
     even = {-(-extent // parts) for parts in (1, 2, 4)}
+    # Rounded up to whole panels, so that the last of a few tiles is nearly full.
+    even |= {-(-extent // (48 * parts)) * 48 for parts in (6, 8, 12, 16) if extent > 96 * parts}
     return sorted({size for size in round_sizes if size < extent / 2} | even)
 
 
