@@ -233,8 +233,8 @@ class _Writer:
         """The offset of the first lane and the stride between lanes, or the offset of each lane and None."""
         b, address, vector = self.b, self.kernel.addresses[number], self.kernel.vector
         strides: list[Operand | None] = [None if n is None else self.strides[n] for n in address.strides]
-        if address.contiguous and vector is not None:
-            strides[vector] = itemsize
+        if address.step and vector is not None:
+            strides[vector] = address.step * itemsize
         total = b.term(0)
         for counter, stride in zip(point.counters, strides, strict=False):
             total = total if stride is None else total + counter * stride
@@ -269,11 +269,18 @@ class _Writer:
 
     def load(self, number: int, dtype: str, point: _Point) -> Term:
         b, base = self.b, self.bases[number]
-        offset, stride = self.offset(number, np.dtype(dtype).itemsize, point)
+        size, step, last = np.dtype(dtype).itemsize, self.kernel.addresses[number].step, self.lanes - 1
+        offset, stride = self.offset(number, size, point)
         if stride is None:
             return b.load(base, offset, dtype, offset.lanes)
-        if isinstance(stride, int):
+        if step == 1:
             return b.load(base, offset, dtype, self.lanes, point.mask)
+        if step and point.mask is None:
+            # Two vectors that overlap in one element cover every other element, and none beyond the last.
+            first = b.load(base, offset - last * size if step < 0 else offset, dtype, self.lanes)
+            second = first if step < 0 else b.load(base, offset + last * size, dtype, self.lanes)
+            picks = [last - lane if step < 0 else 2 * lane + (2 * lane > last) for lane in range(self.lanes)]
+            return b.shuffle(first, second, picks)
         lanes = [b.load(base, each, dtype) for each in self.lane_offsets(offset, stride, point)]
         return b.op("vector", *lanes, ty=PrimType(dtype, self.lanes))
 
@@ -284,7 +291,7 @@ class _Writer:
             b.store(base, offset, term if term.lanes == 1 else self.lanes_of(term, 0, 1))
             return
         term = term.broadcast(self.lanes)
-        if not isinstance(stride, int):
+        if self.kernel.addresses[number].step != 1:
             # From the last lane down, so that a repeated offset ends with the lane that owns it.
             for lane, each in reversed(list(enumerate(self.lane_offsets(offset, stride, point)))):
                 b.store(base, each, self.lanes_of(term, lane, 1))

@@ -1,7 +1,7 @@
 """Describe a fused step as a kernel: what its code depends on, and nothing else.
 
 Pointers, extents and strides are arguments, so steps that differ only in those share one function. A kernel is
-specialised on its formula, on which strides are zero, and on whether the vector axis is contiguous.
+specialised on its formula, on which strides are zero, and on whether whole vectors can be loaded.
 """
 
 import math
@@ -30,16 +30,16 @@ _UNROLLED_INSTRUCTIONS = 224
 class Address(ir.Node, interned=True):
     """A base, plus for each axis its counter times the stride argument with that number, plus `irregular`.
 
-    A `contiguous` address has no stride argument on the vector axis. `irregular` is in absolute positions.
+    If the lanes are `step` elements apart, the vector axis has no stride argument. `irregular` is in absolute positions.
     """
 
     strides: tuple[int | None, ...]
-    contiguous: bool
+    step: int
     irregular: Index | None
 
     def uses(self, axis: int, vector: int | None) -> bool:
         in_division = self.irregular is not None and axis in ix.positions(self.irregular)
-        return self.strides[axis] is not None or (self.contiguous and axis == vector) or in_division
+        return self.strides[axis] is not None or (self.step != 0 and axis == vector) or in_division
 
 
 class Fetch(Element):
@@ -179,14 +179,14 @@ def invocation(step: Compute | Clear, target: Target) -> Invocation:
 
     def address(each: Place) -> Address:
         strides = [each.access.strides[group[-1]] for group in groups]
-        contiguous = vector is not None and strides[vector] == each.access.itemsize
+        apart = 0 if vector is None else each.access.step(groups[vector][-1])
         arguments = (
             numbers.setdefault(((each.base.buffer, axis), stride), len(numbers))
-            if stride and not (contiguous and axis == vector)
+            if stride and not (apart and axis == vector)
             else None
             for axis, stride in enumerate(strides)
         )
-        return Address(tuple(arguments), contiguous, each.irregular and ix.substitute(each.irregular, variables))
+        return Address(tuple(arguments), apart, each.irregular and ix.substitute(each.irregular, variables))
 
     fetches = {leaf: Fetch(number, leaf.dtype, isinstance(leaf, Read)) for number, leaf in enumerate(operands)}
     flush = shaping.flush(inner, copies)
@@ -242,7 +242,7 @@ class _Shaping(NamedTuple):
         vector, terms = self.order.vector, tuple(term for fold in self.folds for term in fold.terms)
         if vector is None:
             return outer, 1, 1
-        gathers = sum(self.order.lanes for each in self.operands if each.is_gather(vector))
+        gathers = sum(self.order.lanes for each in self.operands if each.uses(vector) and not each.step(vector))
         size = formula_cost(terms) + len(self.operands) + gathers
         room = self.target.registers // 2 // len(terms) if self.folds[0].reducer else 4
         total = _power_of_two(min(room, max(_UNROLLED_INSTRUCTIONS / (size + 1), 1 + (size < _UNROLLED_INSTRUCTIONS))))

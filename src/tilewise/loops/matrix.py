@@ -23,7 +23,6 @@ SHORT_STRETCH = 8
 _DEPTH_PADDING = 16
 _DEPTH_UNROLL = 4
 _LINE_BYTES = 64
-_PANEL_LOOKAHEAD_BYTES = 512
 
 
 class MatrixRoutine(NamedTuple):
@@ -245,8 +244,6 @@ class _Multiplier(_Writer):
                 b.load(panel, start + v * block.lanes * block.itemsize, dtype, block.lanes)
                 for v in range(block.vectors)
             ]
-            for line in range(0, block.columns * block.itemsize, _LINE_BYTES):
-                b.call("prefetch", b.offset(panel, start + (line + _PANEL_LOOKAHEAD_BYTES)))
             for row, accumulators in zip(rows, sums, strict=True):
                 element = b.load(row, depth, dtype)
                 for accumulator, vector in zip(accumulators, vectors, strict=True):

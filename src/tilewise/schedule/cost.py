@@ -112,7 +112,7 @@ class CostModel:
         elif tiling.threads > 1 and skeleton.reducing:
             count = min(tasks * max(sizing.trips[scope] for scope in skeleton.reducing), 16 * tiling.threads)
             partial_bytes = tiling.threads * sum(root.size * root.element_bytes for root in nest.roots)
-            shared = (shared_cycles + sum(levels) - serial_cycles) * (1 / min(count, tiling.threads) + 0.3 / count)
+            shared = (shared_cycles + sum(levels) - serial_cycles) * (1 / min(count, tiling.threads) + 0.6 / count)
             split_cycles = min(cycles, serial_cycles + shared + _WAKE_CYCLES + 0.6 * partial_bytes)
         footprint = shared_bytes + tiling.threads * (thread_bytes + touched + 0.1 * sum(sizes.values()))
         largest = sorted(sizes, key=sizes.__getitem__, reverse=True)[:2]
@@ -132,13 +132,13 @@ def _best_parallelism(
         counts.append(tasks := counts[-1] * math.ceil(sizing.trips[scope]))
         full *= sizing.trips[scope]
         work = sum(levels[depth:])
-        # What lies between the parallel loops is repeated by each thread that passes through it.
+        # What lies between the parallel loops is repeated where two threads' ranges meet, or one helps another.
         for outer in range(1, depth):
-            work += levels[outer] * min(tiling.threads, tasks / counts[outer])
+            work += levels[outer] * min(tiling.threads, tasks / counts[outer], 1 + (tiling.threads - 1) / counts[outer])
         rounds = max(full / tiling.threads, math.ceil(int(full) / tiling.threads))
         if tiling.orbit and scope.key == tiling.orbit[0]:
             rounds = max(rounds, min(full, len(tiling.orbit)))
-        cycles = levels[0] + work / full * (rounds + 0.3) + _TASK_CYCLES * rounds + _WAKE_CYCLES
+        cycles = levels[0] + work / full * (rounds + 0.6) + _TASK_CYCLES * rounds + _WAKE_CYCLES
         if cycles < best[0]:
             best = (cycles, depth, tasks)
     return best

@@ -10,6 +10,7 @@ from tilewise.graph import nodes
 from tilewise.graph.nodes import Input, Operation, Value
 from tilewise.schedule.arena import aligned
 from tilewise.schedule.cost import CostModel
+from tilewise.schedule.layout import LoopOrder
 from tilewise.schedule.legality import TilePolicy, analyze_legality
 from tilewise.schedule.nest import Nest
 from tilewise.schedule.order import build_ordered_schedule
@@ -95,8 +96,14 @@ class Forest:
     ) -> tuple[tuple[int, ...], ...]:
         """The axes on which all the roots run in one pass. Those that more work depends on go further out."""
         last = roots[-1]
-        own = [*self.model.layouts.memory_order(last), *range(len(last.shape), len(last.extents))]
-        own = [axis for axis in own if last.extents[axis] > 1]
+        strategy = self.model.layouts.strategies[last]
+        # Columns go outside rows, so that one packing serves many tiles.
+        own = (
+            strategy.axes
+            if isinstance(strategy, LoopOrder)
+            else strategy.batch + strategy.columns + strategy.rows + strategy.depth
+        )
+        own = tuple(axis for axis in own if last.extents[axis] > 1)
         if len(roots) == 1 and not 0 < len(absorbed) <= _THOROUGH_STEPS:
             return tuple((axis,) for axis in own)
         cells: list[Value] = [*absorbed, *roots]

@@ -59,6 +59,19 @@ class Access(NamedTuple):
     def uses(self, axis: int) -> bool:
         return self.strides[axis] != 0 or axis in self.irregular
 
+    def step(self, axis: int) -> int:
+        """How many elements apart the lanes are, if they can be shuffled out of whole vectors. Otherwise 0."""
+        step, rest = divmod(self.strides[axis], self.itemsize)
+        return step if step in (1, -1, 2) and not rest else 0
+
+    def load_cycles(self, axis: int, lanes: int) -> float:
+        """For one vector along the axis, from the first cache level."""
+        if not self.is_gather(axis):
+            return 0.5 if self.uses(axis) else 0.25
+        if self.step(axis) and axis not in self.irregular:
+            return 1.5
+        return lanes * (1.3 if abs(self.strides[axis]) >= 64 else 0.8)
+
     def is_gather(self, axis: int) -> bool:
         return self.strides[axis] not in (0, self.itemsize) or axis in self.irregular
 
@@ -227,11 +240,8 @@ class _Chooser(ir.Mutator):
             return contiguous_run(axis, kept if axis in kept else reduced, extents, accesses + result)
 
         def load_cycles(each: Access, axis: int) -> float:
-            if not each.is_gather(axis):
-                return 0.5 if each.uses(axis) else 0.25
-            gather = lanes * (1.3 if abs(each.strides[axis]) >= 64 else 0.8)
-            reuse = _reuse(each, extents)
-            return 0.5 + gather / reuse if reuse >= _REPACK_REUSE else gather
+            cycles, reuse = each.load_cycles(axis, lanes), _reuse(each, extents)
+            return 0.5 + cycles / reuse if each.is_gather(axis) and reuse >= _REPACK_REUSE else cycles
 
         def cycles_per_point(axis: int) -> float:
             length = math.prod(extents[a] for a in run(axis))

@@ -106,7 +106,7 @@ class StepModel:
             self._run: list[int] = []
             self._finish_cycles = 1.0
             if (vector := order.vector) is not None:
-                self._vector_cycles += sum(order.lanes if each.is_gather(vector) else 0.3 for each in accesses)
+                self._vector_cycles += sum(each.load_cycles(vector, order.lanes) for each in accesses) * 0.8
                 same_kind = [axis for axis in order.axes if (axis < self._kept) == (vector < self._kept)]
                 self._run = contiguous_run(vector, same_kind, self._whole, accesses)
                 self._finish_cycles = (1 + merges) / order.lanes if vector < self._kept else 15 + 6 * merges
