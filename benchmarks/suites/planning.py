@@ -3,6 +3,7 @@
 Each figure is one first call in a fresh process, from `tw.spec` shapes, with tracing and validation.
 """
 
+import time
 from collections.abc import Callable, Iterator
 
 import tilewise as tw
@@ -60,7 +61,7 @@ def _measure(case: str, settings: Settings) -> Row:
         format_seconds(figures["seconds"]),
         format_seconds(figures["target_seconds"]),
         format_bytes(figures["peak_bytes"]),
-        f"{figures['recompute']:.2f}",
+        f"{figures['recompute']:.2f}" if "recompute" in figures else "refused",
         "SLOW" if figures["seconds"] > figures["target_seconds"] else "",
     )
     return Row(case, cells, figures)
@@ -79,7 +80,12 @@ def _take_figures(case: str, settings: Settings) -> dict[str, float]:
         return report
 
     if method == "explain":
-        report, seconds = timed(explain)
+        start = time.perf_counter()
+        try:
+            report, seconds = timed(explain)
+        except tw.MemoryBudgetError as error:
+            seconds = time.perf_counter() - start
+            return {"seconds": seconds, "target_seconds": target_seconds, "peak_bytes": error.needed_bytes}
     else:
         _, seconds = timed(lambda: jitted.compile(*specs))
         report = explain()

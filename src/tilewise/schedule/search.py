@@ -112,7 +112,9 @@ def _best_partition(program: _Program, forest: Forest, budget_bytes: int) -> _Fo
             if found := _fit(program, forest, sequence, budget_bytes):
                 return found
         start = store_what_fits(forest, capacity_bytes)
-        if start.stored in tried or (large and _is_too_repetitive(forest, start)):
+        if large and _is_too_repetitive(start):
+            break
+        if start.stored in tried:
             continue
         tried.append(start.stored)
         improved = join(forest, dissolve(forest, start, budget_bytes), budget_bytes)
@@ -131,9 +133,10 @@ def _best_partition(program: _Program, forest: Forest, budget_bytes: int) -> _Fo
     return best
 
 
-def _is_too_repetitive(forest: Forest, partition: Partition) -> bool:
+def _is_too_repetitive(partition: Partition) -> bool:
     """Whether so many steps recur in so many nests that tiling them all would take minutes."""
-    return sum(len(nest.absorbed) for nest in partition.nests) > len(forest.steps) + _MOST_STEPS_TO_RETRY
+    absorbed = [value for nest in partition.nests for value in nest.absorbed]
+    return len(absorbed) - len(set(absorbed)) > _MOST_STEPS_TO_RETRY
 
 
 def _fit(program: _Program, forest: Forest, partition: Partition, budget_bytes: int) -> _Found | None:
@@ -163,7 +166,7 @@ def _least(program: _Program, budget_bytes: int, threads: int, target: Target) -
     best: _Found | None = None
     if len(forest.steps) > _MOST_STEPS_TO_RETRY:
         # Going down to the smallest tiles of every nest would take too long, so halve a budget that surely fits.
-        trial_bytes = 4 * max(store_what_fits(forest, 2**200).live_bytes) + 2**20
+        trial_bytes = 2 * max(store_what_fits(forest, 2**200).live_bytes) + 2**20
         while found := _fastest(program, trial_bytes, threads, target):
             best, trial_bytes = found, found.plan.peak_bytes // 2
             best.plan.budget_bytes = budget_bytes
@@ -217,8 +220,8 @@ def _refusal(least: Plan, choices: list[Choice]) -> MemoryBudgetError:
     value = value or tightest.skeleton.nest.roots[0]
     where = f"{value.locations[-1]}: " if value.locations else ""
     return MemoryBudgetError(
-        f"{where}even in the smallest tiles, computing {value.dtypes[-1]}{list(value.shape)} and what it depends on "
-        f"takes {format_bytes(least.peak_bytes)} of scratch.\nThe budget is {format_bytes(least.budget_bytes)}. "
+        f"{where}the least memory found for {value.dtypes[-1]}{list(value.shape)} and what it depends on "
+        f"is {format_bytes(least.peak_bytes)}.\nThe budget is {format_bytes(least.budget_bytes)}. "
         f'It would fit with memory="{format_budget(least.peak_bytes)}".',
         least.peak_bytes,
     )
