@@ -107,11 +107,8 @@ class Substitute(Simplify):
         return self.apply_children(node, InplaceMode.DISALLOW)
 
 
-class Unroll(StatementPass):
-    """Unroll and jam: each statement of an unrolled loop is followed by its copies, also inside inner loops.
-
-    That puts independent chains of arithmetic side by side. A value that is the same in every copy is made once.
-    """
+class _LoopPass(StatementPass):
+    """Moves and copies whole statements, so it need not look inside them. It notes which variables can change."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -125,6 +122,13 @@ class Unroll(StatementPass):
     @ir.handles(Let)
     def let(self, node: Let, inplace: InplaceMode) -> Let:
         return node
+
+
+class Unroll(_LoopPass):
+    """Unroll and jam: each statement of an unrolled loop is followed by its copies, also inside inner loops.
+
+    That puts independent chains of arithmetic side by side. A value that is the same in every copy is made once.
+    """
 
     @ir.handles(For)
     def loop(self, node: For, inplace: InplaceMode) -> Stmt:
@@ -152,7 +156,7 @@ class Unroll(StatementPass):
         return Seq(result)
 
 
-class Hoist(StatementPass):
+class Hoist(_LoopPass):
     """Move values out of the loops that they do not depend on.
 
     Loads move only from the `constant` pointers, whose memory the function never writes. The caller vouches that
@@ -162,16 +166,6 @@ class Hoist(StatementPass):
     def __init__(self, constant: Iterable[Expr]) -> None:
         super().__init__()
         self.constant = set(constant)
-        self.mutable: set[Expr] = set()
-
-    @ir.handles(Declare)
-    def declare(self, node: Declare, inplace: InplaceMode) -> Declare:
-        self.mutable.add(node.var)
-        return node
-
-    @ir.handles(Let)
-    def let(self, node: Let, inplace: InplaceMode) -> Let:
-        return node
 
     @ir.handles(For)
     def loop(self, node: For, inplace: InplaceMode) -> Stmt:

@@ -5,77 +5,82 @@ function, for which ctypes releases the GIL.
 """
 
 import os
+import queue
 import threading
 from collections.abc import Callable
 
-_idle: list["_Worker"] = []
+
+class _Share:
+    """One thread's part in a call. Its worker holds `running` for as long as it may touch the call's memory."""
+
+    def __init__(self, work: Callable[[int], None], number: int) -> None:
+        self.work: Callable[[int], None] | None = work
+        self.number = number
+        self.running, self.finished = threading.Lock(), threading.Lock()
+        self.finished.acquire()
+
+    def run(self) -> None:
+        with self.running:
+            if self.work is not None:
+                self.work(self.number)
+        self.finished.release()
+
+    def withdraw(self) -> None:
+        """Wait for it if it has started, and otherwise see that it never does."""
+        with self.running:
+            self.work = None
 
 
-class _Worker:
-    def __init__(self) -> None:
-        self._work: Callable[[], None] | None = None
-        self._wake, self._finished = threading.Lock(), threading.Event()
-        self._wake.acquire()
-        threading.Thread(target=self._serve, name="tilewise", daemon=True).start()
+_Worker = queue.SimpleQueue[_Share]
+_idle: list[_Worker] = []
 
-    def _serve(self) -> None:
-        while self._wake.acquire():
-            try:
-                assert self._work is not None
-                self._work()
-            finally:
-                self._work = None
-                self._finished.set()
 
-    def start(self, work: Callable[[], None]) -> None:
-        self._finished.clear()
-        self._work = work
-        self._wake.release()
-
-    def wait(self) -> None:
-        # With a timeout, so that Ctrl-C ends the wait on Windows too.
-        while not self._finished.wait(0.1):
-            pass
+def _serve(worker: _Worker) -> None:
+    while True:
+        worker.get().run()
 
 
 def _borrow() -> _Worker:
     try:
         return _idle.pop()
     except IndexError:
-        return _Worker()
+        worker = _Worker()
+        threading.Thread(target=_serve, args=(worker,), name="tilewise", daemon=True).start()
+        return worker
 
 
 def run(work: Callable[[int], None], threads: int, cancel: Callable[[], None], interruptible: bool) -> None:
-    """Call `work` with each number below `threads`, at once, and return when all have returned.
+    """Call `work` with each number below `threads`, at once. All is done when `work(0)` returns.
 
     Native code cannot see Ctrl-C, so an `interruptible` caller only waits, and cancels the work if it is interrupted.
     """
-    started: list[_Worker] = []
+    shares = [_Share(work, number) for number in range(0 if interruptible else 1, threads)]
+    workers: list[_Worker] = []
     try:
-        for number in range(0 if interruptible else 1, threads):
-            worker = _borrow()
-            started.append(worker)
-            worker.start(lambda number=number: work(number))  # type: ignore[misc]
+        for share in shares:
+            workers.append(_borrow())
+            workers[-1].put(share)
         if not interruptible:
             work(0)
-        for worker in started:
-            worker.wait()
+        # With a timeout, so that Ctrl-C ends the wait on Windows too.
+        while interruptible and not shares[0].finished.acquire(timeout=0.1):
+            pass
     except BaseException:
         cancel()
-        _wait_out(started)
         raise
-    _idle.extend(started)
+    finally:
+        _withdraw(shares)
+        _idle.extend(workers)
 
 
-def _wait_out(workers: list[_Worker]) -> None:
-    """The workers still use the call's memory, so not even a second Ctrl-C may leave before they do."""
-    while workers:
-        try:
-            if workers[-1]._work is not None:
-                workers[-1].wait()
-            _idle.append(workers.pop())
-        except KeyboardInterrupt:
-            continue
+def _withdraw(shares: list[_Share]) -> None:
+    """The call's memory is about to be freed, so not even Ctrl-C may leave before the workers have."""
+    try:
+        for share in shares:
+            share.withdraw()
+    except KeyboardInterrupt:
+        _withdraw(shares)
+        raise
 
 
 if hasattr(os, "register_at_fork"):

@@ -13,7 +13,7 @@ from tilewise.schedule.step_cost import Caches, StepModel
 from tilewise.target import Target
 
 CYCLES_PER_SECOND = 3e9
-FRESH_CYCLES_PER_BYTE = 0.12
+FRESH_CYCLES_PER_BYTE = 0.3
 """What the system takes to hand out a page."""
 
 _CALL_CYCLES = 80

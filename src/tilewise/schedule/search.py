@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tilewise.errors import MemoryBudgetError
+from tilewise import ir
 from tilewise.graph import listing, nodes
 from tilewise.graph.einsum import Pairwise, has_order_to_choose
 from tilewise.graph.nodes import Contract, Graph, Map, Operation, Value
@@ -25,16 +25,17 @@ from tilewise.schedule.layout import lay_out
 from tilewise.schedule.legality import TilePolicy, analyze_legality
 from tilewise.schedule.partition import dissolve, join, store_what_fits
 from tilewise.schedule.plan import Plan
+from tilewise.schedule.refusal import refusal
 from tilewise.schedule.rematerialise import rematerialise
 from tilewise.schedule.tiles import Choice
 from tilewise.target import Target
-from tilewise.units import format_budget, format_bytes
 
 _STORED_SHARES = (0.97, 0.7, 0.4, 0.1, 0.01)
 """How much of the budget stored values may take, in the order tried. The rest is for tiles."""
 _LEAST_CAPACITIES = (0, 2**8, 2**12, 2**16, 2**20, 2**24, 2**28, 2**32, 2**200)
 _CLOSE_TO_IDEAL = 1.01
-_MOST_STEPS_TO_RETRY = 200
+_LARGE_FOREST_STEPS = 200
+_MOST_ABSORBED_BY_CHOICE = 48
 
 
 class _Program(NamedTuple):
@@ -50,16 +51,18 @@ class _Found(NamedTuple):
     cycles: float
 
 
+def _cycles(found: _Found) -> float:
+    return found.cycles
+
+
 def schedule(graph: Graph, budget_bytes: int, threads: int, target: Target) -> Plan:
     programs = _programs(graph)
     if found := list(filter(None, (_fastest(program, budget_bytes, threads, target) for program in programs))):
-        return min(found, key=lambda each: each.cycles).plan
-    least = min(
-        (_least(program, budget_bytes, threads, target) for program in programs), key=lambda each: each.plan.peak_bytes
-    )
+        return min(found, key=_cycles).plan
+    least = min((_least(program, threads, target) for program in programs), key=lambda each: each.plan.peak_bytes)
     if least.plan.peak_bytes > budget_bytes:
-        raise _refusal(least.plan, least.choices)
-    return least.plan
+        raise refusal(least.plan, least.choices, budget_bytes)
+    return ir.replace(least.plan, budget_bytes=budget_bytes)
 
 
 def _programs(graph: Graph) -> list[_Program]:
@@ -101,42 +104,57 @@ def _read_once_in_each_nest(forest: Forest, choices: list[Choice]) -> set[Value]
 
 
 def _best_partition(program: _Program, forest: Forest, budget_bytes: int) -> _Found | None:
-    best: _Found | None = None
+    if len(forest.steps) > _LARGE_FOREST_STEPS:
+        return _first_partition(program, forest, budget_bytes)
+    found: list[_Found] = []
     tried: list[set[Operation]] = []
-    large = len(forest.steps) > _MOST_STEPS_TO_RETRY
-    for share in _STORED_SHARES[large:]:
-        capacity_bytes = int(share * budget_bytes)
-        if large and (sequence := rematerialise(forest, capacity_bytes)):
-            if len(set(sequence.nests)) == len(sequence.nests):
-                sequence = join(forest, dissolve(forest, sequence, budget_bytes), budget_bytes)
-            if found := _fit(program, forest, sequence, budget_bytes):
-                return found
-        start = store_what_fits(forest, capacity_bytes)
-        if large and _is_too_repetitive(start):
-            break
+    for share in _STORED_SHARES:
+        start = store_what_fits(forest, int(share * budget_bytes))
         if start.stored in tried:
             continue
         tried.append(start.stored)
-        improved = join(forest, dissolve(forest, start, budget_bytes), budget_bytes)
-        found = _fit(program, forest, improved, budget_bytes) or _fit(program, forest, start, budget_bytes)
-        if found is None:
+        if (latest := _improve_and_fit(program, forest, start, budget_bytes)) is None:
             continue
-        if best is not None and found.cycles >= best.cycles:
-            break
-        best = found
+        found.append(latest)
         # Storing less helps only if the tiles were short of room.
-        if large:
+        roomier = (forest.search(choice.skeleton.nest).best(budget_bytes) for choice in latest.choices)
+        had_room = sum(c.cycles for c in latest.choices) <= _CLOSE_TO_IDEAL * sum(c.cycles for c in roomier if c)
+        if had_room or latest is not min(found, key=_cycles):
             break
-        roomier = (forest.search(choice.skeleton.nest).best(budget_bytes) for choice in found.choices)
-        if sum(c.cycles for c in found.choices) <= _CLOSE_TO_IDEAL * sum(c.cycles for c in roomier if c):
+    # Dissolving values one by one can miss what dissolving them all would gain, so also start from what fits in cache.
+    if (cache_bytes := forest.model.target.l3_bytes // 2) < budget_bytes // 2:
+        start = store_what_fits(forest, cache_bytes)
+        if start.stored not in tried and sum(len(nest.absorbed) for nest in start.nests) <= _MOST_ABSORBED_BY_CHOICE:
+            found += filter(None, [_improve_and_fit(program, forest, start, budget_bytes)])
+    return min(found, key=_cycles, default=None)
+
+
+def _first_partition(program: _Program, forest: Forest, budget_bytes: int) -> _Found | None:
+    """A large forest takes the first way that fits, and its tiles get ample room so that obvious ones will do."""
+    for share in _STORED_SHARES[1:]:
+        capacity_bytes = int(share * budget_bytes)
+        sequence = rematerialise(forest, capacity_bytes)
+        if sequence and (found := _improve_and_fit(program, forest, sequence, budget_bytes)):
+            return found
+        if _is_too_repetitive(start := store_what_fits(forest, capacity_bytes)):
             break
-    return best
+        if found := _improve_and_fit(program, forest, start, budget_bytes):
+            return found
+    return None
+
+
+def _improve_and_fit(program: _Program, forest: Forest, start: Partition, budget_bytes: int) -> _Found | None:
+    if len(set(start.nests)) == len(start.nests):
+        improved = join(forest, dissolve(forest, start, budget_bytes), budget_bytes)
+        if found := _fit(program, forest, improved, budget_bytes):
+            return found
+    return _fit(program, forest, start, budget_bytes)
 
 
 def _is_too_repetitive(partition: Partition) -> bool:
     """Whether so many steps recur in so many nests that tiling them all would take minutes."""
     absorbed = [value for nest in partition.nests for value in nest.absorbed]
-    return len(absorbed) - len(set(absorbed)) > _MOST_STEPS_TO_RETRY
+    return len(absorbed) - len(set(absorbed)) > _LARGE_FOREST_STEPS
 
 
 def _fit(program: _Program, forest: Forest, partition: Partition, budget_bytes: int) -> _Found | None:
@@ -161,20 +179,17 @@ def _fit(program: _Program, forest: Forest, partition: Partition, budget_bytes: 
     return None
 
 
-def _least(program: _Program, budget_bytes: int, threads: int, target: Target) -> _Found:
+def _least(program: _Program, threads: int, target: Target) -> _Found:
     forest = _forest(fuse(program.simple), 1, target)
     best: _Found | None = None
-    if len(forest.steps) > _MOST_STEPS_TO_RETRY:
+    if len(forest.steps) > _LARGE_FOREST_STEPS:
         # Going down to the smallest tiles of every nest would take too long, so halve a budget that surely fits.
         trial_bytes = 2 * max(store_what_fits(forest, 2**200).live_bytes) + 2**20
-        while found := _fastest(program, trial_bytes, threads, target):
+        while trial_bytes and (found := _fastest(program, trial_bytes, threads, target)):
             best, trial_bytes = found, found.plan.peak_bytes // 2
-            best.plan.budget_bytes = budget_bytes
-            if not trial_bytes:
-                break
     for capacity in () if best else _LEAST_CAPACITIES:
         choices = [forest.search(nest).least() for nest in store_what_fits(forest, capacity).nests]
-        plan = _assemble(program, forest, choices, budget_bytes)
+        plan = _assemble(program, forest, choices, budget_bytes=0)
         if plan is not None and (best is None or plan.peak_bytes < best.plan.peak_bytes):
             best = _Found(plan, choices, sum(choice.cycles for choice in choices))
         if best is not None and best.plan.peak_bytes <= capacity:
@@ -203,25 +218,6 @@ def _roles(choices: Sequence[Choice], names: dict[Value, str]) -> dict[Value, tu
         nest, last = skeleton.nest, skeleton.nest.roots[-1]
         tiled = [a for a in range(len(nest.axes)) if a in tiling.sizes or a in tiling.orbit or a == tiling.split]
         policy = TilePolicy({f"{names[last]}.i{nest.axes[a][-1]}": (last, nest.axes[a][-1]) for a in tiled})
-        for value, legality in (
-            analyze_legality(nest.absorbed + nest.roots, nest.roots, policy).cells.items() if tiled else ()
-        ):
+        for value, legality in analyze_legality(nest.absorbed + nest.roots, nest.roots, policy).cells.items():
             roles[value] = (*roles.get(value, ()), *(f"{r.value} on {axis}" for axis, r in legality.per_axis.items()))
     return roles
-
-
-def _refusal(least: Plan, choices: list[Choice]) -> MemoryBudgetError:
-    tightest = max(choices, key=lambda choice: choice.nbytes)
-    stored = [root for choice in choices for root in choice.skeleton.nest.roots]
-    stored = [root for root in stored if all(root is not output.value for output in least.graph.outputs)]
-    value = max(stored, key=lambda root: root.size * root.element_bytes, default=None)
-    if tightest.estimate.largest and (value is None or value.size * value.element_bytes < tightest.nbytes):
-        value = tightest.estimate.largest[0].value
-    value = value or tightest.skeleton.nest.roots[0]
-    where = f"{value.locations[-1]}: " if value.locations else ""
-    return MemoryBudgetError(
-        f"{where}the least memory found for {value.dtypes[-1]}{list(value.shape)} and what it depends on "
-        f"is {format_bytes(least.peak_bytes)}.\nThe budget is {format_bytes(least.budget_bytes)}. "
-        f'It would fit with memory="{format_budget(least.peak_bytes)}".',
-        least.peak_bytes,
-    )

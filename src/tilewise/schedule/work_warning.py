@@ -4,7 +4,7 @@ import math
 import warnings
 from collections.abc import Callable
 
-from tilewise.errors import Location
+from tilewise.errors import Location, MemoryBudgetError
 from tilewise.graph import nodes
 from tilewise.schedule.plan import Plan
 from tilewise.schedule.work import Work, count_work, recompute
@@ -49,14 +49,21 @@ def _better_budget(plan: Plan, replan: Callable[[int], Plan]) -> tuple[int, floa
 
     Halving the gap between their logarithms takes at most seven plans.
     """
+
+    def ratio_at(budget_bytes: int) -> float:
+        try:
+            return _ratio(count_work(replan(budget_bytes)))
+        except MemoryBudgetError:
+            return math.inf
+
     stored_bytes = sum(value.size * value.element_bytes for value in nodes.operations(plan.source))
     low, high = plan.budget_bytes, _round(min(2 * stored_bytes + _ROOM_FOR_TILES_BYTES, _LARGEST_BUDGET_BYTES))
-    if high <= low or (best := _ratio(count_work(replan(high)))) > MOST_RECOMPUTE:
+    if high <= low or (best := ratio_at(high)) > MOST_RECOMPUTE:
         return None
     goal = min(_CLOSE_TO_BEST * best, MOST_RECOMPUTE)
     while high > 2 * low + 1:
         middle = _round(math.isqrt(low * high) + 1)
-        if (ratio := _ratio(count_work(replan(middle)))) <= goal:
+        if (ratio := ratio_at(middle)) <= goal:
             high, best = middle, ratio
         else:
             low = middle
