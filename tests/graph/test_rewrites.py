@@ -7,7 +7,7 @@ import pytest
 
 import random_programs
 import tilewise as tw
-from support import integers, normal, specs
+from support import assert_exact, integers, normal, specs
 from tilewise.graph import nodes
 from tilewise.graph.einsum import Pairwise
 from tilewise.graph.evaluate import evaluate
@@ -103,3 +103,14 @@ def test_streaming_leaves_a_difference_that_could_cancel():
 
     graph = traced_graph(centred, normal(100, 4096), normal(100))
     assert stream(graph) is graph
+
+
+@pytest.mark.parametrize("between", [lambda x: x, lambda x: x + 1])
+def test_a_long_chain_of_reshaped_transposes_compiles(between):
+    def shuffled(a, b):
+        x = np.einsum("ij,j->i", a, b)
+        for _ in range(16):
+            x = between(x.reshape(6, 35).T.reshape(10, 21).T)
+        return x[:3].sum(axis=1)
+
+    assert_exact(shuffled, integers(210, 20), integers(20))

@@ -60,6 +60,11 @@ def tabulate(view: View, location: Location | None = None) -> View:
     return _view(Map(_extents(space), body, _lines(location)), 0, view.shape, space)
 
 
+def reshape(view: View, shape: Shape, location: Location | None = None) -> View:
+    """`view.reshape(shape)`, of a copy if earlier reshapes have made its indices too long."""
+    return (tabulate(view, location) if ix.is_tangled(nodes.indices((view.element,))) else view).reshape(shape)
+
+
 def reduce(reducer: str, operand: View, axes: Collection[int], location: Location | None = None) -> View:
     """Reduce over `axes`, which the result lacks, by one of `reducers.REDUCERS`.
 

@@ -12,6 +12,8 @@ from collections.abc import Iterable, Sequence
 
 from tilewise import ir
 
+_MOST_DIVISIONS = 16
+
 
 class Axis(ir.Node, interned=True):
     """An operation's iteration variable at `position`, running over `range(extent)`."""
@@ -132,6 +134,16 @@ def substitute(index: Index, values: tuple[Index, ...]) -> Index:
 def positions(index: Index) -> frozenset[int]:
     """The positions of the axes that an index depends on."""
     return frozenset(node.position for node in ir.walk(index) if type(node) is Axis)
+
+
+def is_tangled(indices: Iterable[Index]) -> bool:
+    """Whether some index is too long to compose further: each reshape of a transpose can double its length."""
+    return any(_written_divisions(index) > _MOST_DIVISIONS for index in indices)
+
+
+@functools.lru_cache(maxsize=16384)
+def _written_divisions(index: Index) -> int:
+    return sum(1 + _written_divisions(atom.dividend) for atom, _ in index.terms if not isinstance(atom, Axis))
 
 
 def bounds(index: Index) -> tuple[int, int]:

@@ -45,7 +45,7 @@ class _Redirect(ir.Mutator):
 
 def _narrow(operation: Operation, reads: Collection[Read]) -> dict[Read, Read]:
     """Each read's replacement, or nothing if the operation is needed whole."""
-    if any(_covers(read) for read in reads):
+    if any(_covers(read) or ix.is_tangled(read.index) for read in reads):
         return {}
     lattice = [_lattice([read.index[axis] for read in reads], n) for axis, n in enumerate(operation.shape)]
     size = math.prod(map(len, lattice))

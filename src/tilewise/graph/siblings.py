@@ -1,6 +1,7 @@
 """Give one pass to reductions that run over the same elements, such as a sum and a maximum. It is exact."""
 
 from tilewise import ir
+from tilewise.graph import index as ix
 from tilewise.graph import nodes
 from tilewise.graph.nodes import Graph, Map, Read, Reduce, Value
 
@@ -52,6 +53,7 @@ def _streamed_reads(node: Reduce) -> set[Read]:
     for _ in range(_DEEPEST_LOOK):
         level = [read for read in level if len(nodes.used_axes(read)) == len(node.extents) and read not in found]
         found.update(level)
+        level = [read for read in level if not ix.is_tangled(read.index)]
         level = [
             nodes.reindex(inner, r.index) for r in level if isinstance(r.source, Map) for inner in nodes.reads(r.source)
         ]

@@ -28,7 +28,9 @@ class Rewriter(ir.Mutator):
     def read(self, node: Read, inplace: ir.InplaceMode) -> Element:
         source = self.apply(node.source)
         if isinstance(source, Map) and not isinstance(source.body, Apply) and source is not node.source:
-            return nodes.reindex(source.body, node.index)
+            past = nodes.reindex(source.body, node.index)
+            if not ix.is_tangled(nodes.indices((past,))):
+                return past
         return node if source is node.source else Read(source, node.index, node.part)
 
 

@@ -48,6 +48,7 @@ def fuse(graph: Graph, budget_bytes: int = 0, inline: Collection[Value] = ()) ->
         if (
             isinstance(operation, Map)
             and operation not in results
+            and not any(ix.is_tangled(index) for _, index in own)
             and all(not isinstance(step, Contract) and sizes[step] + size <= _LARGEST_STEP for step, _ in own)
             and not (_joins(operation) and any(products[step] >= _most_products(step, budget_bytes) for step, _ in own))
             and (operation in inline or _repeats_little(operation, own, chain_costs[operation]))

@@ -204,7 +204,9 @@ PRIMITIVES: dict[str, Primitive] = {
     # Views. In NumPy each gives a view too, which is how a lazy array's access map is applied to memory.
     "slice": Primitive(lambda site, x, key: x.slice(key), _run_slice, _no_work),
     "transpose": Primitive(lambda site, x, axes: x.transpose(axes), lambda site, x, axes: x.transpose(axes), _no_work),
-    "reshape": Primitive(lambda site, x: x.reshape(site.shape), lambda site, x: x.reshape(site.shape), _no_work),
+    "reshape": Primitive(
+        lambda site, x: build.reshape(x, site.shape, site.location), lambda site, x: x.reshape(site.shape), _no_work
+    ),
     "broadcast": Primitive(
         lambda site, x: x.broadcast(site.shape), lambda site, x: np.broadcast_to(x, site.shape), _no_work
     ),
