@@ -60,3 +60,20 @@ def test_stretches_of_infinities_and_nans_give_what_numpy_gives(name):
     z[0, :2000] = z[1, 100:] = z[2] = z[3, 700] = -np.inf
     z[4, 1500], z[5, 2578], z[6, :600] = np.inf, np.nan, -3e38
     assert_as_accurate(PROGRAMS[name], z, v, memory="200kB", times=8)
+
+
+def test_a_weighted_sum_may_take_only_the_first_rows_of_a_maximum():
+    def program(z, w):
+        top = z.max(axis=1, keepdims=True)
+        return top, (np.exp(z[:3] - top[:3]) * w).sum(axis=1)
+
+    assert_as_accurate(program, normal(131, 2048), normal(3, 2048), times=8)
+
+
+def test_two_softmaxes_may_weight_each_other():
+    def program(a, b):
+        return [
+            (np.exp(shifted(z)) * (other > other.max(axis=1)[:, None] - 1)).sum(axis=1) for z, other in [(a, b), (b, a)]
+        ]
+
+    assert_as_accurate(program, normal(131, 2048), normal(131, 2048, seed=1), times=8)

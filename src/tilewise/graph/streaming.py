@@ -5,6 +5,7 @@ be taken over each stretch of the axis with that stretch's own maximum, and the 
 that are constant along the axis move out of the sum. Softmax, logsumexp, attention and entropy are all of this kind.
 """
 
+import graphlib
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -37,9 +38,20 @@ def stream(graph: Graph) -> Graph:
             and math.prod(top.extents) >= _SMALLEST_VALUE
         ):
             found = _Stream(top, operations[position + 1 :]).replacements(graph)
-            if replacements.keys().isdisjoint(found):
+            if found and replacements.keys().isdisjoint(found) and not _is_circular(replacements | found):
                 replacements |= found
     return Replace(replacements).apply(graph) if replacements else graph
+
+
+def _is_circular(replacements: dict[Value, Operation]) -> bool:
+    """A streamed maximum waits for the weights of its sums, which may in turn wait for another maximum."""
+    operations = nodes.operations(tuple(replacements.values()))
+    waits = {node: [read.source for read in nodes.reads(replacements.get(node, node))] for node in operations}
+    try:
+        graphlib.TopologicalSorter[Value](waits).prepare()
+    except graphlib.CycleError:
+        return True
+    return False
 
 
 def _is_fold(node: Value, reducer: str) -> TypeGuard[Reduce]:
@@ -48,7 +60,7 @@ def _is_fold(node: Value, reducer: str) -> TypeGuard[Reduce]:
 
 def _opened(element: Element) -> Element:
     """The formula behind a read of a map."""
-    while isinstance(element, Read) and isinstance(element.source, Map):
+    while isinstance(element, Read) and isinstance(element.source, Map) and not ix.is_tangled(element.index):
         element = nodes.reindex(element.source.body, element.index)
     return element
 
@@ -125,10 +137,12 @@ class _Stream:
         """Whether `element` is `d - c` for some `c` that is constant along the axis, and `c` unless it is just `d`."""
         match _opened(element):
             case Apply("subtract", (value, Read(self.top, rows))) if found.rows in (None, rows):
-                distinct = all(row.axis for row in rows) and len(set(rows)) == len(rows)
+                # The weights of a sum over only the first rows do not exist for the rest.
+                whole = tuple(row.axis and row.axis.extent for row in rows) == self.top.shape
                 reduced = ix.axes(found.node.extents)[len(found.node.shape) :]
                 if (
-                    distinct
+                    whole
+                    and len(set(rows)) == len(rows)
                     and set(rows).isdisjoint(reduced)
                     and nodes.reindex(self.top.elements[0], rows + reduced) is value
                 ):
