@@ -69,7 +69,7 @@ def _opened(element: Element) -> Element:
 class _Sum:
     """A sum whose term is `exp(d - shift)`, times `d - offset` if it is `linear`, and times its other factors.
 
-    Factors are pairs of an operation and an operand. `rows` are its axes that index the maximum, in that one's order.
+    A constant comes with the operation that applies it. `rows` are its axes that index the maximum, in that one's order.
     """
 
     node: Reduce
@@ -79,7 +79,7 @@ class _Sum:
     linear: bool = False
     offset: Element | None = None
     constants: list[tuple[str, Element]] = field(default_factory=list)
-    weights: list[tuple[str, Element]] = field(default_factory=list)
+    weights: list[Element] = field(default_factory=list)
 
     @property
     def extra(self) -> list[int]:
@@ -114,11 +114,12 @@ class _Stream:
         if self.is_constant(found, element):
             found.constants.append((op, element))
             return True
-        if not any(isinstance(node, Read) and node.source in self.dependent for node in nodes.formula((element,))):
-            found.weights.append((op, element))
-            return True
+        # A divisor would have to become a weight by its reciprocal, which can overflow where the quotient does not.
         if op == "divide" or depth > _DEEPEST_FORMULA:
             return False
+        if not any(isinstance(node, Read) and node.source in self.dependent for node in nodes.formula((element,))):
+            found.weights.append(element)
+            return True
         match _opened(element):
             case Apply("multiply" | "divide" as inner, (left, right)):
                 return self.factor(found, left, op, depth + 1) and self.factor(found, right, inner, depth + 1)
@@ -254,12 +255,9 @@ class _Stream:
         assert found.rows is not None
         own = [row.axis.position for row in found.rows if row.axis] + found.extra
         index = tuple(variables[own.index(axis)] for axis in range(len(own))) + reduced
-        product = build.literal(1, self.dtype)
-        for number, (op, element) in enumerate(found.weights):
-            view = View(space, nodes.reindex(element, index))
-            product = (
-                view if number == 0 and op == "multiply" else build.apply(op, product, view, location=self.location)
-            )
+        product, *others = (View(space, nodes.reindex(element, index)) for element in found.weights)
+        for view in others:
+            product = build.apply("multiply", product, view, location=self.location)
         return product.element
 
 

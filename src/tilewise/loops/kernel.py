@@ -30,7 +30,7 @@ _UNROLLED_INSTRUCTIONS = 224
 class Address(ir.Node, interned=True):
     """A base, plus for each axis its counter times the stride argument with that number, plus `irregular`.
 
-    If the lanes are `step` elements apart, the vector axis has no stride argument. `irregular` is in absolute positions.
+    With lanes `step` elements apart, the vector axis has no stride argument. `irregular` is in absolute positions.
     """
 
     strides: tuple[int | None, ...]

@@ -134,7 +134,9 @@ def _best_parallelism(
         work = sum(levels[depth:])
         # What lies between the parallel loops is repeated where two threads' ranges meet, or one helps another.
         for outer in range(1, depth):
-            work += levels[outer] * min(tiling.threads, tasks / counts[outer], 1 + (tiling.threads - 1) / counts[outer])
+            work += levels[outer] * min(
+                tiling.threads, tasks / counts[outer], 1 + (tiling.threads - 1) * (0.15 + 1 / counts[outer])
+            )
         rounds = max(full / tiling.threads, math.ceil(int(full) / tiling.threads))
         if tiling.orbit and scope.key == tiling.orbit[0]:
             rounds = max(rounds, min(full, len(tiling.orbit)))
