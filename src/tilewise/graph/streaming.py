@@ -69,7 +69,7 @@ def _opened(element: Element) -> Element:
 class _Sum:
     """A sum whose term is `exp(d - shift)`, times `d - offset` if it is `linear`, and times its other factors.
 
-    A constant comes with the operation that applies it. `rows` are its axes that index the maximum, in that one's order.
+    A constant comes with the operation that applies it. `rows` are its axes that index the maximum, in order.
     """
 
     node: Reduce
