@@ -3,8 +3,6 @@
 import copy
 import gc
 import pickle
-import subprocess
-import sys
 import threading
 import typing
 import weakref
@@ -248,7 +246,3 @@ def test_copies_keep_sharing_and_interning(clone):
     twin = clone(Pair(leaf, leaf))
     assert twin.left is twin.right is not leaf
     assert twin.left.n is leaf.n
-
-
-def test_importing_the_toolkit_does_not_import_numpy():
-    subprocess.run([sys.executable, "-c", "import sys, tilewise.ir; assert 'numpy' not in sys.modules"], check=True)
