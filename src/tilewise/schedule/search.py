@@ -34,6 +34,7 @@ _STORED_SHARES = (0.97, 0.7, 0.4, 0.1, 0.01)
 """How much of the budget stored values may take, in the order tried. The rest is for tiles."""
 _LEAST_CAPACITIES = (0, 2**8, 2**12, 2**16, 2**20, 2**24, 2**28, 2**32, 2**200)
 _CLOSE_TO_IDEAL = 1.01
+_RESERVE_BYTES_PER_THREAD = 2**17
 _LARGE_FOREST_STEPS = 200
 _MOST_ABSORBED_BY_CHOICE = 48
 
@@ -57,8 +58,10 @@ def _cycles(found: _Found) -> float:
 
 def schedule(graph: Graph, budget_bytes: int, threads: int, target: Target) -> Plan:
     programs = _programs(graph)
-    if found := list(filter(None, (_fastest(program, budget_bytes, threads, target) for program in programs))):
-        return min(found, key=_cycles).plan
+    # The threads' stacks and the pages of the code become resident too, so the arena leaves them some room.
+    room_bytes = budget_bytes - min(budget_bytes // 16, _RESERVE_BYTES_PER_THREAD * (threads + 1))
+    if found := list(filter(None, (_fastest(program, room_bytes, threads, target) for program in programs))):
+        return ir.replace(min(found, key=_cycles).plan, budget_bytes=budget_bytes)
     least = min((_least(program, threads, target) for program in programs), key=lambda each: each.plan.peak_bytes)
     if least.plan.peak_bytes > budget_bytes:
         raise refusal(least.plan, least.choices, budget_bytes)
