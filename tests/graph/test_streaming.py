@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import tilewise as tw
-from support import assert_as_accurate, normal, specs
+from support import assert_as_accurate, normal, plan_of, specs, steps_of
+from tilewise.schedule.plan import Multiply
 
 
 def shifted(z, axis=-1):
@@ -77,3 +78,11 @@ def test_two_softmaxes_may_weight_each_other():
         ]
 
     assert_as_accurate(program, normal(131, 2048), normal(131, 2048, seed=1), times=8)
+
+
+def test_an_axis_that_no_stretch_divides_is_streamed_and_not_held_in_thin_panels(monkeypatch):
+    monkeypatch.setenv("TILEWISE_CPU", "haswell")
+    plan = plan_of(lambda q, k: entropy(q @ k.T), *specs((13_000, 256), (101_441, 256)), memory="32MB")
+    for step in steps_of(plan, Multiply):
+        assert step.extents[0] >= 96
+        assert step.results[0].extents[1] < 20_000

@@ -12,6 +12,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from tilewise.graph import index as ix
+from tilewise.graph import nodes
 from tilewise.graph.nodes import Contract, Operation
 from tilewise.graph.symmetry import mirror
 from tilewise.schedule.cost import CostModel, Estimate
@@ -226,6 +227,7 @@ class TileSearch:
         tiling, nest = current.tiling, self.nest
         moves: list[_Move] = [frozenset([axis]) for axis in range(len(nest.axes)) if axis not in tiling.orbit[1:]]
         moves += [frozenset([key]) for key in tiling.sizes]
+        moves += self._streaming_moves
         for store in current.estimate.largest:
             if store.packed and store.value not in nest.roots:
                 moves += [frozenset([(store.value, axis)]) for axis, span in enumerate(store.region) if span.slack]
@@ -242,6 +244,15 @@ class TileSearch:
             if tiling.threads > 1 and (tiny or len(moves) <= 2 or current.estimate.threads > 8)
             else moves
         )
+
+    @functools.cached_property
+    def _streaming_moves(self) -> list[_Move]:
+        """A loop over the terms of an unstored reduction shrinks the tiles of all that feeds it, however far back."""
+        moves: list[_Move] = []
+        for value in self.nest.absorbed:
+            fed = nodes.used_axes(*(read for read in self.model.reads[value] if read.source in self.nest.absorbed))
+            moves += [frozenset([(value, axis)]) for axis in sorted(fed) if axis >= len(value.shape)]
+        return moves
 
     def _moved(self, tiling: Tiling, move: _Move, factor: int) -> Tiling:
         if move is None:
