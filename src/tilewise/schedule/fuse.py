@@ -70,8 +70,11 @@ def _chain_costs(operations: list[Operation], costs: dict[Operation, float]) -> 
     total: dict[Value, float] = {}
     for operation in operations:
         if isinstance(operation, Map):
-            below = (read.source for read in nodes.reads(operation) if read.source.size >= operation.size)
-            total[operation] = min(costs[operation] + sum(total.get(source, 0) for source in below), _LARGEST_STEP)
+            below = [read.source for read in nodes.reads(operation) if read.source.size >= operation.size]
+            cost = costs[operation] + sum(total.get(source, 0) for source in below)
+            # Repeating a map that joins computed values would keep the tiles of them all alive.
+            joins = sum(isinstance(source, Operation) and not isinstance(source, Map) for source in below) > 1
+            total[operation] = min(cost + joins * _CHEAP_COST, _LARGEST_STEP)
     return total
 
 

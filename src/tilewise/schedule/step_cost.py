@@ -167,7 +167,8 @@ class StepModel:
             length *= extents[axis]
             if extents[axis] < self._whole[axis]:
                 break
-        cycles = points / length * ((-(-length // order.lanes) + 0.5) * self._vector_cycles + 2)
+        row_cycles = 3 + 2 * len(self._sources)
+        cycles = points / length * ((-(-length // order.lanes) + 0.5) * self._vector_cycles + row_cycles)
         cycles += math.prod(extents[:kept]) * self._finish_cycles
         traffic = [self._result.traffic(extents)]
         for first, stream in zip(self._first, self._sources, strict=True):
