@@ -20,7 +20,7 @@ def tilewise(*arguments, **variables):
 def test_the_demo_runs_within_its_budget_what_numpy_has_no_room_for():
     run = tilewise("demo", "--points", "10,007", PYTHONIOENCODING="ascii")
     assert (run.returncode, run.stderr) == (0, "")
-    assert "NumPy would need 1.6 GB. The budget is 64 MB." in run.stdout
+    assert "NumPy needs at least 1.6 GB. The budget is 64 MB." in run.stdout
     assert re.search(r"^compile .*\nrun .*\npeak .*(within the budget|not measured)", run.stdout, re.MULTILINE)
     assert "matches NumPy" in run.stdout
 

@@ -36,7 +36,7 @@ def run_demo(points: int) -> bool:
     numpy_bytes = points * points * (3 + 1) * x.itemsize
     print(f"A Gaussian kernel sum over all pairs of {points:,} points, in float32:\n")
     print("    np.exp(-np.sum((x[:, None] - y) ** 2, axis=-1)) @ w\n")
-    print(f"NumPy would need {format_bytes(numpy_bytes)}. The budget is {format_bytes(BUDGET_BYTES)}.\n")
+    print(f"NumPy needs at least {format_bytes(numpy_bytes)}. The budget is {format_bytes(BUDGET_BYTES)}.\n")
 
     f = jit(kernel_matvec, memory=BUDGET_BYTES, strict=True)
     # Compiled before it is explained, so that the time includes planning.
