@@ -8,8 +8,6 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from tilewise import ir
 from tilewise.graph import index as ix
 from tilewise.graph import nodes
@@ -17,7 +15,7 @@ from tilewise.graph.index import Index
 from tilewise.graph.nodes import Element, Fold, Iota, Literal, Read, Reduce, Shape
 from tilewise.graph.reducers import REDUCERS
 from tilewise.graph.scalar import formula_cost
-from tilewise.schedule.layout import Access, LoopOrder, access
+from tilewise.schedule.layout import Access, LoopOrder, access, vector_lanes
 from tilewise.schedule.plan import Buffer, Clear, Compute
 from tilewise.schedule.regions import Region
 from tilewise.target import Target
@@ -220,8 +218,7 @@ def _initial_state(step: Clear) -> tuple[Element, ...]:
 
 def _memory_order(buffer: Buffer, target: Target) -> LoopOrder:
     axes = tuple(sorted(range(len(buffer.strides)), key=lambda axis: (buffer.extents[axis] > 1, -buffer.strides[axis])))
-    widest = max(4, *(np.dtype(dtype).itemsize for dtype in buffer.value.dtypes))
-    return LoopOrder(axes, axes[-1], target.vector_bytes // widest) if axes else LoopOrder((), None, 1)
+    return LoopOrder(axes, axes[-1], vector_lanes(target, buffer.value.dtypes)) if axes else LoopOrder((), None, 1)
 
 
 class _Shaping(NamedTuple):

@@ -11,7 +11,7 @@ from tilewise.graph.view import dense_strides
 from tilewise.schedule import arena, regions
 from tilewise.schedule.arena import Lifetime
 from tilewise.schedule.cost import CYCLES_PER_SECOND, CostModel
-from tilewise.schedule.layout import LoopOrder, MatrixAxes
+from tilewise.schedule.layout import LoopOrder, MatrixAxes, vector_lanes
 from tilewise.schedule.nest import Kind, Scope, Store, Work
 from tilewise.schedule.plan import (
     Buffer,
@@ -162,7 +162,7 @@ class _NestWriter:
         value = Reduce(root.shape, partials.shape[:1], merged, root.locations)
         assembler.names[value] = assembler.names[root]
         order = (*self.layouts.memory_order(root), kept)
-        lanes = assembler.model.target.vector_bytes // max(4, *(np.dtype(dtype).itemsize for dtype in root.dtypes))
+        lanes = vector_lanes(assembler.model.target, root.dtypes)
         loops = LoopOrder(order, order[-2], lanes) if kept else LoopOrder(order, None, 1)
         region = tuple(map(regions.whole, value.extents))
         step = Compute(value, region, value.extents, loops, assembler.all_parts(partials), assembler.all_parts(root))

@@ -134,6 +134,11 @@ def contiguous_run(axis: int, candidates: Sequence[int], extents: Sequence[int],
     return run
 
 
+def vector_lanes(target: Target, dtypes: Sequence[str]) -> int:
+    """The lanes of a fused loop over these dtypes: a register of the widest, and no more than float32 would have."""
+    return target.vector_bytes // max(4, *map(_itemsize, dtypes))
+
+
 def _itemsize(dtype: str) -> int:
     return np.dtype(dtype).itemsize
 
@@ -230,7 +235,7 @@ class _Chooser(ir.Mutator):
         reduced = range(len(node.shape), len(extents))
         accesses = [self.layouts.access(read, len(extents)) for read in nodes.reads(node)]
         dtypes = [element.dtype for element in nodes.formula(node.elements) if isinstance(element, Element)]
-        lanes = self.target.vector_bytes // max(4, *map(_itemsize, dtypes))
+        lanes = vector_lanes(self.target, dtypes)
         arithmetic = formula_cost(node.elements) / 2.5
         terms = math.prod(extents[len(kept) :])
         merges = sum(REDUCERS[fold.reducer].cost for fold in node.folds) if isinstance(node, Reduce) else 0
@@ -276,7 +281,7 @@ class _Chooser(ir.Mutator):
             if each.is_gather(order.vector) and _reuse(each, node.extents) >= _REPACK_REUSE:
                 axes = [axis for axis in order.axes if each.uses(axis) and axis != order.vector] + [order.vector]
                 copy = replacements[read] = nodes.tabulate(read, node.extents, axes, node.locations)
-                lanes = self.target.vector_bytes // max(4, each.itemsize)
+                lanes = vector_lanes(self.target, [read.dtype])
                 self.layouts.strategies.setdefault(
                     copy.source, LoopOrder(tuple(range(len(axes))), len(axes) - 1, lanes)
                 )
