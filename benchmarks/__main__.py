@@ -14,29 +14,27 @@ import argparse
 import contextlib
 import dataclasses
 import difflib
+import importlib
 import json
 import math
+import pkgutil
 import sys
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
-from benchmarks import report
+from benchmarks import report, suites
 from benchmarks.accuracy import MismatchError, error_against
 from benchmarks.machine import describe_machine
 from benchmarks.measure import LEAST_WARM_RUNS, Job, Measurement, measure
-from benchmarks.suites import Settings, contractions, peak, planning, scaling, scratch, squares
+from benchmarks.suites import Settings
 from benchmarks.systems import SYSTEMS
 from benchmarks.worker import WorkerError
 from benchmarks.workloads import WORKLOADS
 
 GROUPS = list(dict.fromkeys(workload.group for workload in WORKLOADS.values()))
 SUITES = {
-    "peak": peak,
-    "squares": squares,
-    "contractions": contractions,
-    "scaling": scaling,
-    "scratch": scratch,
-    "planning": planning,
+    module.name: importlib.import_module(f"{suites.__name__}.{module.name}")
+    for module in pkgutil.iter_modules(suites.__path__)
 }
 _GROUPS_BOUND_BY_ARITHMETIC = ("network", "forest")
 
