@@ -1,12 +1,12 @@
 """The compiler, from a graph to a program that runs.
 
-    graph ──schedule──▶ plan ──lower──▶ loops ──llvm──▶ machine code ──▶ program
+    graph ──schedule──▶ plan ──lower──▶ loops ──llvm──▶ image ──load──▶ program
 
 Each stage takes data and returns data, which `TILEWISE_DUMP` prints.
 """
 
 import os
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING
 
 from tilewise import dump, ir
@@ -19,7 +19,8 @@ from tilewise.loops.matrix import matrix_function
 from tilewise.loops.tasks import Routine, lower_phase
 from tilewise.options import Options
 from tilewise.runtime.code import CodeCache
-from tilewise.runtime.program import NativePhase, Program, Result
+from tilewise.runtime.image import Image, Phase, Reference, Result, Unit
+from tilewise.runtime.program import Program
 from tilewise.schedule.plan import Plan
 from tilewise.schedule.search import schedule
 from tilewise.schedule.validate import validate
@@ -29,7 +30,9 @@ from tilewise.target import Target
 if TYPE_CHECKING:
     from tilewise.llvm.machine import Symbol
 
-_code: "CodeCache[tuple[Target, Routine | str], Symbol]" = CodeCache(capacity=2048)
+_Compiled = CodeCache[tuple[Target, Routine | str], tuple[Unit, str]]
+_compiled: _Compiled = CodeCache(capacity=2048)
+_loaded: "CodeCache[Unit, dict[str, Symbol]]" = CodeCache(capacity=512)
 
 
 def settings() -> Hashable:
@@ -54,6 +57,31 @@ def make_plan(graph: Graph, options: Options) -> Plan:
 
 
 def make_program(plan: Plan) -> Program:
+    return load(make_image(plan))
+
+
+def make_image(plan: Plan) -> Image:
+    """For this host. Functions that an earlier plan needed too are not compiled again, so it may have several units."""
+    from tilewise.llvm import machine
+
+    return _image(plan, machine.compile_object, CodeCache(0) if dumping() else _compiled)
+
+
+def make_standalone_image(plan: Plan, compile_object: Callable[[str, Target], bytes]) -> Image:
+    """With one unit that has just the plan's functions. `compile_object` makes it from LLVM text, for any machine."""
+    return _image(plan, compile_object, CodeCache(0))
+
+
+def load(image: Image) -> Program:
+    from tilewise.llvm import machine
+
+    def link(units: list[Unit]) -> "list[dict[str, Symbol]]":
+        return [dict(zip(unit.names, machine.load(*unit), strict=True)) for unit in units]
+
+    return Program(image, _loaded.get(image.units, link).__getitem__)
+
+
+def _image(plan: Plan, compile_object: Callable[[str, Target], bytes], cache: _Compiled) -> Image:
     from tilewise.llvm import machine
 
     target = plan.target
@@ -71,18 +99,20 @@ def make_program(plan: Plan) -> Program:
             made = fused_function(key, target) if isinstance(key, Kernel) else matrix_function(key, target)
         return ir.replace(made, name=f"{made.name}{number}")
 
-    def load(missing: list[tuple[Target, Routine | str]]) -> "list[Symbol]":
+    def compile_unit(missing: list[tuple[Target, Routine | str]]) -> list[tuple[Unit, str]]:
         functions = [function(key, number) for number, (_, key) in enumerate(missing)]
         text = module_text(functions, target.fma)
         dump.code(functions, text, lambda: machine.assembly(text, target))
-        return machine.load(machine.compile_object(text, target), [each.name for each in functions])
+        unit = Unit(compile_object(text, target), tuple(each.name for each in functions))
+        return [(unit, name) for name in unit.names]
 
-    cache = CodeCache[tuple[Target, Routine | str], "Symbol"](0) if dumping() else _code
-    symbols = {key: symbol for (_, key), symbol in cache.get([(target, k) for k in (*texts, *routines)], load).items()}
+    found = cache.get([(target, key) for key in (*texts, *routines)], compile_unit)
+    units = {unit: position for position, unit in enumerate(dict.fromkeys(unit for unit, _ in found.values()))}
+    references = {key: Reference(units[unit], name) for (_, key), (unit, name) in found.items()}
     phases = [
-        NativePhase(
-            symbols[text].address,
-            [number if isinstance(number, int) else symbols[number].address for number in task.numbers],
+        Phase(
+            references[text],
+            tuple(number if isinstance(number, int) else references[number] for number in task.numbers),
             task.tasks,
             phase.threads,
             phase.scratch_offset,
@@ -91,4 +121,4 @@ def make_program(plan: Plan) -> Program:
         for phase, task, text in zip(plan.phases, tasks, texts[1:], strict=True)
     ]
     results = [Result(output.shape, output.dtype, output.strides) for output in plan.graph.outputs]
-    return Program(symbols[texts[0]].address, phases, results, plan.peak_bytes, plan.seconds, symbols)
+    return Image(tuple(units), references[texts[0]], tuple(phases), tuple(results), plan.peak_bytes, plan.seconds)

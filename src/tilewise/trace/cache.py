@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import threading
 from collections import OrderedDict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -77,9 +77,16 @@ class Compiled(NamedTuple):
     dtypes: tuple[DType, ...]
     """Those of its results."""
 
-    def __call__(self, feeds: Sequence[Array], scalars: Sequence[np.generic]) -> list[Array]:
-        arguments = (*feeds, *(np.asarray(scalars[position]) for position in self.parameters))
-        return [*map(from_real, self.program([*map(as_real, arguments)]), self.dtypes)]
+    def __call__(
+        self, feeds: Sequence[Array], scalars: Sequence[np.generic], destinations: Mapping[int, Array] | None = None
+    ) -> list[Array]:
+        """`destinations` has the arrays that receive the results at some positions."""
+        arguments = [*map(as_real, (*feeds, *(np.asarray(scalars[position]) for position in self.parameters)))]
+        if destinations:
+            results = self.program(arguments, {position: as_real(array) for position, array in destinations.items()})
+        else:
+            results = self.program(arguments)
+        return [*map(from_real, results, self.dtypes)]
 
 
 Bits = tuple[bytes | None, ...]
