@@ -31,3 +31,7 @@ class MemoryBudgetError(Error, MemoryError):
 
 class GraphBreakError(Error):
     """With `strict=True`, an operation would have been handed to NumPy."""
+
+
+class ExportError(Error):
+    """A native library cannot be made, or an export cannot be read."""

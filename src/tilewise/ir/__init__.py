@@ -1,6 +1,7 @@
 """One way to declare, rewrite and print every tree in the compiler. It knows nothing of arrays."""
 
 from tilewise.ir.code import (
+    Address,
     Assign,
     Call,
     Const,
@@ -12,6 +13,7 @@ from tilewise.ir.code import (
     Load,
     LoopKind,
     Op,
+    Return,
     Seq,
     Stmt,
     Store,
@@ -33,6 +35,7 @@ __all__ = [
     "DEFAULT_FOLD_FORMATTERS",
     "DEFAULT_HIDE",
     "UNCHANGED",
+    "Address",
     "Assign",
     "Call",
     "Const",
@@ -52,6 +55,7 @@ __all__ = [
     "Op",
     "PathStep",
     "PrimType",
+    "Return",
     "Seq",
     "Stmt",
     "Store",

@@ -17,6 +17,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 
 from tilewise.ir.code import (
+    Address,
     Assign,
     Call,
     Const,
@@ -28,6 +29,7 @@ from tilewise.ir.code import (
     Load,
     LoopKind,
     Op,
+    Return,
     Seq,
     Stmt,
     Store,
@@ -105,10 +107,10 @@ class Builder:
         self.statements: list[Stmt] = []
         self._count = 0
 
-    def function(self, name: str) -> Function:
+    def function(self, name: str, returns: str | None = None) -> Function:
         """Hand over what was built. The builder keeps no statement, so that passes may edit them in place."""
         body, self.statements = Seq(self.statements), []
-        return Function(name, tuple(self.params), body)
+        return Function(name, tuple(self.params), body, None if returns is None else PrimType(returns))
 
     def param(self, name: str, dtype: str) -> Term:
         self.params.append(Var(name, dtype))
@@ -163,6 +165,9 @@ class Builder:
         """The lanes at `picks`, counted through `first` and on through `second`."""
         return self.op("shuffle", first, second, *map(self.term, picks), ty=PrimType(first.dtype, len(picks)))
 
+    def address(self, symbol: str) -> Term:
+        return Term(self, Address(symbol))
+
     def offset(self, pointer: Term, offset_bytes: Operand) -> Term:
         return self.op("offset", pointer, self.term(offset_bytes))
 
@@ -188,11 +193,15 @@ class Builder:
         target = callee if isinstance(callee, str) else callee.expr
         self.statements.append(Call(target, tuple(self.term(operand).expr for operand in operands)))
 
-    def call_for(self, dtype: str, effect: str, *operands: Operand) -> Term:
-        """Perform an effect that has a result."""
+    def call_for(self, dtype: str, callee: Term | str, *operands: Operand) -> Term:
+        """Call a function, or perform an effect, that has a result."""
+        target = callee if isinstance(callee, str) else callee.expr
         var = self._variable("t", PrimType(dtype))
-        self.statements.append(Call(effect, tuple(self.term(operand).expr for operand in operands), var))
+        self.statements.append(Call(target, tuple(self.term(operand).expr for operand in operands), var))
         return Term(self, var)
+
+    def leave(self, value: Term | None = None) -> None:
+        self.statements.append(Return(None if value is None else value.expr))
 
     @contextlib.contextmanager
     def loop(self, start: Operand, stop: Operand, step: Operand = 1, name: str = "i") -> Iterator[Term]:

@@ -17,6 +17,13 @@ class Const(Expr):
     ty: PrimType
 
 
+class Address(Expr):
+    """Where the linker puts a function or a table: one of the same library's, or one of the C library's."""
+
+    symbol: str
+    ty: PrimType = PrimType("ptr")
+
+
 class Op(Expr):
     """A primitive operation without side effects, such as `add` or `select`."""
 
@@ -119,6 +126,12 @@ class Call(Stmt):
     callee: Expr | str
     args: tuple[Expr, ...]
     var: Var | None = field(default=None, defines=True)
+
+
+class Return(Stmt):
+    """Leave the function. One that has a `return_type` must end with this."""
+
+    value: Expr | None = None
 
 
 class Function(Node):

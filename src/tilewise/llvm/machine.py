@@ -46,12 +46,26 @@ def describe(cpu: str | None = None) -> Target:
 
 def compile_object(text: str, target: Target) -> bytes:
     with _lock:
-        return bytes(_machine(target).emit_object(_optimised(text, target)))
+        return bytes(_machine(target).emit_object(_optimised(text, _machine(target))))
+
+
+def compile_portable_object(text: str, target: Target) -> bytes:
+    """For another machine of this architecture: tuned for the target, with only the instructions of its level."""
+    with _lock:
+        _host_features()
+        llvm.initialize_native_asmparser()
+        machine = _new_machine(targets.LEVELS[target.level].name, "")
+        tuned = f'{text}\nattributes #0 = {{ "tune-cpu"="{target.name}" }}\n'
+        return bytes(machine.emit_object(_optimised(tuned, machine)))
+
+
+def triple() -> str:
+    return str(llvm.get_process_triple())
 
 
 def assembly(text: str, target: Target) -> str:
     with _lock:
-        return str(_machine(target).emit_assembly(_optimised(text, target)))
+        return str(_machine(target).emit_assembly(_optimised(text, _machine(target))))
 
 
 def load(code: bytes, names: Sequence[str]) -> list[Symbol]:
@@ -90,12 +104,15 @@ def _machine(target: Target) -> Any:
         cpu, features = targets.LEVELS[target.level].name, ""
     else:
         cpu, features = host.name, ",".join(f"{'-+'[on]}{name}" for name, on in _host_features().items())
+    return _new_machine(cpu, features)
+
+
+def _new_machine(cpu: str, features: str) -> Any:
     native = llvm.Target.from_triple(llvm.get_process_triple())
     return native.create_target_machine(cpu=cpu, features=features, opt=2, reloc="pic", codemodel="small")
 
 
-def _optimised(text: str, target: Target) -> Any:
-    machine = _machine(target)
+def _optimised(text: str, machine: Any) -> Any:
     module = llvm.parse_assembly(text, llvm.create_context())
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()

@@ -5,7 +5,7 @@ primitive listed here calls the C library's function of that name on each lane.
 """
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from tilewise import ir
 from tilewise.ir import Const, Expr, PrimType, Var
@@ -37,10 +37,13 @@ _EFFECTS = {
 }
 
 
-def module_text(functions: Sequence[ir.Function], fma: bool) -> str:
-    """`fma` says whether `muladd` may be one instruction."""
+def module_text(functions: Sequence[ir.Function], fma: bool, definitions: Mapping[str, str] | None = None) -> str:
+    """`fma` says whether `muladd` may be one instruction. `definitions` has the text of further symbols, by name."""
     declarations: dict[str, str] = {}
     bodies = [_FunctionWriter(declarations, fma).write(function) for function in functions]
+    declarations |= definitions or {}
+    for function in functions:
+        declarations.pop(function.name, None)
     footer = [
         'attributes #0 = { nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512" }',
         '!0 = !{!"branch_weights", i32 1, i32 2000}',
@@ -89,8 +92,11 @@ class _FunctionWriter:
         self.values = {param: f"%p{number}" for number, param in enumerate(function.params)}
         params = ", ".join(f"{_type(param.ty)} {self.values[param]}" for param in function.params)
         self.statement(function.body)
-        header = f"define void @{function.name}({params}) #0 {{"
-        return "\n".join([header, *self.entry, *self.lines, "  ret void", "}"])
+        result, end = (
+            ("void", "ret void") if function.return_type is None else (_type(function.return_type), "unreachable")
+        )
+        header = f"define {result} @{function.name}({params}) #0 {{"
+        return "\n".join([header, *self.entry, *self.lines, f"  {end}", "}"])
 
     def name(self, prefix: str) -> str:
         self.count += 1
@@ -149,6 +155,12 @@ class _FunctionWriter:
                         self.statement(branch)
                     self.lines.append(f"  br label %{after}")
                 self.lines.append(f"{after}:")
+            case ir.Return(returned):
+                operand = "void" if returned is None else self.typed(returned)
+                self.lines += [f"  ret {operand}", f"{self.name('dead')}:"]
+            case ir.Call(Expr() as address, args, Var() as var):
+                operands = ", ".join(map(self.typed, args))
+                self.values[var] = self.emit(f"call {_type(var.ty)} {self.value(address)}({operands})")
             case ir.Call(callee, args, var):
                 result = self.effect(callee, args)
                 if var is not None:
@@ -183,6 +195,9 @@ class _FunctionWriter:
             name = self.operation(node)
         elif isinstance(node, ir.Load):
             name = self.load(node)
+        elif isinstance(node, ir.Address):
+            name = f"@{node.symbol}"
+            self.declarations.setdefault(node.symbol, f"{name} = external global i8")
         elif node in self.slots:
             name = self.emit(f"load {_type(node.ty)}, ptr {self.slots[node]}")
         else:
@@ -293,6 +308,8 @@ class _FunctionWriter:
             return self.operation(ir.Op("ne", (node, Const(0, node.ty)), ty))
         if _SCALARS[old] == _SCALARS[new]:
             return self.value(node)
+        if "ptr" in (old, new):
+            return self.emit(f"{'inttoptr' if new == 'ptr' else 'ptrtoint'} {self.typed(node)} to {_type(ty)}")
         wider = _bits(new) > _bits(old)
         if old[0] == "f" and new[0] != "f":
             return self.float_to_integer(node, ty)
