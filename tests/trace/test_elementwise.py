@@ -21,7 +21,7 @@ def has_code(ufunc, *operands):
         loop = ufunc.resolve_dtypes((*types, None))
     except TypeError:
         return True
-    return OPS[ufunc.__name__].result_dtype(loop[0].name) is not None
+    return ufunc is not np.power and OPS[ufunc.__name__].result_dtype(loop[0].name) is not None
 
 
 @pytest.mark.parametrize("ufunc", UFUNCS, ids=lambda ufunc: ufunc.__name__)

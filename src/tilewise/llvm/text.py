@@ -30,7 +30,9 @@ _BINARY = {
     "ne": ("fcmp une", "icmp ne", "icmp ne"),
     **{op: (f"fcmp o{op}", f"icmp s{op}", f"icmp u{op}") for op in ("lt", "le", "gt", "ge")},
 }
-_INTRINSICS = {"abs": "fabs", "rint": "roundeven"} | {op: op for op in ("sqrt", "floor", "ceil", "trunc", "copysign")}
+_INTRINSICS = {"abs": "fabs", "rint": "roundeven"} | {
+    op: op for op in ("sqrt", "floor", "ceil", "trunc", "copysign", "bswap", "ctpop")
+}
 _EFFECTS = {
     "fetch_add": "atomicrmw add {0}, {1} acq_rel",
     "load_acquire": "load atomic i64, {0} acquire, align 8",

@@ -66,7 +66,8 @@ _WRITING_FUNCTIONS = {
     *(operator.setitem, np.copyto, np.put, np.putmask, np.place, np.put_along_axis, np.fill_diagonal),
 }
 _WRITING_METHODS = frozenset({"sort", "partition", "fill", "put", "resize", "setfield", "byteswap"})
-_IMMUTABLE = (type(None), bool, int, float, complex, str, bytes, np.generic, np.dtype, type)
+_IMMUTABLE: tuple[type, ...] = (type(None), bool, int, float, complex, str, bytes, np.dtype, type)
+_IMMUTABLE += (np.bool_, np.number, np.datetime64)  # Not `np.void`: one record is a view.
 
 
 def name_of(function: Function) -> str:

@@ -17,7 +17,8 @@ import numpy as np
 from tilewise import pipeline
 from tilewise.options import Options
 from tilewise.runtime.program import Program
-from tilewise.trace.segment import Cost, Segment, as_real, from_real, measure, result_dtypes, to_graph
+from tilewise.trace import encoding
+from tilewise.trace.segment import Cost, Segment, measure, result_dtypes, to_graph
 from tilewise.trace.spec import Array, DType
 
 MAX_PROGRAMS = 256
@@ -81,12 +82,12 @@ class Compiled(NamedTuple):
         self, feeds: Sequence[Array], scalars: Sequence[np.generic], destinations: Mapping[int, Array] | None = None
     ) -> list[Array]:
         """`destinations` has the arrays that receive the results at some positions."""
-        arguments = [*map(as_real, (*feeds, *(np.asarray(scalars[position]) for position in self.parameters)))]
+        arguments = encoding.arguments((*feeds, *(np.asarray(scalars[position]) for position in self.parameters)))
         if destinations:
-            results = self.program(arguments, {position: as_real(array) for position, array in destinations.items()})
+            results = self.program(arguments, {at: encoding.as_stored(array) for at, array in destinations.items()})
         else:
             results = self.program(arguments)
-        return [*map(from_real, results, self.dtypes)]
+        return [*map(encoding.from_stored, results, self.dtypes)]
 
 
 Bits = tuple[bytes | None, ...]

@@ -19,9 +19,9 @@ from tilewise.schedule.report import Break
 from tilewise.trace import breaks, layout
 from tilewise.trace.evaluator import Evaluator
 from tilewise.trace.layout import Order, Shape
-from tilewise.trace.lazy import Lazy, LazyArray, LazyScalar, Storage, apply_access
+from tilewise.trace.lazy import Lazy, LazyArray, LazyRecords, LazyScalar, Storage, apply_access
 from tilewise.trace.location import user_line
-from tilewise.trace.primitives import COMPILED_DTYPES, PART_DTYPES, PARTS
+from tilewise.trace.primitives import COMPILED_DTYPES, view_dtype
 from tilewise.trace.recorder import Attributes, Op, Tracer
 from tilewise.trace.registry import Handler, UnsupportedError
 from tilewise.trace.spec import Array, DType, Memory, Spec
@@ -136,8 +136,8 @@ class Call(Tracer):
         """The id of what an array holds now."""
         storage = array._storage
         if array._seen != storage.version:
-            if storage.dtype not in COMPILED_DTYPES:
-                raise UnsupportedError(f"for {storage.dtype}")
+            if array.dtype not in COMPILED_DTYPES:
+                raise UnsupportedError(f"for {array.dtype}")
             if storage.volatile:
                 return self.evaluator.capture(self.value(array))
             value = storage.version
@@ -147,7 +147,7 @@ class Call(Tracer):
             else:
                 dtype = storage.dtype
                 for name, attributes, shape in array._access:
-                    dtype = PART_DTYPES[dtype] if name in PARTS else dtype
+                    dtype = view_dtype(dtype, name, attributes)
                     value = self.record(name, (value,), attributes, shape, dtype)
             array._id, array._seen = value, storage.version
         return array._id
@@ -175,7 +175,8 @@ class Call(Tracer):
         order = layout.copy_order(memory.shape, memory.strides, memory.dtype.itemsize, "K")
         storage = Storage(self.fresh_id(), memory.shape, memory.dtype, order)
         storage.pinned, storage.volatile = pinned, volatile
-        array = LazyArray(self, storage, (), memory.shape, memory.strides)
+        cls = LazyRecords if isinstance(memory, np.recarray) else LazyArray
+        array = cls(self, storage, (), memory.shape, memory.strides)
         if pinned and not isinstance(memory, Spec):
             array._origin, array._writeable = memory, self.evaluator.locks.was_writeable(memory)
             memory = np.ndarray.view(memory, np.ndarray)  # Its shape stays, whatever is done to the user's object.
@@ -190,6 +191,8 @@ class Call(Tracer):
         if array._origin is not None:
             return array._origin
         view = self.view_of(array)
+        if type(array) is LazyRecords:
+            return view.view(np.recarray)
         return view[()] if type(array) is LazyScalar else view
 
     def view_of(self, array: Lazy) -> Array:

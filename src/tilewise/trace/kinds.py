@@ -29,9 +29,17 @@ def _takes_part_in_numpy(cls: type) -> bool:
 
 
 def is_plain(value: Any) -> bool:
-    """Whether a value is an array of numbers that behaves as `np.ndarray` does."""
+    """Whether a value is an array of numbers, or of records with some, that behaves as `np.ndarray` does."""
     cls: Any = type(value)
-    return (cls is np.ndarray or _only_carries_attributes(cls)) and value.dtype.kind in NUMERIC_KINDS
+    if not (cls is np.ndarray or cls is np.recarray or _only_carries_attributes(cls)):
+        return False
+    return value.dtype.kind in NUMERIC_KINDS or _has_numbers(value.dtype)
+
+
+def _has_numbers(dtype: np.dtype[Any]) -> bool:
+    if dtype.names is None or dtype.hasobject:
+        return dtype.kind in NUMERIC_KINDS
+    return any(_has_numbers(dtype[name].base) for name in dtype.names)
 
 
 def has_own_semantics(value: Any) -> bool:

@@ -19,7 +19,7 @@ import numpy as np
 from tilewise.trace import elements, layout
 from tilewise.trace.layout import Order, Shape, Strides
 from tilewise.trace.location import calling_instruction
-from tilewise.trace.primitives import PART_DTYPES, PARTS, PRIMITIVES, Site
+from tilewise.trace.primitives import PRIMITIVES, Site, view_dtype
 from tilewise.trace.recorder import Attributes
 from tilewise.trace.registry import HANDLERS
 from tilewise.trace.spec import Array, DType, Memory
@@ -117,7 +117,9 @@ class Lazy:
     @property
     def dtype(self) -> DType:
         dtype = self._storage.dtype
-        return PART_DTYPES[dtype] if dtype.kind == "c" and any(step[0] in PARTS for step in self._access) else dtype
+        for name, attributes, _ in self._access if dtype.kind in "cV" else ():
+            dtype = view_dtype(dtype, name, attributes)
+        return dtype
 
     @dtype.setter
     def dtype(self, dtype: Any) -> None:
@@ -168,7 +170,7 @@ class Lazy:
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:
         if method == "__call__":
-            return self._call.dispatch(ufunc, inputs, keywords, HANDLERS.get(ufunc))
+            return self._call.dispatch(ufunc, inputs, keywords, HANDLERS.get(ufunc) or HANDLERS[np.ufunc](ufunc))
         return self._call.dispatch(getattr(ufunc, method), inputs, keywords, HANDLERS.get((ufunc, method)))
 
     def __array_function__(self, function: Any, types: Any, arguments: Any, keywords: Any) -> Any:
@@ -299,6 +301,32 @@ class LazyArray(Lazy):
         raise ValueError("cannot delete array elements")
 
     __hash__ = None  # type: ignore[assignment]
+
+
+class LazyRecords(LazyArray):
+    """Stands for an `np.recarray`, whose fields are attributes too."""
+
+    __slots__ = ()
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return np.recarray
+
+    def _is_field(self, name: str) -> bool:
+        return name not in Lazy.__slots__ and not hasattr(np.recarray, name) and name in (self.dtype.fields or ())
+
+    def __getattr__(self, name: str) -> Any:
+        return self[name] if self._is_field(name) else super().__getattr__(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if self._is_field(name):
+            self[name] = value
+        else:
+            super().__setattr__(name, value)
+
+    def field(self, attr: int | str, val: Any = None) -> Any:
+        name = (self.dtype.names or ())[attr] if isinstance(attr, int) else attr
+        return self[name] if val is None else self.__setitem__(name, val)
 
 
 class LazyScalar(Lazy):

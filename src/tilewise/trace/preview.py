@@ -5,6 +5,8 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from tilewise import pipeline
 from tilewise.errors import Location
 from tilewise.options import Options
@@ -13,7 +15,7 @@ from tilewise.schedule.report import Break, Report
 from tilewise.trace import boundary, breaks, inference, kinds, layout, routing, segment, trees
 from tilewise.trace.call import Call
 from tilewise.trace.evaluator import Evaluator
-from tilewise.trace.lazy import Lazy
+from tilewise.trace.lazy import Lazy, LazyRecords
 from tilewise.trace.location import user_line
 from tilewise.trace.segment import Segment
 from tilewise.trace.spec import Memory, Spec, describe
@@ -37,6 +39,8 @@ def lift_description(call: Call, leaf: Any) -> Any:
     if not kinds.is_plain(leaf):
         return leaf
     array = boundary.adopt_argument(call, Spec(leaf.shape, leaf.dtype, leaf.strides))
+    if isinstance(leaf, np.recarray):
+        array = LazyRecords(call, array._storage, (), leaf.shape, leaf.strides)
     array._origin, array._writeable = leaf, leaf.flags.writeable
     return array
 

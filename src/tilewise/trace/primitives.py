@@ -17,18 +17,22 @@ from tilewise.graph import index as ix
 from tilewise.graph.complex import Pair
 from tilewise.graph.complex_einsum import complex_einsum
 from tilewise.graph.einsum import einsum
-from tilewise.graph.scalar import DTYPES, OPS
+from tilewise.graph.scalar import OPS
 from tilewise.graph.sorting import sort_at
 from tilewise.graph.view import View
+from tilewise.trace.encoding import COMPILED_DTYPES as COMPILED_DTYPES
+from tilewise.trace.encoding import PART_DTYPES as PART_DTYPES
 from tilewise.trace.layout import Order, Shape
 from tilewise.trace.spec import DType
 
-COMPILED_DTYPES: dict[DType, str] = {np.dtype(name): name for name in (*DTYPES, *cx.PART_DTYPES)}
-"""With their names in the graph. Asking a dtype for its name costs more than tracing an operation."""
-
-PART_DTYPES: dict[DType, DType] = {np.dtype(whole): np.dtype(part) for whole, part in cx.PART_DTYPES.items()}
 PARTS = ("real", "imag")
-"""The views that change a dtype."""
+"""The views of one part of a complex array."""
+
+_EXACT = frozenset(
+    {"absolute", "negative", "positive", "where", "maximum", "minimum", "max", "min", "copy", "concatenate", "update"}
+    | {"gather", "sort"}
+)
+"""Given float16 values, these make no new ones."""
 
 SORTS = ("sort", "argsort")
 
@@ -63,10 +67,22 @@ class Primitive(NamedTuple):
     """For complex operands or results, which are pairs. Without it each part of the one operand is lowered alone."""
 
 
+def view_dtype(dtype: DType, name: str, attributes: tuple[tuple[str, Any], ...]) -> DType:
+    """That of a view primitive's result."""
+    if name == "field":
+        return dtype[attributes[0][1]].base
+    return PART_DTYPES[dtype] if name in PARTS else dtype
+
+
 def lower(name: str, site: Site, operands: Sequence[Any], attributes: dict[str, Any]) -> View | Pair:
     """An entry of the tape in the graph."""
     primitive = PRIMITIVES[name]
-    if site.dtype.kind != "c" and not isinstance(operands[0], Pair):
+    if site.dtype.char == "e" and name not in VIEWS and name not in _EXACT:
+        # A float64 must not be rounded twice, so it stays as it is until then.
+        direct = name == "cast" and operands[0].dtype == "float64"
+        exact = operands[0] if direct else primitive.lower(site, *operands, **attributes)
+        return build.cast(build.apply("round_to_half", exact, location=site.location), "float32", site.location)
+    if name == "field" or (site.dtype.kind != "c" and not (operands and isinstance(operands[0], Pair))):
         return primitive.lower(site, *operands, **attributes)
     if primitive.lower_complex is not None:
         return primitive.lower_complex(site, *operands, **attributes)
@@ -95,7 +111,7 @@ def _reduction(reducer: str, function: Callable[..., Any]) -> Primitive:
 
     def run(site: Site, x: Any, axes: tuple[int, ...]) -> Any:
         if isinstance(function, np.ufunc):
-            return function.reduce(x, axes, x.dtype).reshape(site.shape)
+            return function.reduce(x, axes, x.dtype.type).reshape(site.shape)
         return function(x, axes[0] if len(axes) == 1 else None).reshape(site.shape)
 
     return Primitive(lower, run, lambda site, shape, axes: math.prod(shape))
@@ -180,7 +196,7 @@ PRIMITIVES: dict[str, Primitive] = {
     **{
         op: Primitive(
             functools.partial(_lower_map, op),
-            functools.partial(_run_map, getattr(np, op)),
+            functools.partial(_run_map, OPS[op].function),
             lower_complex=functools.partial(_lower_complex_map, op),
         )
         for op in OPS.keys() - {"accumulate", "cast"}
@@ -210,6 +226,7 @@ PRIMITIVES: dict[str, Primitive] = {
     "broadcast": Primitive(
         lambda site, x: x.broadcast(site.shape), lambda site, x: np.broadcast_to(x, site.shape), _no_work
     ),
+    "field": Primitive(lambda site, x, name: x[name], lambda site, x, name: x[name], _no_work),
     "real": Primitive(lambda site, x: x, lambda site, x: x.real, _no_work, lambda site, x: x.real),
     "imag": Primitive(
         lambda site, x: build.literal(0, x.dtype).broadcast(x.shape),

@@ -12,7 +12,10 @@ Handler = Callable[..., Any]
 H = TypeVar("H", bound=Handler)
 
 HANDLERS: dict[object, Handler] = {}
-"""By function or ufunc, and by `(ufunc, method)` for a ufunc's methods."""
+"""By function or ufunc, and by `(ufunc, method)` for a ufunc's methods.
+
+Under `np.ufunc` is a function that gives the handler of any other ufunc, such as one of SciPy's.
+"""
 
 
 class UnsupportedError(Exception):

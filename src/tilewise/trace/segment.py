@@ -11,12 +11,10 @@ import numpy as np
 
 from tilewise.errors import Location
 from tilewise.graph import build
-from tilewise.graph.complex import Pair
-from tilewise.graph.nodes import Graph, Input, Output
-from tilewise.graph.view import View
-from tilewise.trace import layout
+from tilewise.graph.nodes import Graph, Input
+from tilewise.trace import encoding, layout
 from tilewise.trace.layout import Order, Shape
-from tilewise.trace.primitives import COMPILED_DTYPES, PART_DTYPES, PRIMITIVES, Site, lower
+from tilewise.trace.primitives import PRIMITIVES, Site, lower
 from tilewise.trace.recorder import Attributes, Entry
 from tilewise.trace.spec import Array, DType, Memory
 
@@ -103,58 +101,31 @@ def measure(structure: Structure) -> Cost:
 def to_graph(segment: Segment, parameters: Sequence[int] = ()) -> Graph:
     """The graph whose inputs are the feeds, and then the scalars at the positions `parameters`.
 
-    It takes and gives each complex array in the form of `as_real`.
+    It takes and gives arrays as `encoding` says, so a feed of records is several inputs.
     """
     feeds, scalars, steps, results = segment.structure
     layouts = [*feeds, *(((), scalars[position], ()) for position in parameters)]
-    inputs = [_input(*each, position) for position, each in enumerate(layouts)]
-    given = [
-        Pair.of(build.argument(value)) if dtype.kind == "c" else build.argument(value)
-        for value, (_, dtype, _) in zip(inputs, layouts, strict=True)
-    ]
+    pieces = [piece for each in layouts for piece in encoding.pieces(*each)]
+    inputs = [Input(piece.shape, piece.dtype, piece.strides, position) for position, piece in enumerate(pieces)]
+    stored = map(build.argument, inputs)
+    given = [encoding.decode(dtype, stored) for _, dtype, _ in layouts]
     varying = dict(zip(parameters, given[len(feeds) :], strict=True))
     views = given[: len(feeds)]
-    views += [varying.get(position) or _literal(scalar) for position, scalar in enumerate(segment.scalars)]
+    views += [varying.get(position) or encoding.literal(scalar) for position, scalar in enumerate(segment.scalars)]
     locations: list[Location | None] = [None] * len(views)
     for (name, operands, attributes, shape, dtype), line in zip(steps, segment.lines, strict=True):
         locations.append(Location(*line))
         site = Site(shape, dtype, locations[-1])
         views.append(lower(name, site, [views[i] for i in operands], dict(attributes)))
-    return Graph(tuple(inputs), tuple(_output(views[i], order, locations[i]) for i, order in results))
-
-
-def _input(shape: Shape, dtype: DType, strides: layout.Strides, position: int) -> Input:
-    if dtype.kind == "c":
-        shape, dtype, strides = (*shape, 2), PART_DTYPES[dtype], (*strides, dtype.itemsize // 2)
-    return Input(shape, COMPILED_DTYPES[dtype], strides, position)
-
-
-def _literal(scalar: Any) -> View | Pair:
-    if scalar.dtype.kind == "c":
-        dtype = COMPILED_DTYPES[PART_DTYPES[scalar.dtype]]
-        return Pair(build.literal(scalar.real, dtype), build.literal(scalar.imag, dtype))
-    return build.literal(scalar, COMPILED_DTYPES[scalar.dtype])
-
-
-def _output(value: View | Pair, order: Order, location: Location | None) -> Output:
-    if isinstance(value, Pair):
-        value, order = value.interleaved(location), (*order, len(order))
-    return build.output(value, order, location)
-
-
-def as_real(array: Array) -> Array:
-    """A complex array's memory as a real one, with a last axis for the parts. Any other array is unchanged."""
-    return array[..., None].view(PART_DTYPES[array.dtype]) if array.dtype.kind == "c" else array
+    outputs = zip(results, result_dtypes(segment.structure), strict=True)
+    return Graph(
+        tuple(inputs), tuple(encoding.output(views[i], dtype, order, locations[i]) for (i, order), dtype in outputs)
+    )
 
 
 def result_dtypes(structure: Structure) -> tuple[DType, ...]:
     dtypes = [*(dtype for _, dtype, _ in structure.feeds), *structure.scalars, *(step[4] for step in structure.steps)]
     return tuple(dtypes[value] for value, _ in structure.results)
-
-
-def from_real(array: Array, dtype: DType) -> Array:
-    """The inverse of `as_real`."""
-    return array.view(dtype)[..., 0] if dtype.kind == "c" else array
 
 
 def run_in_numpy(segment: Segment) -> list[Array]:

@@ -61,6 +61,8 @@ def _loop(ufunc: np.ufunc, types: tuple[Any, ...], dtype: DType | None, casting:
     signature = {} if dtype is None else {"signature": (*[None] * ufunc.nin, dtype)}
     loop = ufunc.resolve_dtypes(types, casting=casting, **signature)  # type: ignore[arg-type]
     names = [COMPILED_DTYPES[compiled(each)] for each in loop]
+    if loop[0].char == "e" and ufunc in (np.nextafter, np.spacing):  # float32 has other neighbours.
+        return loop, False
     if loop[0].kind == "c":
         return loop, ufunc.__name__ in cx.UFUNCS
     return loop, OPS[ufunc.__name__].result_dtype(*names[:-1]) == names[-1]
@@ -89,6 +91,7 @@ def apply_ufunc(
 
     result = None
     if ufunc is np.power and loop[0].kind != "c":
+        has_code = loop[0].kind != "i"
         result = _constant_power(call, *operands, loop[-1])  # type: ignore[call-arg, arg-type]
     elif loop[0].kind in "iu" and ufunc in _COMPARISONS:
         result = _compare_integers(ufunc, *operands, loop)  # type: ignore[call-arg, arg-type]
@@ -243,6 +246,7 @@ def _in_place(apply: Callable[..., Any]) -> Handler:
 
 
 def _register() -> None:
+    HANDLERS[np.ufunc] = lambda ufunc: None
     for name in OPS:
         if isinstance(ufunc := getattr(np, name, None), np.ufunc):
             HANDLERS[ufunc] = functools.partial(apply_ufunc, ufunc)

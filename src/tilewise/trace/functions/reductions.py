@@ -145,6 +145,8 @@ def _statistics_dtype(x: Lazy, dtype: Any) -> Any:
 def mean(a: Any, axis: Any = None, dtype: Any = None, out: Any = None, keepdims: Any = False) -> Any:
     x = array(a)
     count = _count(x, axis)
+    if dtype is None and x.dtype.char == "e":
+        return deliver(mean(x, axis, np.float32, None, keepdims).astype(np.float16), out)
     result = _divide(reduce(np.add, x, axis, _statistics_dtype(x, dtype), None, keepdims), count)
     if not count:
         warnings.warn("Mean of empty slice", RuntimeWarning, stacklevel=1)

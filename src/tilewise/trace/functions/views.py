@@ -8,6 +8,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from tilewise.trace import layout
+from tilewise.trace.functions import records
 from tilewise.trace.functions.operands import array, arrays, compiled, integers, order_letter
 from tilewise.trace.layout import Shape, Strides
 from tilewise.trace.lazy import Lazy, LazyArray, LazyScalar
@@ -23,7 +24,7 @@ def _view(x: Lazy, name: str, attributes: Attributes, shape: Shape, strides: Str
         raise UnsupportedError("with so many axes")
     if type(x) is LazyScalar:
         x = call.copy(x)
-    view = LazyArray(call, x._storage, (*x._access, (name, attributes, shape)), shape, strides, x._writeable)
+    view = type(x)(call, x._storage, (*x._access, (name, attributes, shape)), shape, strides, x._writeable)
     # Recording it now keeps a long chain of views linear. Of memory, `Call.read` may have a better way to read it.
     if x._seen == x._storage.version and x._storage.memory is None:
         view._id, view._seen = call.record(name, (x._id,), attributes, shape, view.dtype), x._seen
@@ -34,13 +35,15 @@ def alias(x: Lazy) -> Lazy:
     """Another object for the same elements."""
     if type(x) is LazyScalar:
         return x
-    view = LazyArray(x._call, x._storage, x._access, x._shape, x._strides, x._writeable)
+    view = type(x)(x._call, x._storage, x._access, x._shape, x._strides, x._writeable)
     view._id, view._seen = x._id, x._seen
     return view
 
 
 def select(x: Lazy, key: Any) -> tuple[Lazy, bool]:
     """The view that a basic index picks out, and whether the index names one element."""
+    if isinstance(key, str):
+        return records.field(x, key), False
     items = key if isinstance(key, tuple) else (key,)
     rank = len(x._shape)
     named = ellipses = 0
