@@ -23,6 +23,7 @@ from tilewise.graph.view import View
 from tilewise.trace.encoding import COMPILED_DTYPES as COMPILED_DTYPES
 from tilewise.trace.encoding import PART_DTYPES as PART_DTYPES
 from tilewise.trace.layout import Order, Shape
+from tilewise.trace.limits import Limits
 from tilewise.trace.spec import DType
 
 PARTS = ("real", "imag")
@@ -142,6 +143,11 @@ def _run_slice(site: Site, x: Any, key: Key) -> Any:
     return x[(*(as_slice(item) if isinstance(item, range) else item for item in key), ...)]
 
 
+def _run_within(site: Site, x: Any, limits: Limits) -> Any:
+    limits.check(x)
+    return x
+
+
 def _lower_diagonal(site: Site, x: View, axes: tuple[int, ...]) -> View:
     variables = ix.axes(site.shape)
     return x.reindex(site.shape, [variables[axis] for axis in axes])
@@ -206,6 +212,7 @@ PRIMITIVES: dict[str, Primitive] = {
         lambda site, x: x.astype(site.dtype),
         lower_complex=lambda site, x: cx.cast(x, COMPILED_DTYPES[site.dtype], site.location),
     ),
+    "within": Primitive(lambda site, x, limits: x, _run_within),
     "integer_power": Primitive(_lower_integer_power, lambda site, x, exponent, within: x**exponent),
     # Picking out one element is no work, so it never costs a compilation.
     "copy": Primitive(lambda site, x, order: x, _run_copy, lambda site, shape, order: math.prod(shape) if shape else 0),

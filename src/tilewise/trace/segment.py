@@ -14,6 +14,7 @@ from tilewise.graph import build
 from tilewise.graph.nodes import Graph, Input
 from tilewise.trace import encoding, layout
 from tilewise.trace.layout import Order, Shape
+from tilewise.trace.limits import Limits
 from tilewise.trace.primitives import PRIMITIVES, Site, lower
 from tilewise.trace.recorder import Attributes, Entry
 from tilewise.trace.spec import Array, DType, Memory
@@ -101,7 +102,8 @@ def measure(structure: Structure) -> Cost:
 def to_graph(segment: Segment, parameters: Sequence[int] = ()) -> Graph:
     """The graph whose inputs are the feeds, and then the scalars at the positions `parameters`.
 
-    It takes and gives arrays as `encoding` says, so a feed of records is several inputs.
+    It takes and gives arrays as `encoding` says, so a feed of records is several inputs. After the results comes
+    the offender of each of the `checks`.
     """
     feeds, scalars, steps, results = segment.structure
     layouts = [*feeds, *(((), scalars[position], ()) for position in parameters)]
@@ -113,14 +115,20 @@ def to_graph(segment: Segment, parameters: Sequence[int] = ()) -> Graph:
     views = given[: len(feeds)]
     views += [varying.get(position) or encoding.literal(scalar) for position, scalar in enumerate(segment.scalars)]
     locations: list[Location | None] = [None] * len(views)
+    offenders = []
     for (name, operands, attributes, shape, dtype), line in zip(steps, segment.lines, strict=True):
         locations.append(Location(*line))
         site = Site(shape, dtype, locations[-1])
         views.append(lower(name, site, [views[i] for i in operands], dict(attributes)))
-    outputs = zip(results, result_dtypes(segment.structure), strict=True)
-    return Graph(
-        tuple(inputs), tuple(encoding.output(views[i], dtype, order, locations[i]) for (i, order), dtype in outputs)
-    )
+        if name == "within":
+            offenders.append(build.output(attributes[0][1].offender(views[-1], site.location), None, site.location))
+    typed = zip(results, result_dtypes(segment.structure), strict=True)
+    outputs = [encoding.output(views[i], dtype, order, locations[i]) for (i, order), dtype in typed]
+    return Graph(tuple(inputs), (*outputs, *offenders))
+
+
+def checks(structure: Structure) -> tuple[Limits, ...]:
+    return tuple(attributes[0][1] for name, _, attributes, _, _ in structure.steps if name == "within")
 
 
 def result_dtypes(structure: Structure) -> tuple[DType, ...]:
