@@ -26,7 +26,7 @@ from benchmarks import report, suites
 from benchmarks.accuracy import MismatchError, error_against
 from benchmarks.machine import describe_machine
 from benchmarks.measure import LEAST_WARM_RUNS, Job, Measurement, measure
-from benchmarks.suites import Settings
+from benchmarks.suites import Settings, peak
 from benchmarks.systems import SYSTEMS
 from benchmarks.worker import WorkerError
 from benchmarks.workloads import WORKLOADS

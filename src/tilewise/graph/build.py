@@ -14,7 +14,21 @@ import numpy as np
 from tilewise.errors import Location
 from tilewise.graph import index as ix
 from tilewise.graph import nodes
-from tilewise.graph.nodes import Apply, Element, Fold, Input, Iota, Literal, Map, Output, Read, Reduce, Shape, Value
+from tilewise.graph.nodes import (
+    Apply,
+    Element,
+    Fold,
+    Input,
+    Iota,
+    Literal,
+    Map,
+    Output,
+    Read,
+    Reduce,
+    Scan,
+    Shape,
+    Value,
+)
 from tilewise.graph.reducers import REDUCERS
 from tilewise.graph.scalar import OPS
 from tilewise.graph.view import View, dense_strides
@@ -56,6 +70,8 @@ def stack(views: Sequence[View], location: Location | None = None) -> View:
 
 def tabulate(view: View, location: Location | None = None) -> View:
     """A map of its own for a formula of several operations."""
+    if not view.size:
+        return View.empty(view.shape, view.dtype)
     space, (body,) = _tighten(view.shape, (view.element,), keep=())
     return _view(Map(_extents(space), body, _lines(location)), 0, view.shape, space)
 
@@ -96,6 +112,16 @@ def fold_all(
     kept = [piece for piece in space if piece.axis < len(shape)]
     value = Reduce(_extents(kept), _extents(space[len(kept) :]), (Fold(reducer, terms),), _lines(location))
     return [_view(value, part, shape, kept) for part in range(len(terms))]
+
+
+def scan(reducer: str, operand: View, axis: int, location: Location | None = None) -> View:
+    """Every prefix along `axis`, reduced in order by one of the `reducers.REDUCERS` whose state is one number."""
+    if not operand.size or operand.shape[axis] == 1:
+        return operand
+    long = [each for each, extent in enumerate(operand.shape) if extent > 1]
+    squeezed = operand.reshape([operand.shape[each] for each in long])
+    value = Scan(squeezed.shape, Fold(reducer, (squeezed.element,)), long.index(axis), _lines(location))
+    return View.of(value).reshape(operand.shape)
 
 
 def output(view: View, order: Sequence[int] | None = None, location: Location | None = None) -> Output:
@@ -166,7 +192,7 @@ def _find_split(extents: Shape, elements: tuple[Element, ...]) -> tuple[int, int
     """An axis and an inner extent to split it by, so that a division goes away; and the old variables after it."""
     for index in nodes.indices(elements):
         for atom, _ in index.terms:
-            if isinstance(atom, ix.Axis):
+            if not isinstance(atom, ix.Quotient | ix.Remainder):
                 continue
             for position in sorted(ix.positions(atom.dividend)):
                 inner = atom.divisor // math.gcd(atom.divisor, atom.dividend.coefficient(position))

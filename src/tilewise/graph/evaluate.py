@@ -3,15 +3,15 @@
 It builds every iteration space whole. Tests run it after each stage, to find the one that went wrong.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tilewise.graph import nodes
-from tilewise.graph.index import Axis, Index, Quotient
-from tilewise.graph.nodes import Apply, Contract, Graph, Iota, Literal, Operation, Read, Reduce, Value
+from tilewise.graph.index import Axis, Clamp, Index, Lookup, Quotient
+from tilewise.graph.nodes import Apply, Contract, Graph, Iota, Literal, Operation, Read, Reduce, Scan, Value
 from tilewise.graph.reducers import REDUCERS
 
 Array = NDArray[Any]
@@ -40,9 +40,9 @@ def _operation(operation: Operation, values: dict[Value, list[Array]]) -> list[A
             case Literal(value, dtype):
                 known[node] = np.asarray(value, dtype)
             case Iota(index, dtype):
-                known[node] = np.asarray(evaluate_index(index, grid)).astype(dtype)
+                known[node] = np.asarray(evaluate_index(index, grid, values)).astype(dtype)
             case Read(source, index, part):
-                known[node] = np.asarray(values[source][part][tuple(evaluate_index(i, grid) for i in index)])
+                known[node] = np.asarray(values[source][part][tuple(evaluate_index(i, grid, values) for i in index)])
             case Apply("cast", (operand,), dtype):
                 known[node] = known[operand].astype(dtype)
             case Apply(op, args):
@@ -53,6 +53,9 @@ def _operation(operation: Operation, values: dict[Value, list[Array]]) -> list[A
 
     if isinstance(operation, Contract):
         return [np.sum(terms(operation.left) * terms(operation.right), axis=-1)]
+    if isinstance(operation, Scan):
+        ufunc = getattr(np, _numpy_name(REDUCERS[operation.fold.reducer].op or ""))
+        return [ufunc.accumulate(terms(operation.elements[0])[..., 0], operation.axis, operation.dtypes[0])]
     if not isinstance(operation, Reduce):
         return [terms(element)[..., 0] for element in operation.elements]
     parts = []
@@ -91,12 +94,17 @@ def _numpy_name(op: str) -> str:
     return "add" if op == "accumulate" else op
 
 
-def evaluate_index(index: Index, grid: Sequence[Array]) -> Any:
+def evaluate_index(index: Index, grid: Sequence[Array], values: Mapping[Value, list[Array]] | None = None) -> Any:
     total: Any = index.offset
     for atom, factor in index.terms:
         if isinstance(atom, Axis):
             total = total + factor * grid[atom.position]
+        elif isinstance(atom, Clamp):
+            total = total + factor * np.clip(evaluate_index(atom.position, grid, values), 0, atom.extent - 1)
+        elif isinstance(atom, Lookup):
+            table = (values or {})[atom.source][0].astype(np.int64)
+            total = total + factor * table[tuple(evaluate_index(each, grid, values) for each in atom.index)]
         else:
-            quotient, remainder = divmod(evaluate_index(atom.dividend, grid), atom.divisor)
+            quotient, remainder = divmod(evaluate_index(atom.dividend, grid, values), atom.divisor)
             total = total + factor * (quotient if isinstance(atom, Quotient) else remainder)
     return total

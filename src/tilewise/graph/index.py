@@ -1,4 +1,4 @@
-"""Index arithmetic: affine forms of iteration variables, with division and remainder by constants.
+"""Index arithmetic: affine forms of iteration variables, with division by constants, clamps and looked-up positions.
 
 Every `Index` is in a normal form and interned, so equal forms are the same object. An axis carries its extent,
 which lets `(8 * i + j) // 8` simplify to `i` without any context. Dividends are never negative.
@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 from tilewise import ir
 
@@ -36,7 +37,25 @@ class Remainder(ir.Node, interned=True):
     divisor: int
 
 
-Atom = Axis | Quotient | Remainder
+class Clamp(ir.Node, interned=True):
+    """`position`, which may leave `range(extent)`, held within it.
+
+    What is read while it is being held is unspecified, so that code may skip the load. A `where` must discard it.
+    """
+
+    position: Index
+    extent: int
+
+
+class Lookup(ir.Node, interned=True):
+    """`source[index]`, where `source` is a map whose elements all lie in `range(extent)`."""
+
+    source: Any
+    index: tuple[Index, ...]
+    extent: int
+
+
+Atom = Axis | Quotient | Remainder | Clamp | Lookup
 
 
 class Index(ir.Node, interned=True):
@@ -106,6 +125,70 @@ def axes(extents: Sequence[int]) -> tuple[Index, ...]:
     return tuple(axis(position, extent) for position, extent in enumerate(extents))
 
 
+def clamp(position: Index, extent: int) -> Index:
+    low, high = bounds(position)
+    if low >= 0 and high < extent:
+        return position
+    if high <= 0 or low >= extent - 1 or extent == 1:
+        return constant(min(max(low, 0), extent - 1))
+    return Index(((Clamp(position, extent), 1),), 0)
+
+
+def lookup(source: ir.Node, index: tuple[Index, ...], extent: int) -> Index:
+    return Index(((Lookup(source, index, extent), 1),), 0) if extent > 1 else constant(0)
+
+
+def operands(atom: Atom) -> tuple[Index, ...]:
+    """The indices that an atom is made from."""
+    if isinstance(atom, Lookup):
+        return atom.index
+    return () if isinstance(atom, Axis) else (atom.position if isinstance(atom, Clamp) else atom.dividend,)
+
+
+def atoms(indices: Iterable[Index]) -> Iterator[Atom]:
+    """The atoms of some indices at any depth, each after those that it is made from."""
+    for index in indices:
+        for atom, _ in index.terms:
+            if type(atom) is not Axis:
+                yield from atoms(operands(atom))
+            yield atom
+
+
+def lookups(index: Index) -> tuple[Lookup, ...]:
+    return () if not index.terms or type(index.terms[-1][0]) is Axis else _lookups(index)
+
+
+@functools.lru_cache(maxsize=4096)
+def _lookups(index: Index) -> tuple[Lookup, ...]:
+    return tuple(atom for atom in atoms([index]) if type(atom) is Lookup)
+
+
+def unclamped(index: Index) -> tuple[Index, tuple[Clamp, ...]]:
+    """The index without its clamps, and those: it is the same as long as none holds. Divisions keep theirs."""
+    if not any(type(atom) is Clamp for atom, _ in index.terms):
+        return index, ()
+    terms, clamps = [], list[Clamp]()
+    for atom, factor in index.terms:
+        if isinstance(atom, Clamp):
+            position, inner = unclamped(atom.position)
+            terms.append((position, factor))
+            clamps += [*inner, Clamp(position, atom.extent)]
+        else:
+            terms.append((Index(((atom, 1),), 0), factor))
+    # Divisions may cancel now, and lay bare the clamps that were inside them.
+    opened, others = unclamped(combine(terms, index.offset))
+    return opened, (*clamps, *others)
+
+
+def share_unclamped(indices: Iterable[Index]) -> float:
+    """About how much of the iteration space has none of the indices held by a clamp."""
+    share = 1.0
+    for held in {each for index in indices for each in unclamped(index)[1]}:
+        low, high = bounds(held.position)
+        share *= max(min(high + 1, held.extent) - max(low, 0), 1) / (high - low + 1)
+    return share
+
+
 def combine(weighted: Iterable[tuple[Index, int]], offset: int = 0) -> Index:
     """The sum of indices times their weights."""
     factors: dict[Atom, int] = {}
@@ -124,6 +207,10 @@ def substitute(index: Index, values: tuple[Index, ...]) -> Index:
     def replaced(atom: Atom) -> Index:
         if isinstance(atom, Axis):
             return values[atom.position]
+        if isinstance(atom, Clamp):
+            return clamp(substitute(atom.position, values), atom.extent)
+        if isinstance(atom, Lookup):
+            return lookup(atom.source, tuple(substitute(each, values) for each in atom.index), atom.extent)
         dividend = substitute(atom.dividend, values)
         return dividend // atom.divisor if isinstance(atom, Quotient) else dividend % atom.divisor
 
@@ -133,7 +220,7 @@ def substitute(index: Index, values: tuple[Index, ...]) -> Index:
 @functools.lru_cache(maxsize=16384)
 def positions(index: Index) -> frozenset[int]:
     """The positions of the axes that an index depends on."""
-    return frozenset(node.position for node in ir.walk(index) if type(node) is Axis)
+    return frozenset(atom.position for atom in atoms([index]) if type(atom) is Axis)
 
 
 def is_tangled(indices: Iterable[Index]) -> bool:
@@ -143,15 +230,17 @@ def is_tangled(indices: Iterable[Index]) -> bool:
 
 @functools.lru_cache(maxsize=16384)
 def _written_divisions(index: Index) -> int:
-    return sum(1 + _written_divisions(atom.dividend) for atom, _ in index.terms if not isinstance(atom, Axis))
+    return sum(1 + sum(map(_written_divisions, operands(atom))) for atom, _ in index.terms if type(atom) is not Axis)
 
 
 def bounds(index: Index) -> tuple[int, int]:
     """A lower and an upper bound, both included. They are exact for an affine index."""
     low = high = index.offset
     for atom, factor in index.terms:
-        if isinstance(atom, Axis):
+        if isinstance(atom, Axis | Lookup):
             least, most = 0, atom.extent - 1
+        elif isinstance(atom, Clamp):
+            least, most = (min(max(bound, 0), atom.extent - 1) for bound in bounds(atom.position))
         elif isinstance(atom, Remainder):
             least, most = 0, atom.divisor - 1
         else:
@@ -174,6 +263,10 @@ def _normal(factors: dict[Atom, int], offset: int) -> Index:
 def _spell(atom: Atom) -> str:
     if isinstance(atom, Axis):
         return f"i{atom.position}"
+    if isinstance(atom, Clamp):
+        return f"clamp({atom.position}, {atom.extent})"
+    if isinstance(atom, Lookup):
+        return f"lookup[{', '.join(map(str, atom.index))}]"
     dividend = str(atom.dividend) if atom.dividend.axis else f"({atom.dividend})"
     return f"({dividend} {'//' if isinstance(atom, Quotient) else '%'} {atom.divisor})"
 

@@ -48,7 +48,7 @@ def formatters(name: dict[Value, str]) -> Formatters:
 
 
 def bindings(values: Iterable[Value], name: dict[Value, str], lines: bool = True) -> list[str]:
-    fold = ["shape", "reduced", "strides", "body", "folds", "left", "right"] + ["locations"] * lines
+    fold = ["shape", "reduced", "strides", "body", "fold", "folds", "left", "right"] + ["locations"] * lines
     options: dict[str, Any] = {"fold": fold, "hide": ["position", "locations"], "fold_formatters": formatters(name)}
     return [f"{name[value]} = {ir.format_tree(value, **options)}" for value in values]
 

@@ -7,9 +7,10 @@ gives the same object, which is how subexpressions are shared. dtypes are NumPy'
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Container, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -121,6 +122,16 @@ class Operation(Value, interned=True):
         """The formulas that are evaluated at each point of the iteration space."""
         raise NotImplementedError
 
+    @property
+    def points(self) -> int:
+        """How often they are evaluated."""
+        return math.prod(self.extents)
+
+    @property
+    def indivisible(self) -> tuple[int, ...]:
+        """The axes that every tile has whole."""
+        return ()
+
 
 class Map(Operation):
     """`result[i] = body(i)`."""
@@ -155,6 +166,31 @@ class Reduce(Operation):
     @property
     def elements(self) -> tuple[Element, ...]:
         return tuple(term for fold in self.folds for term in fold.terms)
+
+    @property
+    def points(self) -> int:
+        binning = bins(self)
+        return math.prod(self.extents) // (self.shape[binning.axis] if binning else 1)
+
+
+class Scan(Operation):
+    """`result[i]` is the fold of the terms up to `i` along `axis`, in order. The state is one number."""
+
+    fold: Fold
+    axis: int
+    locations: tuple[Location, ...] = ir.field(default=(), ignored=True)
+
+    @property
+    def dtypes(self) -> tuple[str, ...]:
+        return (self.fold.terms[0].dtype,)
+
+    @property
+    def elements(self) -> tuple[Element, ...]:
+        return self.fold.terms
+
+    @property
+    def indivisible(self) -> tuple[int, ...]:
+        return (self.axis,)
 
 
 class Contract(Operation):
@@ -211,7 +247,9 @@ def values(root: object, within: Container[Value] | None = None) -> list[Value]:
     """The values that `root` depends on, each after its operands. Only those `within` are looked into."""
 
     def enter(node: ir.Node) -> bool:
-        return type(node) is not Index and (within is None or not isinstance(node, Value) or node in within)
+        if type(node) is Index:
+            return bool(ix.lookups(node))
+        return within is None or not isinstance(node, Value) or node in within
 
     return [node for node in ir.walk(root, enter) if isinstance(node, Value)]
 
@@ -221,8 +259,17 @@ def operations(root: object) -> list[Operation]:
 
 
 def formula(elements: tuple[Element, ...]) -> Iterator[ir.Node]:
-    """The distinct nodes of some formulas, operands first, without entering the values that they read."""
-    return iter(ir.walk(elements, enter=lambda node: type(node) is Apply))
+    """The distinct nodes of some formulas, operands first, without entering the values that they read.
+
+    A position that an index looks up counts as a read.
+    """
+    found: dict[ir.Node, None] = {}
+    for node in ir.walk(elements, enter=lambda node: type(node) is Apply):
+        for index in node.index if type(node) is Read else (node.index,) if type(node) is Iota else ():
+            for lookup in ix.lookups(index):
+                found[Read(lookup.source, lookup.index)] = None
+        found[node] = None
+    return iter(found)
 
 
 def reads(operation: Operation) -> list[Read]:
@@ -237,6 +284,49 @@ def indices(elements: tuple[Element, ...]) -> Iterator[Index]:
             yield from node.index
         elif type(node) is Iota:
             yield node.index
+
+
+def looked_up(operation: Operation) -> set[Value]:
+    """The maps that give an operation its positions. They have to stay values of their own, and keep their shape."""
+    return {lookup.source for index in indices(operation.elements) for lookup in ix.lookups(index)}
+
+
+def rewritten_index(read: Read, mutator: ir.Mutator) -> tuple[Index, ...]:
+    """A read's index, with the maps that it looks positions up in as the mutator makes them."""
+    return mutator.apply(read.index) if any(map(ix.lookups, read.index)) else read.index
+
+
+class Bins(NamedTuple):
+    """A reduction in which each of the `terms` belongs to the one place along the kept `axis` that `position` gives."""
+
+    axis: int
+    position: Index
+    terms: tuple[Element, ...]
+
+
+def bins(operation: Operation) -> Bins | None:
+    """How an operation scatters, if it has the form that `lookup.scatter` makes. That axis then needs no loop.
+
+    Nothing else compares unsigned positions for equality, so the other choice is known to be neutral.
+    """
+    match isinstance(operation, Reduce) and operation.elements[0]:
+        case Apply("where", (Apply("equal", (Iota(), Iota(position, "uint32" | "uint64"))), _, _)) if ix.lookups(
+            position
+        ):
+            return _bins(operation.elements, len(operation.shape))
+    return None
+
+
+@functools.lru_cache(maxsize=256)
+def _bins(elements: tuple[Any, ...], kept: int) -> Bins | None:
+    chosen = elements[0].args[0]
+    axis, position = chosen.args[0].index.axis, chosen.args[1].index
+    if not all(type(term) is Apply and term.op == "where" and term.args[0] is chosen for term in elements):
+        return None
+    terms = tuple(term.args[1] for term in elements)
+    if axis is None or axis.position >= kept or axis.position in used_axes(chosen.args[1], *terms):
+        return None
+    return Bins(axis.position, position, terms)
 
 
 def used_axes(*elements: Element) -> frozenset[int]:
@@ -285,6 +375,15 @@ def choose(index: Index, choices: Sequence[Element]) -> Element:
         here = Apply("equal", (Iota(index, "int32"), Literal(position, "int32")), "bool")
         result = Apply("where", (here, choice, result), choice.dtype)
     return result
+
+
+def within(position: Index, extent: int) -> Element:
+    """Whether `position` lies in `range(extent)`. As an unsigned number, a negative one is beyond any extent."""
+    low, high = ix.bounds(position)
+    if high < 0 or low >= extent or (low >= 0 and high < extent):
+        return Literal(0 <= low < extent, "bool")
+    dtype = "uint32" if max(-low, high, extent) < 2**31 else "uint64"
+    return Apply("less", (Iota(position, dtype), Literal(extent, dtype)), "bool")
 
 
 def tabulate(element: Element, extents: Shape, axes: Sequence[int], locations: tuple[Location, ...]) -> Read:

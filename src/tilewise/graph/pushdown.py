@@ -19,11 +19,13 @@ _Window = tuple[Shape, tuple[Index, ...]]
 
 
 def push_slices(graph: Graph) -> Graph:
-    results = {output.value for output in graph.outputs}
+    whole: set[Value | None] = {output.value for output in graph.outputs}
     readers: dict[Value, dict[Read, None]] = defaultdict(dict)
     moved: dict[Read, Read] = {}
     for operation in reversed(nodes.operations(graph)):
-        narrowed = {} if operation in results else _narrow(operation, readers[operation])
+        fixed = operation in whole or not isinstance(operation, Map | Reduce) or nodes.bins(operation)
+        narrowed = {} if fixed else _narrow(operation, readers[operation])
+        whole |= nodes.looked_up(operation)
         moved |= narrowed
         for version in dict.fromkeys(read.source for read in narrowed.values()) or (operation,):
             assert isinstance(version, Operation)
@@ -40,7 +42,7 @@ class _Redirect(ir.Mutator):
     @ir.handles(Read)
     def read(self, node: Read, inplace: ir.InplaceMode) -> Read:
         read = self.moved.get(node, node)
-        return Read(self.apply(read.source), read.index, read.part)
+        return Read(self.apply(read.source), nodes.rewritten_index(read, self), read.part)
 
 
 def _narrow(operation: Operation, reads: Collection[Read]) -> dict[Read, Read]:
@@ -81,7 +83,7 @@ def _lattice(indices: list[Index], extent: int) -> range:
 
 def _own_window(read: Read) -> tuple[_Window, tuple[Index, ...]]:
     """The window with one element for each point that `read` is evaluated at, and the index into it."""
-    used = list(dict.fromkeys(node for node in ir.walk(read.index) if isinstance(node, ix.Axis)))
+    used = list(dict.fromkeys(atom for atom in ix.atoms(read.index) if isinstance(atom, ix.Axis)))
     shape = tuple(axis.extent for axis in used)
     renamed = {axis.position: variable for axis, variable in zip(used, ix.axes(shape), strict=True)}
     values = tuple(renamed.get(position, ix.constant(0)) for position in range(max(renamed, default=-1) + 1))

@@ -17,7 +17,7 @@ def share_passes(graph: Graph) -> Graph:
         levels[node] = max((levels.get(read.source, 0) for read in nodes.reads(node)), default=0) + (
             not isinstance(node, Map)
         )
-        if isinstance(node, Reduce) and (streamed := _streamed_reads(node)):
+        if isinstance(node, Reduce) and not nodes.bins(node) and (streamed := _streamed_reads(node)):
             candidates = groups.setdefault((levels[node], node.shape, node.reduced), [])
             for members, reads in candidates:
                 if not reads.isdisjoint(streamed) and sum(len(m.dtypes) for m in (*members, node)) <= _MOST_PARTS:
@@ -43,7 +43,7 @@ class _MoveParts(ir.Mutator):
     @ir.handles(Read)
     def read(self, node: Read, inplace: ir.InplaceMode) -> Read:
         source, first_part = self.moved.get(node.source, (node.source, 0))
-        return Read(self.apply(source), node.index, first_part + node.part)
+        return Read(self.apply(source), nodes.rewritten_index(node, self), first_part + node.part)
 
 
 def _streamed_reads(node: Reduce) -> set[Read]:

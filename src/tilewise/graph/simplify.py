@@ -26,12 +26,12 @@ class Rewriter(ir.Mutator):
 
     @ir.handles(Read)
     def read(self, node: Read, inplace: ir.InplaceMode) -> Element:
-        source = self.apply(node.source)
+        source, index = self.apply(node.source), nodes.rewritten_index(node, self)
         if isinstance(source, Map) and not isinstance(source.body, Apply) and source is not node.source:
-            past = nodes.reindex(source.body, node.index)
+            past = nodes.reindex(source.body, index)
             if not ix.is_tangled(nodes.indices((past,))):
                 return past
-        return node if source is node.source else Read(source, node.index, node.part)
+        return node if source is node.source and index is node.index else Read(source, index, node.part)
 
 
 class Replace(Rewriter):

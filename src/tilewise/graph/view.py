@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from tilewise.graph import index as ix
 from tilewise.graph.index import Index
-from tilewise.graph.nodes import Element, Literal, Read, Shape, Value, reindex
+from tilewise.graph.nodes import Apply, Element, Iota, Literal, Map, Read, Shape, Value, indices, reindex, within
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,7 +70,8 @@ class View:
                 shape.append(len(item))
             else:
                 index.append(ix.constant(item))
-        return self.reindex(shape, index)
+        view = self.reindex(shape, index)
+        return View(view.shape, _own_piece(view.element))
 
     def reshape(self, shape: Sequence[int]) -> View:
         """Reshape in C order."""
@@ -78,6 +79,27 @@ class View:
             return View.empty(tuple(shape), self.dtype)
         flat = ix.combine(zip(ix.axes(shape), dense_strides(shape), strict=True))
         return self.reindex(shape, [flat // s % n for s, n in zip(dense_strides(self.shape), self.shape, strict=True)])
+
+
+def _own_piece(element: Element) -> Element:
+    """A read that stays within one piece of a map that is made of pieces, as a read of that piece."""
+    while isinstance(element, Read) and isinstance(element.source, Map):
+        body = element.source.body
+        while True:
+            match body:
+                case Apply("where", (Apply("less", (Iota(position, "uint32" | "uint64"), Literal(extent))), *arms)):
+                    test = within(ix.substitute(position, element.index), int(extent))
+                    if isinstance(test, Literal):
+                        body = arms[not test.value]
+                        continue
+            break
+        if body is element.source.body or isinstance(body, Apply):
+            break
+        piece = reindex(body, element.index)
+        if ix.is_tangled(indices((piece,))):
+            break
+        element = piece
+    return element
 
 
 def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None, itemsize: int = 1) -> tuple[int, ...]:

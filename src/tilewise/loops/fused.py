@@ -11,14 +11,14 @@ from typing import NamedTuple
 import numpy as np
 
 from tilewise import ir
-from tilewise.graph import nodes
 from tilewise.graph.nodes import Apply, Element, Fold, Literal
 from tilewise.graph.reducers import REDUCERS
 from tilewise.graph.scalar import OPS
 from tilewise.ir import InplaceMode, PrimType
 from tilewise.ir.builder import Builder, Operand, Term
-from tilewise.loops.indices import evaluate_index
-from tilewise.loops.kernel import Fetch, Kernel
+from tilewise.loops.branches import Arm, by_arm
+from tilewise.loops.kernel import Kernel
+from tilewise.loops.operands import Division, Fetch
 from tilewise.loops.passes import Hoist, Simplify, Unroll
 from tilewise.loops.vector_math import ExpandMath
 from tilewise.target import Target
@@ -32,6 +32,8 @@ class _Point(NamedTuple):
     counters: tuple[Term, ...] = ()
     valid: Term | None = None
     mask: Term | None = None
+    bins: tuple[Term, ...] | None = None
+    """In a scatter, where the chosen bin lies in each result."""
 
     def at(self, counter: Term) -> "_Point":
         return self._replace(counters=(*self.counters, counter))
@@ -52,18 +54,36 @@ class _Writer:
         self.kernel, self.b = kernel, Builder()
         self.lanes, self.rank = kernel.lanes, kernel.kept + kernel.reduced
         self.first_result = len(kernel.addresses) - len(kernel.terms)
-        self.formula = list(nodes.formula(kernel.terms))
-        numbers = {node.number for node in self.formula if isinstance(node, Fetch) and not node.memory}
+        self.arms = by_arm(kernel.terms)
+        self.wide: set[ir.Node] = set()
+        """The nodes that differ from lane to lane."""
+        numbers = set()
+        for node in ir.walk((kernel.terms, kernel.choice)):
+            if isinstance(node, Fetch) and not node.memory:
+                numbers.add(node.number)
+            if (isinstance(node, Fetch) and self.has_lanes(node.number)) or not self.wide.isdisjoint(ir.children(node)):
+                self.wide.add(node)
         strides = {stride for address in kernel.addresses for stride in address.strides} - {None}
         param = self.b.param
         self.extents = [param(f"extent{axis}", "int64") for axis in range(self.rank)]
-        self.origins = [param(f"origin{axis}", "int64") for axis in range(self.rank * kernel.is_irregular)]
         self.bases = [param(f"base{n}", "int64" if n in numbers else "ptr") for n in range(len(kernel.addresses))]
         self.strides = [param(f"stride{number}", "int64") for number in range(len(strides))]
         self.reduces_lanes = kernel.vector is not None and kernel.vector >= kernel.kept
 
+    def has_lanes(self, number: int) -> bool:
+        address, vector = self.kernel.addresses[number], self.kernel.vector
+        return vector is not None and (address.step != 0 or address.strides[vector] is not None)
+
     def kept_loops(self, point: _Point) -> None:
         b, kernel, axis = self.b, self.kernel, len(point.counters)
+        if kernel.choice is not None and point.bins is None and axis == kernel.kept - (kernel.vector is not None):
+            known: dict[ir.Node, Term] = {}
+            self.define(list(ir.walk(ir.children(kernel.choice))), known, point, frozenset())
+            chosen = known[kernel.choice.bin]
+            with b.when(chosen < known[kernel.choice.bins]):
+                offsets = ((chosen * known[stride]).cast("int64") for stride in kernel.choice.strides)
+                self.kept_loops(point._replace(bins=tuple(offsets)))
+            return
         if axis == kernel.kept:
             self.finish(point)
             return
@@ -81,7 +101,7 @@ class _Writer:
 
     def masked(self, point: _Point, counter: Term) -> _Point:
         valid = self.b.minimum(self.extents[len(point.counters)] - counter, self.lanes)
-        return _Point((*point.counters, counter), valid, self.b.ramp(self.lanes, "int32") < valid.cast("int32"))
+        return point.at(counter)._replace(valid=valid, mask=self.b.ramp(self.lanes, "int32") < valid.cast("int32"))
 
     def finish(self, point: _Point) -> None:
         """Compute and store the results at one point of the kept axes."""
@@ -93,6 +113,10 @@ class _Writer:
         if kernel.accumulate:
             earlier = [self.load(self.first_result + n, term.dtype, point) for n, term in enumerate(state)]
             state = self.merge(earlier, state)
+        if not kernel.running:
+            self.store_all(state, point)
+
+    def store_all(self, state: State, point: _Point) -> None:
         for number, term in enumerate(state):
             self.store(self.first_result + number, term, point)
 
@@ -134,6 +158,8 @@ class _Writer:
         b, kernel = self.b, self.kernel
 
         def variable(number: float, dtype: str) -> Term:
+            # A running sum starts with its first term, which only a negative zero leaves as it is.
+            number = -0.0 if kernel.running and number == 0 and dtype[0] == "f" else number
             return b.declare(b.term(number, dtype).broadcast(self.lanes), "acc")
 
         state = [
@@ -203,6 +229,8 @@ class _Writer:
             updated = [b.select(point.mask, new, old) for new, old in zip(updated, state, strict=True)]
         for variable, new in zip(state, updated, strict=True):
             b.assign(variable, new)
+        if self.kernel.running:
+            self.store_all(state, point)
 
     def accumulate(self, total: Term, term: Element, known: dict[ir.Node, Term]) -> Term:
         if isinstance(term, Apply) and term.op in ("multiply", "square") and term.dtype[0] == "f":
@@ -215,40 +243,67 @@ class _Writer:
 
     def values(self, point: _Point) -> dict[ir.Node, Term]:
         known: dict[ir.Node, Term] = {}
-        for node in self.formula:
+        self.define(self.arms[None], known, point, frozenset())
+        return known
+
+    def define(self, nodes: list[ir.Node], known: dict[ir.Node, Term], point: _Point, true: frozenset[Element]) -> None:
+        """Add the values of some nodes to `known`, in a branch where some conditions are `true`."""
+        for node in nodes:
             match node:
                 case Literal(value, dtype):
                     known[node] = self.b.term(value, dtype)
-                case Fetch(number, dtype, memory):
-                    known[node] = self.load(number, dtype, point) if memory else self.position(number, dtype, point)
+                case Fetch(number, dtype, False):
+                    known[node] = self.position(number, dtype, point)
+                case Fetch():
+                    known[node] = self.fetch(node, known, point, true)
+                case Division(dividend, divisor, remainder):
+                    known[node] = known[dividend] % divisor if remainder else known[dividend] / divisor
                 case Apply("cast", (operand,), dtype):
                     known[node] = known[operand].cast(dtype)
                 case Apply("accumulate", (total, term)):
                     known[node] = self.accumulate(known[total], term, known)
+                case Apply("where", (test, _, _)):
+                    chosen, otherwise = (self.arm((node, number), known, point, true) for number in (1, 2))
+                    known[node] = self.b.select(known[test], chosen, otherwise)
                 case Apply(op, args):
                     known[node] = OPS[op].emit(self.b, *(known[arg] for arg in args))
-        return known
+
+    def arm(self, arm: Arm, known: dict[ir.Node, Term], point: _Point, true: frozenset[Element]) -> Term:
+        """One choice of a `where`, computed only if some lane takes it."""
+        b, (node, number) = self.b, arm
+        test, choice = node.args[0], node.args[number]
+        if arm not in self.arms:
+            return known[choice]
+        result, inside = self.variable_for(choice), dict(known)
+        with b.when(b.any(known[test] if number == 1 else ~known[test])):
+            self.define(self.arms[arm], inside, point, true | {test} if number == 1 and test not in self.wide else true)
+            b.assign(result, inside[choice])
+        return result
+
+    def variable_for(self, node: Element) -> Term:
+        return self.b.declare(self.b.term(0, node.dtype).broadcast(self.lanes if node in self.wide else 1))
+
+    def fetch(self, node: Fetch, known: dict[ir.Node, Term], point: _Point, true: frozenset[Element]) -> Term:
+        b, guards = self.b, [guard for guard in node.guards if guard not in true]
+        shift = None if node.shift is None else known[node.shift]
+        masks = [known[guard] for guard in guards if guard in self.wide]
+        if not (tests := [known[guard] for guard in guards if guard not in self.wide]):
+            return self.load(node.number, node.dtype, point, shift, masks)
+        result = self.variable_for(node)
+        with b.when(functools.reduce(Term.__and__, tests)):
+            b.assign(result, self.load(node.number, node.dtype, point, shift, masks))
+        return result
 
     def offset(self, number: int, itemsize: int, point: _Point) -> tuple[Term, Operand | None]:
-        """The offset of the first lane and the stride between lanes, or the offset of each lane and None."""
-        b, address, vector = self.b, self.kernel.addresses[number], self.kernel.vector
+        """The offset of the first lane, and the stride between lanes unless they all have that one."""
+        address, vector = self.kernel.addresses[number], self.kernel.vector
         strides: list[Operand | None] = [None if n is None else self.strides[n] for n in address.strides]
         if address.step and vector is not None:
             strides[vector] = address.step * itemsize
-        total = b.term(0)
+        total = point.bins[number - self.first_result] if point.bins and number >= self.first_result else self.b.term(0)
         for counter, stride in zip(point.counters, strides, strict=False):
             total = total if stride is None else total + counter * stride
-        if vector is None or vector >= len(point.counters):
-            vector = None
-        lane_stride = None if vector is None else strides[vector]
-        if address.irregular is None:
-            return total, lane_stride
-        positions = [origin + counter for origin, counter in zip(self.origins, point.counters, strict=False)]
-        if vector is not None and address.uses(vector, vector):
-            lanes = b.ramp(self.lanes) if point.valid is None else b.minimum(b.ramp(self.lanes), point.valid - 1)
-            positions[vector] += lanes
-            total = total if lane_stride is None else total + lanes * lane_stride
-        return total + evaluate_index(b, address.irregular, positions), None
+        return total, None if vector is None or vector >= len(point.counters) else strides[vector]
 
     def lane_offsets(self, offset: Term, stride: Operand, point: _Point) -> list[Term]:
         """Lanes past the tile's end repeat the last one within it."""
@@ -261,20 +316,28 @@ class _Writer:
     def position(self, number: int, dtype: str, point: _Point) -> Term:
         offset, stride = self.offset(number, 1, point)
         # Narrowing first keeps the vector arithmetic in few registers.
-        narrow = dtype if dtype == "int32" else "int64"
+        narrow = "int32" if dtype in ("int32", "uint32") else "int64"
         first = (self.bases[number] + offset).cast(narrow)
         if stride is not None:
             first += self.b.ramp(self.lanes, narrow) * self.b.term(stride).cast(narrow)
         return first.cast(dtype)
 
-    def load(self, number: int, dtype: str, point: _Point) -> Term:
+    def load(
+        self, number: int, dtype: str, point: _Point, shift: Term | None = None, masks: Sequence[Term] = ()
+    ) -> Term:
         b, base = self.b, self.bases[number]
         size, step, last = np.dtype(dtype).itemsize, self.kernel.addresses[number].step, self.lanes - 1
         offset, stride = self.offset(number, size, point)
-        if stride is None:
-            return b.load(base, offset, dtype, offset.lanes)
-        if step == 1:
-            return b.load(base, offset, dtype, self.lanes, point.mask)
+        offset = offset if shift is None else offset + shift
+        if stride is None and offset.lanes == 1 and not masks:
+            return b.load(base, offset, dtype)
+        mask = functools.reduce(lambda so_far, each: each if so_far is None else so_far & each, masks, point.mask)
+        if step == 1 and offset.lanes == 1:
+            return b.load(base, offset, dtype, self.lanes, mask)
+        if masks or offset.lanes > 1 or stride is None:
+            return b.load(
+                base, offset + b.ramp(self.lanes) * (stride if stride is not None else 0), dtype, self.lanes, mask
+            )
         if step and point.mask is None:
             # Two vectors that overlap in one element cover every other element, and none beyond the last.
             first = b.load(base, offset - last * size if step < 0 else offset, dtype, self.lanes)

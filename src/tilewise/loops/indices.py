@@ -1,8 +1,8 @@
-"""Compute an index at run time."""
+"""Compute the ends of tiles at run time."""
 
 from collections.abc import Callable, Sequence
 
-from tilewise.graph.index import Axis, Index, Quotient
+from tilewise.graph.index import Axis, Clamp, Index, Lookup, Quotient
 from tilewise.ir.builder import Builder, Operand, Term
 
 
@@ -14,7 +14,11 @@ def evaluate_index(
     for atom, factor in index.terms:
         if isinstance(atom, Axis):
             value = variables[atom.position]
+        elif isinstance(atom, Clamp):
+            position = evaluate_index(b, atom.position, variables, number)
+            value = b.minimum(b.maximum(position, 0), number(atom.extent - 1))
         else:
+            assert not isinstance(atom, Lookup), "a region does not depend on data"
             # Dividends are never negative, so truncating division floors.
             dividend, divisor = evaluate_index(b, atom.dividend, variables, number), number(atom.divisor)
             value = dividend / divisor if isinstance(atom, Quotient) else dividend % divisor

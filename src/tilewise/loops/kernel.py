@@ -12,10 +12,11 @@ from tilewise import ir
 from tilewise.graph import index as ix
 from tilewise.graph import nodes
 from tilewise.graph.index import Index
-from tilewise.graph.nodes import Element, Fold, Iota, Literal, Read, Reduce, Shape
+from tilewise.graph.nodes import Element, Fold, Iota, Literal, Map, Reduce, Scan, Shape
 from tilewise.graph.reducers import REDUCERS
 from tilewise.graph.scalar import formula_cost
-from tilewise.schedule.layout import Access, LoopOrder, access, vector_lanes
+from tilewise.loops.operands import Base, Operands, Place, place
+from tilewise.schedule.layout import Access, LoopOrder, vector_lanes
 from tilewise.schedule.plan import Buffer, Clear, Compute
 from tilewise.schedule.regions import Region
 from tilewise.target import Target
@@ -26,26 +27,21 @@ _UNROLLED_INSTRUCTIONS = 224
 
 
 class Address(ir.Node, interned=True):
-    """A base, plus for each axis its counter times the stride argument with that number, plus `irregular`.
+    """A base, plus for each axis its counter times the stride argument with that number.
 
-    With lanes `step` elements apart, the vector axis has no stride argument. `irregular` is in absolute positions.
+    With lanes `step` elements apart, the vector axis has no stride argument.
     """
 
     strides: tuple[int | None, ...]
     step: int
-    irregular: Index | None
-
-    def uses(self, axis: int, vector: int | None) -> bool:
-        in_division = self.irregular is not None and axis in ix.positions(self.irregular)
-        return self.strides[axis] is not None or (self.step != 0 and axis == vector) or in_division
 
 
-class Fetch(Element):
-    """The element at the kernel's address with this number, or if it is not `memory` that address as a number."""
+class Choice(ir.Node, interned=True):
+    """A scatter's terms go to `bin`, if that is among the tile's `bins`. Each result has its own stride."""
 
-    number: int
-    dtype: str
-    memory: bool
+    bin: Element
+    bins: Element
+    strides: tuple[Element, ...]
 
 
 class Kernel(ir.Node, interned=True):
@@ -53,7 +49,7 @@ class Kernel(ir.Node, interned=True):
 
     The last addresses are the results'. A map has its formulas in `folds` under the reducer "". The vector axis is
     unrolled `copies` times, and the innermost other kept axis `block` times. Float sums move into their totals
-    after each `flush[1]` iterations of axis `flush[0]`.
+    after each `flush[1]` iterations of axis `flush[0]`. A `running` kernel stores its state after every term.
     """
 
     kept: int
@@ -66,52 +62,21 @@ class Kernel(ir.Node, interned=True):
     block: int
     flush: tuple[int, int] | None
     accumulate: bool
+    running: bool = False
+    choice: Choice | None = None
 
     @property
     def terms(self) -> tuple[Element, ...]:
         return tuple(term for fold in self.folds for term in fold.terms)
 
-    @property
-    def is_irregular(self) -> bool:
-        return any(address.irregular is not None for address in self.addresses)
-
-
-class Base(NamedTuple):
-    """`offset` bytes into a buffer, or with no buffer just that number. It is in the tile loops' variables."""
-
-    buffer: Buffer | None
-    offset: Index
-
 
 class Invocation(NamedTuple):
-    """A kernel and its arguments. An extent is a product of lengths, and `origins` are given only if irregular."""
+    """A kernel and its arguments. An extent is a product of lengths."""
 
     kernel: Kernel
     extents: list[list[Index]]
-    origins: list[Index]
     bases: list[Base]
     strides: list[int]
-
-
-class Place(NamedTuple):
-    """Where a step finds one operand or result, in the axes of the step."""
-
-    base: Base
-    access: Access
-    irregular: Index | None
-
-
-def place(buffer: Buffer | None, index: Sequence[Index], region: Region, slot: Sequence[Index] = ()) -> Place:
-    """`buffer[slot + index]` over `region`, or with no buffer the number `index[0]`."""
-    strides = buffer.strides[len(slot) :] if buffer else (1,)
-    address = ix.combine(zip(index, strides, strict=True))
-    each = access(address, len(region), buffer.itemsize if buffer else 1)
-    terms = [(span.first, stride) for span, stride in zip(region, each.strides, strict=True)]
-    if buffer:
-        terms += [(span.first, -stride) for span, stride in zip(buffer.region, buffer.strides, strict=True)]
-        terms += zip(slot, buffer.strides, strict=False)
-    divided = tuple(term for term in address.terms if not isinstance(term[0], ix.Axis))
-    return Place(Base(buffer, ix.combine(terms, address.offset)), each, Index(divided, 0) if divided else None)
 
 
 def lengths(region: Region, extents: Shape) -> list[Index]:
@@ -136,44 +101,47 @@ def coalesce(axes: Sequence[int], sizes: list[Index], accesses: Sequence[Access]
 
 
 def invocation(step: Compute | Clear, target: Target) -> Invocation:
-    rank = len(step.region)
+    value, rank = step.value, len(step.region)
+    sizes = lengths(step.region, step.extents)
     slot: tuple[Index, ...]
-    operands: dict[Read | Iota, Place] = {}
+    binning, choice = None, None
     if isinstance(step, Clear):
         whole, kept, slot, accumulate, repeated = step.results[0].value.shape, rank, (), False, False
         folds: tuple[Fold, ...] = (Fold("", _initial_state(step)),)
-        order = _memory_order(step.results[0], target)
+        order, operands = _memory_order(step.results[0], target), Operands(step.region, {})
     else:
-        value, slot, accumulate, repeated = step.value, step.slot, step.accumulate, step.repeated
         whole, kept, order = value.extents, len(value.shape), step.order
-        folds = value.folds if isinstance(value, Reduce) else (Fold("", value.elements),)
+        slot, accumulate, repeated = step.slot, step.accumulate, step.repeated
         sources = dict(zip(nodes.reads(value), zip(step.sources, step.reads, strict=True), strict=True))
-        for leaf in nodes.formula(value.elements):
-            if isinstance(leaf, Read):
-                buffer, read = sources[leaf]
-                operands[leaf] = place(buffer, read.index, step.region)
-            elif isinstance(leaf, Iota):
-                operands[leaf] = place(None, [leaf.index], step.region)
-    places = [*operands.values(), *(place(b, ix.axes(whole)[:kept], step.region, slot) for b in step.results)]
+        operands, binning = Operands(step.region, sources), nodes.bins(value)
+        folds = _folds(step.value, binning)
+        if binning is not None:
+            own = binning.position - ix.axis(binning.axis, whole[binning.axis])
+            strides = (ix.constant(buffer.strides[len(slot) + binning.axis]) for buffer in step.results)
+            choice = Choice(
+                operands.lowered((Iota(own, "uint64"),))[0],
+                operands.constant(sizes[binning.axis], "uint64"),
+                tuple(operands.constant(stride, "uint64") for stride in strides),
+            )
+    terms = iter(operands.lowered(tuple(term for fold in folds for term in fold.terms)))
+    lowered = tuple(Fold(fold.reducer, tuple(next(terms) for _ in fold.terms)) for fold in folds)
+    places = [*operands.places, *(place(b, ix.axes(whole)[:kept], step.region, slot) for b in step.results)]
     accesses = [each.access for each in places]
-    sizes = lengths(step.region, step.extents)
 
     # Which axes merge depends on the buffers. That must not change the order of a sum that is computed twice.
-    divided = frozenset().union(*(each.irregular for each in accesses))
-    looped = [
-        a for a in order.axes if step.extents[a] > 1 or a == order.vector or a in divided or (repeated and a >= kept)
-    ]
-    outer = coalesce([axis for axis in looped if axis < kept], sizes, accesses)
-    reduced = [axis for axis in looped if axis >= kept]
+    looped = [a for a in order.axes if step.extents[a] > 1 or a == order.vector or (repeated and a >= kept)]
+    reduced = [value.axis] if isinstance(value, Scan) else [axis for axis in looped if axis >= kept]
+    if binning is not None:
+        # The terms are visited like the points of a map, with any vector innermost, and each finds its own bin.
+        looped, reduced = sorted((a for a in looped if a != binning.axis), key=lambda a: a == order.vector), []
+    outer = coalesce([axis for axis in looped if axis not in reduced], sizes, accesses)
     inner = [[axis] for axis in reduced] if repeated else coalesce(reduced, sizes, accesses)
-    shaping = _Shaping(folds, order, whole, kept, accesses[: len(operands)], target)
+    shaping = _Shaping(folds, order, whole, rank if binning else kept, accesses[: len(operands.places)], target)
     outer, copies, block = shaping.unroll(outer, inner)
     groups = outer + inner
     vector = next((number for number, group in enumerate(groups) if order.vector in group), None)
 
     numbers: dict[tuple[object, int], int] = {}
-    renamed = {group[-1]: ix.axis(number, whole[group[-1]]) for number, group in enumerate(groups)}
-    variables = tuple(renamed.get(axis, ix.constant(0)) for axis in range(rank))
 
     def address(each: Place) -> Address:
         strides = [each.access.strides[group[-1]] for group in groups]
@@ -184,14 +152,14 @@ def invocation(step: Compute | Clear, target: Target) -> Invocation:
             else None
             for axis, stride in enumerate(strides)
         )
-        return Address(tuple(arguments), apart, each.irregular and ix.substitute(each.irregular, variables))
+        return Address(tuple(arguments), apart)
 
-    fetches = {leaf: Fetch(number, leaf.dtype, isinstance(leaf, Read)) for number, leaf in enumerate(operands)}
-    flush = shaping.flush(inner, copies)
+    running = isinstance(value, Scan)
+    flush = None if running else shaping.flush(inner, copies)
     kernel = Kernel(
         len(outer),
         len(inner),
-        nodes.replace_leaves(folds, fetches),
+        lowered,
         tuple(map(address, places)),
         vector,
         order.lanes,
@@ -199,14 +167,19 @@ def invocation(step: Compute | Clear, target: Target) -> Invocation:
         block,
         flush and (len(outer) + flush[0], flush[1]),
         accumulate,
+        running,
+        choice,
     )
-    return Invocation(
-        kernel,
-        [[sizes[axis] for axis in group] for group in groups],
-        [step.region[group[-1]].first for group in groups] if kernel.is_irregular else [],
-        [each.base for each in places],
-        [stride for _, stride in numbers],
-    )
+    extents = [[sizes[axis] for axis in group] for group in groups]
+    return Invocation(kernel, extents, [each.base for each in places], [stride for _, stride in numbers])
+
+
+def _folds(value: Map | Reduce | Scan, binning: nodes.Bins | None) -> tuple[Fold, ...]:
+    if not isinstance(value, Reduce):
+        return (value.fold if isinstance(value, Scan) else Fold("", value.elements),)
+    if binning is None:
+        return value.folds
+    return tuple(Fold(fold.reducer, (term,)) for fold, term in zip(value.folds, binning.terms, strict=True))
 
 
 def _initial_state(step: Clear) -> tuple[Element, ...]:
@@ -239,7 +212,11 @@ class _Shaping(NamedTuple):
         vector, terms = self.order.vector, tuple(term for fold in self.folds for term in fold.terms)
         if vector is None:
             return outer, 1, 1
-        gathers = sum(self.order.lanes for each in self.operands if each.uses(vector) and not each.step(vector))
+        gathers = sum(
+            self.order.lanes
+            for each in self.operands
+            if each.is_gather(vector) and (vector in each.irregular or not each.step(vector))
+        )
         size = formula_cost(terms) + len(self.operands) + gathers
         room = self.target.registers // 2 // len(terms) if self.folds[0].reducer else 4
         total = _power_of_two(min(room, max(_UNROLLED_INSTRUCTIONS / (size + 1), 1 + (size < _UNROLLED_INSTRUCTIONS))))

@@ -18,8 +18,9 @@ from tilewise.graph.nodes import Read
 from tilewise.ir.builder import Builder, Operand, Term
 from tilewise.loops.driver import is_running
 from tilewise.loops.indices import evaluate_index
-from tilewise.loops.kernel import Base, Kernel, Place, coalesce, invocation, lengths, place
+from tilewise.loops.kernel import Kernel, coalesce, invocation, lengths
 from tilewise.loops.matrix import SHORT_STRETCH, MatrixRoutine
+from tilewise.loops.operands import Base, Place, place
 from tilewise.runtime.abi import WORD_BYTES, Job
 from tilewise.schedule.blocking import blocking
 from tilewise.schedule.plan import Buffer, Clear, Compute, Loop, Multiply, Pack, Phase, Plan, Space, Step, Storage
@@ -130,7 +131,6 @@ class _TaskWriter:
         self.b.call(
             self.number(call.kernel),
             *map(self.extent, call.extents),
-            *map(self.evaluate, call.origins),
             *map(self.base, call.bases),
             *map(self.number, call.strides),
         )

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tilewise.graph import index as ix
-from tilewise.graph.nodes import Contract, Fold, Input, Map, Operation, Read, Reduce, Value
+from tilewise.graph.nodes import Contract, Fold, Input, Map, Operation, Read, Reduce, Scan, Value
 from tilewise.graph.view import dense_strides
 from tilewise.schedule import arena, regions
 from tilewise.schedule.arena import Lifetime
@@ -233,7 +233,7 @@ class _NestWriter:
             assert isinstance(value, Contract)
             rows, columns = self._source(work.sources[0], strategy.row_operand(value)), self._panels(work.sources[1])
             return Multiply(value, region, extents, strategy, rows, columns, (results[0],), slot, work.accumulate)
-        assert isinstance(value, Map | Reduce)
+        assert isinstance(value, Map | Reduce | Scan)
         sources = tuple(map(self._source, work.sources, assembler.model.reads[value]))
         repeated = value in assembler.repeated
         return Compute(

@@ -13,7 +13,7 @@ from typing import NamedTuple, TypeVar
 
 from tilewise.errors import Location
 from tilewise.graph import nodes
-from tilewise.graph.nodes import Apply, Graph, Map, Operation, Read, Reduce, Value
+from tilewise.graph.nodes import Apply, Graph, Map, Operation, Read, Reduce, Scan, Value
 from tilewise.schedule.plan import Compute, Loop, Multiply, Partials, Phase, Plan, Space, Step
 from tilewise.schedule.validate.iterations import depths, followed_depth, placed_steps, trips
 from tilewise.schedule.validate.memory import shared_lifetimes
@@ -147,6 +147,8 @@ def _step(step: Compute | Multiply, plan: Plan) -> str:
     if isinstance(value, Reduce):
         reducers = _brief([_SPELLINGS.get(fold.reducer, fold.reducer) for fold in value.folds])
         return f"{head} {reducers}{over}{f' of {formula}' if formula else ''}{operands}"
+    if isinstance(value, Scan):
+        return f"{head} running {value.fold.reducer}{f' of {formula}' if formula else ''}{operands}"
     return f"{head} {formula or 'copy'}{operands}"
 
 

@@ -1,6 +1,5 @@
 """The steps of a graph as the search sees them, and their division into nests."""
 
-import math
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
@@ -47,7 +46,7 @@ class Forest:
                 own = [read for read in reads if read.source is source]
                 broadcast = any(len(nodes.used_axes(read)) < len(step.extents) for read in own)
                 self.repeats[source] += min(len(own), 2) * (1 + broadcast)
-        by_work = sorted(self.steps, key=lambda step: math.prod(step.extents), reverse=True)
+        by_work = sorted(self.steps, key=lambda step: step.points, reverse=True)
         self._largest = set(by_work[: max(_THOROUGH_STEPS**2 // (len(by_work) + 1), _THOROUGH_STEPS // 10)])
         self._needs: dict[Nest, list[Operation]] = {}
         self._searches: dict[Nest, TileSearch] = {}
@@ -103,7 +102,7 @@ class Forest:
             if isinstance(strategy, LoopOrder)
             else strategy.batch + strategy.columns + strategy.rows + strategy.depth
         )
-        own = tuple(axis for axis in own if last.extents[axis] > 1)
+        own = tuple(axis for axis in own if last.extents[axis] > 1 and axis not in last.indivisible)
         if len(roots) == 1 and not 0 < len(absorbed) <= _THOROUGH_STEPS:
             return tuple((axis,) for axis in own)
         cells: list[Value] = [*absorbed, *roots]
@@ -118,13 +117,16 @@ class Forest:
             legality = analyze_legality(cells, ends, TilePolicy({"axis": (last, axis)}))
             positions = tuple(legality[root].ties.get("axis", -1) for root in roots)
             if len(roots) > 1:
-                tied = all(p >= 0 and r.extents[p] == last.extents[axis] for r, p in zip(roots, positions, strict=True))
+                tied = all(
+                    p >= 0 and r.extents[p] == last.extents[axis] and p not in r.indivisible
+                    for r, p in zip(roots, positions, strict=True)
+                )
                 distinct = all(p != q for other in axes for p, q in zip(positions, other, strict=True))
                 pass_of = build_ordered_schedule(legality).pass_of
                 complete = all(legality[root].home_floor for root in roots if root in read_inside)
                 if not (tied and distinct and complete and len({pass_of[root] for root in roots}) == 1):
                     continue
-            axes[positions] = sum(math.prod(v.extents) for v in absorbed if legality[v].build_site)
+            axes[positions] = sum(v.points for v in absorbed if legality[v].build_site)
         return tuple(sorted(axes, key=lambda positions: -axes[positions]))
 
     def _is_large(self, value: Value) -> bool:

@@ -4,7 +4,6 @@ Takes a graph and returns one whose every operation is a step: one fused loop, o
 where that repeats no work, or next to none. Each result then owns the value that is written into it.
 """
 
-import math
 from collections import defaultdict
 from collections.abc import Collection
 
@@ -13,7 +12,7 @@ from tilewise.errors import Location
 from tilewise.graph import index as ix
 from tilewise.graph import nodes
 from tilewise.graph.index import Index
-from tilewise.graph.nodes import Contract, Element, Graph, Map, Operation, Read, Reduce, Value
+from tilewise.graph.nodes import Contract, Element, Graph, Map, Operation, Read, Reduce, Scan, Value
 from tilewise.graph.results import assign_results
 from tilewise.graph.scalar import formula_cost
 
@@ -33,7 +32,7 @@ _Site = tuple[Operation, tuple[Index, ...]]
 def fuse(graph: Graph, budget_bytes: int = 0, inline: Collection[Value] = ()) -> Graph:
     """`inline` has maps that are computed anew for each reader in any case."""
     operations = nodes.operations(graph)
-    results = {output.value for output in graph.outputs}
+    steps: set[Value | None] = {output.value for output in graph.outputs}
     costs = {operation: formula_cost(operation.elements) for operation in operations}
     chain_costs = _chain_costs(operations, costs)
     sites: dict[Value, dict[_Site, None]] = defaultdict(dict)
@@ -43,13 +42,14 @@ def fuse(graph: Graph, budget_bytes: int = 0, inline: Collection[Value] = ()) ->
     inlined: set[Value] = set()
     for operation in reversed(operations):
         own = sites[operation]
+        steps |= nodes.looked_up(operation)
         reads = nodes.reads(operation)
         size = costs[operation] + 2 * len(reads)
         if (
             isinstance(operation, Map)
-            and operation not in results
+            and operation not in steps
             and not any(ix.is_tangled(index) for _, index in own)
-            and all(not isinstance(step, Contract) and sizes[step] + size <= _LARGEST_STEP for step, _ in own)
+            and all(_takes(step, costs[operation]) and sizes[step] + size <= _LARGEST_STEP for step, _ in own)
             and not (_joins(operation) and any(products[step] >= _most_products(step, budget_bytes) for step, _ in own))
             and (operation in inline or _repeats_little(operation, own, chain_costs[operation]))
         ):
@@ -63,6 +63,11 @@ def fuse(graph: Graph, budget_bytes: int = 0, inline: Collection[Value] = ()) ->
             for read in reads:
                 sites[read.source][step, tuple(ix.substitute(i, index) for i in read.index)] = None
     return assign_results(_Inline(inlined, locations).apply(graph))
+
+
+def _takes(step: Operation, cost: float) -> bool:
+    """Whether a step has room for a map. A scan goes element by element, where a map of its own has vectors."""
+    return isinstance(step, Map | Reduce) or (isinstance(step, Scan) and cost <= _CHEAP_COST)
 
 
 def _chain_costs(operations: list[Operation], costs: dict[Operation, float]) -> dict[Value, float]:
@@ -89,7 +94,7 @@ def _joins(operation: Map) -> bool:
 
 
 def _repeats_little(operation: Map, sites: Collection[_Site], cost: float) -> bool:
-    points = sum(math.prod(step.extents) for step, _ in sites)
+    points = sum(step.points if all(i.is_affine for i in index) else _picked(step, index) for step, index in sites)
     if points <= operation.size:
         return True
     if len(sites) > _MOST_REPEATS:
@@ -97,6 +102,12 @@ def _repeats_little(operation: Map, sites: Collection[_Site], cost: float) -> bo
     # A scalar is hoisted out of the loops again.
     trivial = points <= _TRIVIAL_POINTS or (operation.size == 1 and cost <= 4 * _CHEAP_COST)
     return trivial or (cost <= _CHEAP_COST and points <= len(sites) * operation.size)
+
+
+def _picked(step: Operation, index: tuple[Index, ...]) -> int:
+    """How often a step needs a piece. It skips the points that lie in the others."""
+    share = ix.share_unclamped(index)
+    return step.points if share == 1 else int(step.points * share * (1 - 1e-9))
 
 
 class _Inline(ir.Mutator):
@@ -109,7 +120,7 @@ class _Inline(ir.Mutator):
     def read(self, node: Read, inplace: ir.InplaceMode) -> Element:
         if isinstance(node.source, Map) and node.source in self.inlined:
             return self.apply(nodes.reindex(node.source.body, node.index))
-        return Read(self.apply(node.source), node.index, node.part)
+        return Read(self.apply(node.source), nodes.rewritten_index(node, self), node.part)
 
     @ir.handles(Map)
     def map(self, node: Map, inplace: ir.InplaceMode) -> Map:
@@ -118,3 +129,7 @@ class _Inline(ir.Mutator):
     @ir.handles(Reduce)
     def reduce(self, node: Reduce, inplace: ir.InplaceMode) -> Reduce:
         return Reduce(node.shape, node.reduced, self.apply(node.folds), tuple(sorted(self.locations[node])))
+
+    @ir.handles(Scan)
+    def scan(self, node: Scan, inplace: ir.InplaceMode) -> Scan:
+        return Scan(node.shape, self.apply(node.fold), node.axis, tuple(sorted(self.locations[node])))

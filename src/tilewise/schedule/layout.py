@@ -15,7 +15,7 @@ import numpy as np
 from tilewise import ir
 from tilewise.graph import index as ix
 from tilewise.graph import nodes
-from tilewise.graph.nodes import Contract, Element, Graph, Input, Map, Operation, Output, Read, Reduce, Value
+from tilewise.graph.nodes import Contract, Element, Graph, Input, Map, Operation, Output, Read, Reduce, Scan, Value
 from tilewise.graph.reducers import REDUCERS
 from tilewise.graph.scalar import formula_cost
 from tilewise.graph.view import dense_strides
@@ -50,7 +50,7 @@ class MatrixAxes(ir.Node):
 
 
 class Access(NamedTuple):
-    """How an address moves: bytes for each step of each axis. `irregular` axes go through a division as well."""
+    """How an address moves: bytes for each step of each axis. `irregular` axes also go through a division or lookup."""
 
     strides: tuple[int, ...]
     irregular: frozenset[int]
@@ -77,7 +77,8 @@ class Access(NamedTuple):
 
 
 def access(address: ix.Index, rank: int, itemsize: int) -> Access:
-    divided = (ix.positions(atom.dividend) for atom, _ in address.terms if not isinstance(atom, ix.Axis))
+    address = ix.unclamped(address)[0]
+    divided = (ix.positions(index) for atom, _ in address.terms for index in ix.operands(atom))
     return Access(tuple(map(address.coefficient, range(rank))), frozenset().union(*divided), itemsize)
 
 
@@ -160,7 +161,7 @@ def _wishes(graph: Graph) -> dict[Value, int]:
         own = wishes.get(operation, (0, len(operation.shape) - 1))[1]
         if isinstance(operation, Reduce) and operation.reduced and (own < 0 or operation.reduced[-1] >= 32):
             own = len(operation.extents) - 1
-        points = math.prod(operation.extents)
+        points = operation.points
         for read in nodes.reads(operation):
             for axis, index in enumerate(read.index):
                 if index.coefficient(own) == 1 and points > wishes.get(read.source, (0, 0))[0]:
@@ -180,14 +181,20 @@ class _Chooser(ir.Mutator):
             self.outputs.setdefault(output.value, []).append(output)
         self.layouts = Layouts(graph, graph, {}, {}, {})
 
-    @ir.handles(Map, Reduce, Contract)
-    def operation(self, old: Map | Reduce | Contract, inplace: ir.InplaceMode) -> Operation:
+    @ir.handles(Map, Reduce, Contract, Scan)
+    def operation(self, old: Map | Reduce | Contract | Scan, inplace: ir.InplaceMode) -> Operation:
         node = self.apply_children(old)
         outputs = self.outputs.get(old, [])
         fixed = outputs[0].value_strides if outputs else None
         strategy: LoopOrder | MatrixAxes
         if isinstance(node, Contract):
             strategy = self._matrix_axes(node, self.wishes.get(old), fixed)
+        elif isinstance(node, Scan):
+            strategy = self._sequential_order(node, node.axis, {node.axis}, fixed)
+        elif binning := nodes.bins(node):
+            strategy = self._sequential_order(
+                node, binning.axis, {binning.axis, *ix.positions(binning.position)}, fixed
+            )
         else:
             strategy = self._loop_order(node, self.wishes.get(old), fixed)
             node = self._repacked(node, strategy)
@@ -272,13 +279,36 @@ class _Chooser(ir.Mutator):
             return LoopOrder(order(kept, run(vector)) + order(reduced, []), vector, lanes)
         return LoopOrder(order(kept, [] if wish is None else [wish]) + order(reduced, run(vector)), vector, lanes)
 
+    def _sequential_order(
+        self, node: Operation, own: int, serial: set[int], fixed: tuple[int, ...] | None
+    ) -> LoopOrder:
+        """For a scan or a scatter along the axis `own`. The `serial` axes cannot have the lanes."""
+        extents, kept = node.extents, range(len(node.shape))
+        accesses = [self.layouts.access(read, len(extents)) for read in nodes.reads(node)]
+        dense = [a for a in kept if a not in serial and not any(each.is_gather(a) for each in accesses)]
+        vector = min(reversed(dense), key=lambda axis: abs(fixed[axis]) if fixed else 0, default=None)
+        order = _outermost_first(kept, fixed or (accesses[-1].strides if accesses else [0] * len(kept)), vector)
+        if isinstance(node, Reduce):
+            order = (
+                *sorted(order, key=lambda axis: (axis != own) == (vector is not None)),
+                *range(len(kept), len(extents)),
+            )
+        if vector is None:
+            return LoopOrder(order, None, 1)
+        dtypes = [element.dtype for element in nodes.formula(node.elements) if isinstance(element, Element)]
+        return LoopOrder(order, vector, min(vector_lanes(self.target, dtypes), 1 << (extents[vector] - 1).bit_length()))
+
     def _repacked(self, node: Map | Reduce, order: LoopOrder) -> Map | Reduce:
         if order.vector is None:
             return node
-        replacements = {}
+        replacements, tables = {}, nodes.looked_up(node)
         for read in nodes.reads(node):
             each = self.layouts.access(read, len(node.extents))
-            if each.is_gather(order.vector) and _reuse(each, node.extents) >= _REPACK_REUSE:
+            if (
+                each.is_gather(order.vector)
+                and _reuse(each, node.extents) >= _REPACK_REUSE
+                and read.source not in tables
+            ):
                 axes = [axis for axis in order.axes if each.uses(axis) and axis != order.vector] + [order.vector]
                 copy = replacements[read] = nodes.tabulate(read, node.extents, axes, node.locations)
                 lanes = vector_lanes(self.target, [read.dtype])

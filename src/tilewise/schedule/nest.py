@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tilewise import ir
-from tilewise.graph.nodes import Contract, Operation, Read, Value
+from tilewise.graph.nodes import Contract, Operation, Read, Value, bins
 from tilewise.graph.symmetry import mirror, mirrored
 from tilewise.schedule import regions
 from tilewise.schedule.layout import Layouts, MatrixAxes
@@ -202,7 +202,7 @@ class Skeleton:
                     yield root, tuple(region), scope
 
     def _step(self, value: Operation, region: Region, scope: Scope, result: Store | None) -> Work:
-        accumulate = any(span.loops for span in region[len(value.shape) :])
+        accumulate = any(span.loops for span in region[len(value.shape) :]) or bins(value) is not None
         if not isinstance(value, Contract):
             work = Work([], Kind.COMPUTE, value, region, scope, result, accumulate=accumulate)
             self._ask(work, self._reads[value])
@@ -284,7 +284,7 @@ class Skeleton:
         value, scope = store.value, store.home
         region = [*store.region, *map(regions.whole, value.extents[len(value.shape) :])]
         for axis in (*self._layouts.memory_order(value), *range(len(value.shape), len(region))):
-            if (value, axis) in self.structure.tiled:
+            if (value, axis) in self.structure.tiled and axis not in value.indivisible:
                 scope, region[axis] = self._open(scope, (value, axis), region[axis], shared=False)
         work = self._step(value, tuple(region), scope, store)
         if work.accumulate:

@@ -5,7 +5,6 @@ its readers' nests wherever that is faster, and nests that repeat each other's w
 """
 
 import graphlib
-import math
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -39,7 +38,7 @@ def _victims(forest: Forest, partition: Partition, capacity_bytes: int) -> set[O
     sizes = forest.stored_bytes
     needs = {nest.roots[0]: forest.needs(nest) for nest in partition.nests}
     last = {value: position for position, operands in enumerate(needs.values()) for value in operands}
-    points = {n.roots[0]: sum(math.prod(step.extents) for step in n.roots + n.absorbed) for n in partition.nests}
+    points = {n.roots[0]: sum(step.points for step in n.roots + n.absorbed) for n in partition.nests}
     victims: set[Operation] = set()
 
     def work(value: Operation) -> int:

@@ -13,7 +13,7 @@ import numpy as np
 from tilewise import ir
 from tilewise.graph import nodes
 from tilewise.graph.index import Index
-from tilewise.graph.nodes import Contract, Graph, Map, Operation, Read, Reduce, Shape, Value
+from tilewise.graph.nodes import Contract, Graph, Map, Operation, Read, Reduce, Scan, Shape, Value
 from tilewise.graph.symmetry import mirrored
 from tilewise.schedule.layout import LoopOrder, MatrixAxes
 from tilewise.schedule.regions import Region, Span
@@ -91,7 +91,7 @@ class Compute(Step):
     `repeated` says that another step computes the same value, and that both must give the same bits.
     """
 
-    value: Map | Reduce
+    value: Map | Reduce | Scan
     order: LoopOrder
     sources: tuple[Buffer, ...]
     results: tuple[Buffer, ...]

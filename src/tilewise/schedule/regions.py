@@ -10,7 +10,7 @@ from typing import NamedTuple
 from tilewise import ir
 from tilewise.graph import index as ix
 from tilewise.graph.index import Index
-from tilewise.graph.nodes import Read
+from tilewise.graph.nodes import Operation, Read
 
 _WIDEST_HALO = 64
 
@@ -44,6 +44,8 @@ Region = tuple[Span, ...]
 
 def _span(first: Index, last: Index, slopes: dict[int, float], slack: float) -> Span:
     loops = frozenset(position // 2 for position in ix.positions(first) | ix.positions(last))
+    if not loops:
+        slopes, slack = {}, last.offset - first.offset
     return Span(first, last, tuple(slopes.items()), slack, loops)
 
 
@@ -100,11 +102,14 @@ def _needed(index: Index, region: Region, extent: int) -> Span:
 
 
 def needed(read: Read, region: Region) -> Region:
-    """The box of `read.source` that covers the read at every point of `region`."""
-    return tuple(
+    """The box of `read.source` that covers the read at every point of `region`, and that can be computed alone."""
+    box = tuple(
         region[axis.position] if (axis := index.axis) else _needed(index, region, extent)
         for index, extent in zip(read.index, read.source.shape, strict=True)
     )
+    if isinstance(read.source, Operation) and (indivisible := read.source.indivisible):
+        return tuple(whole(read.source.shape[a]) if a in indivisible else span for a, span in enumerate(box))
+    return box
 
 
 def _interval(index: Index, region: Region) -> Span:
@@ -116,6 +121,12 @@ def _interval(index: Index, region: Region) -> Span:
             span = region[atom.position]
         elif isinstance(atom, ix.Remainder):
             span = whole(atom.divisor)
+        elif isinstance(atom, ix.Lookup):
+            span = whole(atom.extent)
+        elif isinstance(atom, ix.Clamp):
+            inner = _interval(atom.position, region)
+            first, last = ix.clamp(inner.first, atom.extent), ix.clamp(inner.last, atom.extent)
+            span = _span(first, last, dict(inner.slopes), inner.slack)
         else:
             inner, divisor = _interval(atom.dividend, region), atom.divisor
             scaled = {depth: slope / divisor for depth, slope in inner.slopes}
@@ -126,8 +137,6 @@ def _interval(index: Index, region: Region) -> Span:
         for depth, slope in span.slopes:
             slopes[depth] = slopes.get(depth, 0) + abs(factor) * slope
     first, last = ix.combine(firsts, index.offset), ix.combine(lasts, index.offset)
-    if not first.terms and not last.terms:
-        slopes, slack = {}, last.offset - first.offset
     return _span(first, last, slopes, slack)
 
 

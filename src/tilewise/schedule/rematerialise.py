@@ -5,7 +5,6 @@ readers, it keeps every nest small, so a forest of thousands of steps is still q
 """
 
 import bisect
-import math
 
 from tilewise.graph.nodes import Operation
 from tilewise.schedule.forest import Forest, Partition, partition_of
@@ -22,7 +21,7 @@ def rematerialise(forest: Forest, capacity_bytes: int) -> Partition | None:
     work: dict[Operation, float] = {}
     for position, (root, nest) in enumerate(nests.items()):
         below = sum(work[operand] for operand in needs[root] if operand not in forest.results)
-        work[root] = min(sum(math.prod(step.extents) for step in nest.roots + nest.absorbed) + below, 1e300)
+        work[root] = min(sum(step.points for step in nest.roots + nest.absorbed) + below, 1e300)
         for operand in needs[root]:
             uses[operand].append(position)
 

@@ -97,6 +97,7 @@ class StepModel:
         accesses = [layouts.access(read, len(self._whole)) for read in reads]
         self._result = self._stream(Access(layouts.strides(value), frozenset(), self._element_bytes), value)
         self._sources = [self._stream(each, read.source) for each, read in zip(accesses, reads, strict=True)]
+        self._bins = nodes.bins(value)
         self._known: dict[tuple[Kind, Shape], StepCost] = {}
         if isinstance(order := self.strategy, LoopOrder):
             # Several reads of one array, as in a stencil, bring it in once.
@@ -127,7 +128,7 @@ class StepModel:
             if kind is Kind.CLEAR:
                 found = StepCost(0, [Traffic(math.prod(extents) * self._element_bytes, 0)])
             elif isinstance(self.strategy, LoopOrder):
-                found = self._compute(self.strategy, extents)
+                found = (self._scatter if self._bins else self._compute)(self.strategy, extents)
             else:
                 found = (self._pack if kind is Kind.PACK else self._multiply)(self.strategy, extents)
             self._known[kind, extents] = found
@@ -159,6 +160,16 @@ class StepModel:
         rows = self._sources[0].traffic(extents, passes * exposed)
         packed = Traffic(batch * depth * panels * block.columns * block.itemsize, 0)
         return StepCost(cycles, [self._result.traffic(extents, sweeps * max(exposed, 0.6)), rows, packed])
+
+    def _scatter(self, order: LoopOrder, extents: Shape) -> StepCost:
+        """Every term is looked at, and those that fall in the tile each touch it at a random place."""
+        assert self._bins is not None
+        axis, result = self._bins.axis, self._result.traffic(extents)
+        share, terms = extents[axis] / self._whole[axis], (*extents[:axis], 1, *extents[axis + 1 :])
+        cycles, (_, *sources) = self._compute(order, terms)
+        misses = share * math.prod(terms) * max(self._element_bytes, 32 / order.lanes)
+        cycles *= 1 if order.vector is None else 0.3 + 0.7 * share
+        return StepCost(cycles + misses * self.caches.byte_cycles(result.nbytes), [result, *sources])
 
     def _compute(self, order: LoopOrder, extents: Shape) -> StepCost:
         points, kept, byte_cycles = math.prod(extents), self._kept, self.caches.byte_cycles

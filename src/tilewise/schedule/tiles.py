@@ -92,7 +92,7 @@ class TileSearch:
         return choice
 
     def _search(self, allowance_bytes: int) -> Choice | None:
-        points = sum(math.prod(step.extents) for step in self.nest.roots + self.nest.absorbed)
+        points = sum(step.points for step in self.nest.roots + self.nest.absorbed)
         negligible = points < 16 * _NEGLIGIBLE_CYCLES and self.untiled.cycles < _NEGLIGIBLE_CYCLES
         if negligible and self.untiled.nbytes <= allowance_bytes:
             return self.untiled

@@ -5,7 +5,8 @@ and packing are none. A part of a formula that depends on no axis counts once fo
 loops counts once for each thread that may repeat it.
 
 Loops are summed in closed form, so the time does not depend on trip counts. The count is exact, except that regions
-which divide an index, and whose lengths repeat only after many tiles, are averaged over the first of those.
+which divide an index, and whose lengths repeat only after many tiles, are averaged over the first of those, and that
+clamped regions are sampled.
 """
 
 import itertools
@@ -17,7 +18,7 @@ from typing import NamedTuple
 from tilewise import ir
 from tilewise.graph import index as ix
 from tilewise.graph import nodes
-from tilewise.graph.nodes import Apply, Contract, Graph, Iota, Operation, Read, Reduce, Value
+from tilewise.graph.nodes import Apply, Contract, Graph, Iota, Operation, Read, Reduce, Scan, Value
 from tilewise.schedule.plan import Compute, Multiply, Partials, Plan
 from tilewise.schedule.regions import Region, Span
 from tilewise.schedule.validate.iterations import (
@@ -49,7 +50,7 @@ class Work(NamedTuple):
         return self.flops_of.total()
 
     def times_computed(self, value: Operation) -> float:
-        return self.points[value] / math.prod(value.extents)
+        return self.points[value] / value.points
 
 
 def recompute(flops: int, needed_flops: int) -> float:
@@ -58,7 +59,7 @@ def recompute(flops: int, needed_flops: int) -> float:
 
 def count_work(plan: Plan) -> Work:
     work = Work(graph_flops(plan.source), Counter(), Counter())
-    rates: dict[Operation, tuple[int, int]] = {}
+    rates: dict[Operation, tuple[float, int]] = {}
     sums: dict[tuple[Path, tuple[Span, ...]], int] = {}
     for phase in plan.phases:
         parallel = tuple(phase.parallel_loops)
@@ -67,12 +68,14 @@ def count_work(plan: Plan) -> Work:
                 continue
             tasks_below = math.prod(trips(loop, {}) for loop in parallel[common_depth(parallel, path) :])
             points = _points(step.region, path, sums) * min(phase.threads, tasks_below)
+            if binning := nodes.bins(step.value):
+                points //= step.value.shape[binning.axis]
             if step.value not in rates:
                 rates[step.value] = _rates(step.value)
             each, once = rates[step.value]
             held = step.results[0].value
             value = held.of if isinstance(held, Partials) else held
-            work.flops_of[value] += each * points + once
+            work.flops_of[value] += round(each * points) + once
             work.points[value] += points if value is step.value else 0
     return work
 
@@ -83,26 +86,29 @@ def graph_flops(graph: Graph) -> int:
 
 def operation_flops(operation: Operation) -> int:
     each, once = _rates(operation)
-    return each * math.prod(operation.extents) + once
+    return round(each * operation.points) + once
 
 
-def _rates(operation: Operation) -> tuple[int, int]:
+def _rates(operation: Operation) -> tuple[float, int]:
     """The flops at each point of the iteration space, and those that depend on no axis."""
     if isinstance(operation, Contract):
         return 2, 0
-    varying: set[ir.Node] = set()
-    each = len(operation.folds) if isinstance(operation, Reduce) and operation.reduced else 0
+    varying: dict[ir.Node, float] = {}  # With the share of the points at which each is needed.
+    each: float = len(operation.folds) if isinstance(operation, Reduce) and operation.reduced else 0
+    each += isinstance(operation, Scan)
     once = 0
     for node in nodes.formula(operation.elements):
         if isinstance(node, Read | Iota):
-            if any(index.terms for index in (node.index if isinstance(node, Read) else (node.index,))):
-                varying.add(node)
+            indices = node.index if isinstance(node, Read) else (node.index,)
+            if any(index.terms for index in indices):
+                varying[node] = 1 if all(index.is_affine for index in indices) else ix.share_unclamped(indices)
         elif isinstance(node, Apply):
-            if varying.isdisjoint(node.args):
+            if varying.keys().isdisjoint(node.args):
                 once += node.op != "cast"
             else:
-                varying.add(node)
-                each += node.op != "cast"
+                shares = [varying[arg] for arg in node.args if arg in varying]
+                varying[node] = shares[0] if node.op == "where" else min(shares)
+                each += (node.op != "cast") * varying[node]
     return each, once
 
 
@@ -130,6 +136,7 @@ def _sum_of_volumes(spans: Sequence[Span], path: Path, group: list[int]) -> int:
     moving = sum(_length_moves(span) for span in all_spans)
     divisors = math.prod(set(_divisors(all_spans)))
     most = int(_MOST_RESIDUES ** (1 / len(group)))
+    clamped = any(type(atom) is ix.Clamp for span in all_spans for atom in ix.atoms([span.first, span.last]))
 
     def total(level: int, variables: Variables) -> int:
         if level == len(group):
@@ -141,6 +148,9 @@ def _sum_of_volumes(spans: Sequence[Span], path: Path, group: list[int]) -> int:
 
         first, last = ends(loop.span, variables)
         count, period = trips(loop, variables), min(divisors // math.gcd(divisors, loop.size), most)
+        if clamped:
+            sample = range(count) if count <= most else [(2 * n + 1) * count // (2 * most) for n in range(most)]
+            return sum(map(inside, sample)) * count // max(len(sample), 1)
         # A loop that starts after this one's tile is empty in the last iteration, which is then unlike the others.
         regular = max(count - 1, 0) if moving or (last - first + 1) % loop.size else count
         degree = moving and len(group) - level - 1

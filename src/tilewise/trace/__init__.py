@@ -15,6 +15,7 @@ The recorder and `forest` are public. In the order in which a call meets them, t
 """
 
 from tilewise.trace import functions as _functions  # noqa: F401  Importing them registers them.
+from tilewise.trace import placement as _placement  # noqa: F401
 from tilewise.trace.graphs import forest
 from tilewise.trace.recorder import Op, OpOutput, Tracer, current_tracer, op_scope, set_current_tracer
 

@@ -16,10 +16,10 @@ The rest are inequalities between indices: that a region lies within its axis an
 buffer and within what was cleared, and a read within the written box. Unless the two sides are the same expression,
 they are evaluated on the first two and the last two iterations of each loop that they depend on, in up to 256
 combinations. That is a proof for affine indices under at most four loops of constant span, since their extremes lie
-there. With divisions, or loops whose span moves, or more loops, it is a sample.
+there. With divisions or clamps, or loops whose span moves, or more loops, it is a sample.
 
-The graph is taken as given: that fusing and simplifying kept its meaning, and that an index with a division stays
-within its value. So are each step's inner loop order and the generated code.
+The graph is taken as given: that fusing and simplifying kept its meaning, and that an index with a division or
+a lookup stays within its value. So are each step's inner loop order and the generated code.
 """
 
 from tilewise.schedule.plan import Plan

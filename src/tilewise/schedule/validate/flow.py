@@ -8,7 +8,7 @@ import numpy as np
 
 from tilewise.graph import index as ix
 from tilewise.graph.index import Index
-from tilewise.graph.nodes import Operation, Read, Reduce, Shape
+from tilewise.graph.nodes import Operation, Read, Reduce, Shape, bins
 from tilewise.schedule.blocking import blocking
 from tilewise.schedule.plan import (
     Buffer,
@@ -282,6 +282,10 @@ class _Flow:
     def write(self, step: Compute | Multiply, path: Path, phase: Phase) -> None:
         value, kept = step.value, len(step.value.shape)
         self.parts(step.results, value)
+        if not all(is_whole(step.region[axis], value.extents[axis]) for axis in value.indivisible):
+            raise InvalidPlanError("it divides an axis that it needs whole")
+        if bins(value) and not step.accumulate:
+            raise InvalidPlanError("it scatters without accumulating, which leaves empty bins unwritten")
         for buffer in step.results:
             if not _belongs_in(step, buffer):
                 raise InvalidPlanError(f"{buffer.name} does not hold its value")

@@ -41,7 +41,10 @@ def evaluate(index: Index, variables: Variables) -> int:
     for atom, factor in index.terms:
         if isinstance(atom, ix.Axis):
             total += factor * variables[atom.position]
+        elif isinstance(atom, ix.Clamp):
+            total += factor * min(max(evaluate(atom.position, variables), 0), atom.extent - 1)
         else:
+            assert not isinstance(atom, ix.Lookup), "a region does not depend on data"
             total += factor * divmod(evaluate(atom.dividend, variables), atom.divisor)[isinstance(atom, ix.Remainder)]
     return total
 
@@ -56,6 +59,10 @@ def reach(index: Index, box: Mapping[int, tuple[int, int]]) -> tuple[int, int]:
     for atom, factor in index.terms:
         if isinstance(atom, ix.Axis):
             least, most = box[atom.position]
+        elif isinstance(atom, ix.Lookup):
+            least, most = 0, atom.extent - 1
+        elif isinstance(atom, ix.Clamp):
+            least, most = (min(max(end, 0), atom.extent - 1) for end in reach(atom.position, box))
         else:
             (start, least), (stop, most) = (divmod(end, atom.divisor) for end in reach(atom.dividend, box))
             if isinstance(atom, ix.Quotient):

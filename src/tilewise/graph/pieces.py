@@ -1,0 +1,60 @@
+"""Arrays made of pieces: a write to a region, and concatenation. Padding is either.
+
+Each is a map that chooses by position, and reads each piece through clamped indices. So it fuses and tiles like any
+other map, and the code skips the pieces that a vector does not touch.
+"""
+
+from collections.abc import Sequence
+
+from tilewise.errors import Location
+from tilewise.graph import build, nodes
+from tilewise.graph import index as ix
+from tilewise.graph.nodes import Apply, Element, Literal
+from tilewise.graph.view import View
+
+
+def update(old: View, box: Sequence[range], new: View, location: Location | None = None) -> View:
+    """`old` with `new` at the positions `box`, which has a range for each axis. `new` has the box's shape."""
+    if not new.size:
+        return old
+    index, tests = [], []
+    for variable, positions in zip(ix.axes(old.shape), box, strict=True):
+        step = abs(positions.step) if len(positions) > 1 else 1
+        distance = (variable - positions.start) * (1 if positions.step > 0 else -1)
+        index.append(ix.clamp(distance // step, len(positions)))
+        tests += [nodes.within(distance // step, len(positions)), nodes.within(distance % step, 1)]
+    body = _shallow(new, location).reindex(old.shape, index).element
+    # One test inside another, so that those of the outer axes are made once for a whole row.
+    for test in reversed(tests):
+        body = _choose(test, body, old.element)
+    return new if new.shape == old.shape and body is new.element else build.tabulate(View(old.shape, body), location)
+
+
+def concatenate(views: Sequence[View], axis: int, location: Location | None = None) -> View:
+    """Halves are joined, so that an element of any of `n` pieces is found by `log n` tests."""
+    shape = (*views[0].shape[:axis], sum(view.shape[axis] for view in views), *views[0].shape[axis + 1 :])
+    if 0 in shape:
+        return View.empty(shape, views[0].dtype)
+    views = [view for view in views if view.size]
+    if len(views) == 1:
+        return views[0]
+    first, second = (concatenate(half, axis, location) for half in (views[: len(views) // 2], views[len(views) // 2 :]))
+    variables = ix.axes(shape)
+
+    def placed(view: View, start: int) -> Element:
+        position = ix.clamp(variables[axis] - start, view.shape[axis])
+        return _shallow(view, location).reindex(shape, (*variables[:axis], position, *variables[axis + 1 :])).element
+
+    split = first.shape[axis]
+    body = _choose(nodes.within(variables[axis], split), placed(first, 0), placed(second, split))
+    return build.tabulate(View(shape, body), location)
+
+
+def _choose(test: Element, inside: Element, outside: Element) -> Element:
+    if isinstance(test, Literal):
+        return inside if test.value else outside
+    return inside if inside is outside else Apply("where", (test, inside, outside), inside.dtype)
+
+
+def _shallow(view: View, location: Location | None) -> View:
+    return build.tabulate(view, location) if ix.is_tangled(nodes.indices((view.element,))) else view

@@ -1,0 +1,131 @@
+"""Turn a step's reads and positions into a kernel's operands.
+
+The affine part of an index becomes a base and strides, which are arguments. What is left becomes a formula: a shift
+for divisions and lookups, and a guard for each clamp.
+"""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from tilewise.graph import index as ix
+from tilewise.graph import nodes
+from tilewise.graph.index import Index
+from tilewise.graph.nodes import Apply, Element, Iota, Literal, Read
+from tilewise.schedule.layout import Access, access
+from tilewise.schedule.plan import Buffer
+from tilewise.schedule.regions import Region
+
+
+class Fetch(Element):
+    """The element at the kernel's address with this number, or if it is not `memory` that address as a number.
+
+    `shift` adds bytes to the address. Memory is touched only where all the `guards` hold.
+    """
+
+    number: int
+    dtype: str
+    memory: bool
+    shift: Element | None = None
+    guards: tuple[Element, ...] = ()
+
+
+class Division(Element):
+    """The quotient or the remainder of an unsigned number by a constant."""
+
+    dividend: Element
+    divisor: int
+    remainder: bool
+    dtype: str
+
+
+class Base(NamedTuple):
+    """`offset` bytes into a buffer, or with no buffer just that number. It is in the tile loops' variables."""
+
+    buffer: Buffer | None
+    offset: Index
+
+
+class Place(NamedTuple):
+    """Where a step finds one operand or result, in the axes of the step, but for the terms that are not affine."""
+
+    base: Base
+    access: Access
+
+
+def place(buffer: Buffer | None, index: Sequence[Index], region: Region, slot: Sequence[Index] = ()) -> Place:
+    """`buffer[slot + index]` over `region`, or with no buffer the number `index[0]`."""
+    strides = buffer.strides[len(slot) :] if buffer else (1,)
+    address, _ = ix.unclamped(ix.combine(zip(index, strides, strict=True)))
+    each = access(address, len(region), buffer.itemsize if buffer else 1)
+    terms = [(span.first, stride) for span, stride in zip(region, each.strides, strict=True)]
+    if buffer:
+        terms += [(span.first, -stride) for span, stride in zip(buffer.region, buffer.strides, strict=True)]
+        terms += zip(slot, buffer.strides, strict=False)
+    return Place(Base(buffer, ix.combine(terms, address.offset)), each)
+
+
+class Operands:
+    """The places that a step's formulas take values from. `sources` has each read's buffer, and its index there."""
+
+    def __init__(self, region: Region, sources: Mapping[Read, tuple[Buffer, Read]]) -> None:
+        self._region, self._sources = region, sources
+        self._numbers: dict[object, int] = {}
+        self.places: list[Place] = []
+
+    def lowered(self, elements: tuple[Element, ...]) -> tuple[Element, ...]:
+        leaves = (node for node in nodes.formula(elements) if isinstance(node, Read | Iota))
+        return nodes.replace_leaves(elements, {leaf: self._leaf(leaf) for leaf in leaves})
+
+    def constant(self, number: Index, dtype: str) -> Fetch:
+        """A number that is the same throughout the step, in the tile loops' variables."""
+        still = Access((0,) * len(self._region), frozenset(), 1)
+        return Fetch(self._add(("constant", number), Place(Base(None, number), still)), dtype, False)
+
+    def _add(self, key: object, found: Place) -> int:
+        if key not in self._numbers:
+            self._numbers[key] = len(self.places)
+            self.places.append(found)
+        return self._numbers[key]
+
+    def _leaf(self, leaf: Read | Iota) -> Element:
+        if isinstance(leaf, Iota):
+            return self._number(ix.unclamped(leaf.index)[0], leaf.dtype)
+        buffer, read = self._sources[leaf]
+        address, clamps = ix.unclamped(ix.combine(zip(read.index, buffer.strides, strict=True)))
+        tests = tuple(dict.fromkeys(nodes.within(held.position, held.extent) for held in clamps))
+        guards, shift = self.lowered(tests) if tests else (), self._irregular(address)
+        return Fetch(self._add(leaf, place(buffer, read.index, self._region)), leaf.dtype, True, shift, guards)
+
+    def _number(self, index: Index, dtype: str) -> Element:
+        affine = Index(tuple(term for term in index.terms if type(term[0]) is ix.Axis), index.offset)
+        rest = self._irregular(index)
+        if rest is not None and affine is ix.constant(0):
+            return _cast(rest, dtype)
+        number = self._add(affine, place(None, [affine], self._region))
+        if rest is None:
+            return Fetch(number, dtype, False)
+        return _cast(Apply("add", (Fetch(number, "int64", False), rest), "int64"), dtype)
+
+    def _irregular(self, index: Index) -> Element | None:
+        """The sum of the terms that are not affine."""
+        terms: list[Element] = []
+        for atom, factor in index.terms:
+            if not isinstance(atom, ix.Axis):
+                term = _cast(self._atom(atom), "int64")
+                terms.append(term if factor == 1 else Apply("multiply", (term, Literal(factor, "int64")), "int64"))
+        return functools.reduce(lambda x, y: Apply("add", (x, y), "int64"), terms) if terms else None
+
+    def _atom(self, atom: ix.Quotient | ix.Remainder | ix.Clamp | ix.Lookup) -> Element:
+        if isinstance(atom, ix.Lookup):
+            return self._leaf(Read(atom.source, atom.index))
+        if isinstance(atom, ix.Clamp):
+            raised = Apply("maximum", (self._number(atom.position, "int64"), Literal(0, "int64")), "int64")
+            return Apply("minimum", (raised, Literal(atom.extent - 1, "int64")), "int64")
+        # Processors divide vectors of narrow numbers by multiplying, and wide ones lane by lane.
+        dtype = "uint32" if max(ix.bounds(atom.dividend)[1], atom.divisor) < 2**32 else "uint64"
+        return Division(self._number(atom.dividend, dtype), atom.divisor, isinstance(atom, ix.Remainder), dtype)
+
+
+def _cast(element: Element, dtype: str) -> Element:
+    return element if element.dtype == dtype else Apply("cast", (element,), dtype)

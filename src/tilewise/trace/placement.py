@@ -1,0 +1,107 @@
+"""The primitives that put elements in other places. Like all primitives, they take checked operands of one dtype.
+
+| Name | Operands | Attributes | Result |
+| --- | --- | --- | --- |
+| `iota` | any scalar, unused | `start`, `step`: ints | `start + step * arange(n)`, in int64 |
+| `update` | old, new | `box`: a range for each axis | old, with new at the box, whose shape it has |
+| `concatenate` | the pieces | `axis` | |
+| `gather` | table, positions... | | `table[positions]`; the positions have one shape and take the leading axes |
+| `scatter` | positions, values | `reducer` | `result[j, ...]` takes `values[i, ...]` if `positions[i, ...] == j` |
+| `scan` | the terms | `reducer`, `axis` | every prefix, reduced |
+
+A reducer is `sum`, `prod`, `max` or `min`. Positions are int64, count from zero, and are clamped into range. Those of
+`scatter` have the shape of its values, and may be a broadcast. A bin with no terms has the reducer's initial value.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from tilewise.graph import build, lookup, pieces
+from tilewise.graph import index as ix
+from tilewise.graph.complex import Pair
+from tilewise.graph.nodes import Iota
+from tilewise.graph.reducers import REDUCERS
+from tilewise.graph.view import View
+from tilewise.trace.layout import Shape
+from tilewise.trace.primitives import PRIMITIVES, Primitive, Site
+
+_UFUNCS = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
+
+
+def _lower_iota(site: Site, _: object, start: int, step: int) -> View:
+    return View(site.shape, Iota(ix.axis(0, site.shape[0]) * step + start, "int64"))
+
+
+def _run_iota(site: Site, _: object, start: int, step: int) -> Any:
+    return np.arange(site.shape[0], dtype=np.int64) * step + start
+
+
+def _lower_update(site: Site, old: View, new: View, box: tuple[range, ...]) -> View:
+    return pieces.update(old, box, new, site.location)
+
+
+def _run_update(site: Site, old: Any, new: Any, box: tuple[range, ...]) -> Any:
+    result = np.array(old)
+    PRIMITIVES["slice"].run(site, result, box)[...] = new
+    return result
+
+
+def _lower_concatenate(site: Site, *views: View, axis: int) -> View:
+    return pieces.concatenate(views, axis, site.location)
+
+
+def _lower_gather(site: Site, table: View, *positions: View) -> View:
+    return lookup.gather(table, positions, site.location)
+
+
+def _run_gather(site: Site, table: Any, *positions: Any) -> Any:
+    if not math.prod(site.shape) or not table.size:
+        return np.zeros(site.shape, site.dtype)
+    return np.array(table[tuple(np.clip(each, 0, n - 1) for each, n in zip(positions, table.shape, strict=False))])
+
+
+def _lower_scatter(site: Site, positions: View, values: View, reducer: str) -> View:
+    return lookup.scatter(reducer, site.shape[0], positions, values, site.location)
+
+
+def _run_scatter(site: Site, positions: Any, values: Any, reducer: str) -> Any:
+    result = np.full(site.shape, REDUCERS[reducer].initial(site.dtype.name)[0], site.dtype)
+    if result.size:
+        others = np.indices(values.shape, sparse=True)[1:]
+        _UFUNCS[reducer].at(result, (np.clip(positions, 0, site.shape[0] - 1), *others), values)
+    return result
+
+
+def _scatter_work(site: Site, positions: Shape, values: Shape, reducer: str) -> int:
+    return math.prod(site.shape) + math.prod(values)
+
+
+def _lower_scan(site: Site, terms: View, reducer: str, axis: int) -> View:
+    return build.scan(reducer, terms, axis, site.location)
+
+
+def _run_scan(site: Site, terms: Any, reducer: str, axis: int) -> Any:
+    return _UFUNCS[reducer].accumulate(terms, axis, site.dtype)
+
+
+def _by_parts(lower: Any, run: Any, **others: Any) -> Primitive:
+    """A primitive that treats real and imaginary parts alike. Of the reducers, only a sum does."""
+
+    def lower_complex(site: Site, *operands: View | Pair, **attributes: Any) -> Pair:
+        real = [each.real if isinstance(each, Pair) else each for each in operands]
+        imag = [each.imag(site.location) if isinstance(each, Pair) else each for each in operands]
+        return Pair(lower(site, *real, **attributes), lower(site, *imag, **attributes))
+
+    return Primitive(lower, run, lower_complex=lower_complex, **others)
+
+
+PRIMITIVES.update(
+    iota=Primitive(_lower_iota, _run_iota),
+    update=_by_parts(_lower_update, _run_update),
+    concatenate=_by_parts(_lower_concatenate, lambda site, *arrays, axis: np.concatenate(arrays, axis)),
+    gather=_by_parts(_lower_gather, _run_gather),
+    scatter=_by_parts(_lower_scatter, _run_scatter, work=_scatter_work),
+    scan=_by_parts(_lower_scan, _run_scan),
+)
