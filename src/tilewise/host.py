@@ -5,15 +5,19 @@ and a source that is missing or unreadable is passed over.
 """
 
 import ctypes
+import functools
 import math
 import os
 import re
 import sys
+import time
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
 _ASSUMED_MEMORY_BYTES = 2**31
 """For a system that reports nothing."""
+
+_QUOTA_SECONDS = 10
 
 _CGROUP_MEMORY_FILES = (
     # The limit, the usage, and the prefix of the lines of memory.stat that count the whole subtree.
@@ -35,6 +39,21 @@ def available_memory_bytes(root: Path = Path("/")) -> int:
 def usable_cpus(root: Path = Path("/")) -> int:
     """The number of threads worth running: the least of affinity, cgroup quota and `OMP_NUM_THREADS`."""
     return max(1, min([_affinity_cpus(), *_cgroup_cpus(root), *_openmp_threads()]))
+
+
+def usable_cpus_now() -> int:
+    """`usable_cpus` in microseconds, for every call: the quota that it uses may be some seconds old."""
+    return max(1, min([_affinity_cpus(), *_recent_cgroup_cpus(time.monotonic() // _QUOTA_SECONDS), *_openmp_threads()]))
+
+
+def affinity() -> set[int] | None:
+    """The CPUs that this thread may run on, where the system tells."""
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
+
+
+@functools.lru_cache(maxsize=1)
+def _recent_cgroup_cpus(period: float) -> list[int]:
+    return list(_cgroup_cpus(Path("/")))
 
 
 def _system_memory_bytes(root: Path) -> int:
@@ -74,9 +93,7 @@ def _rlimit_room_bytes(root: Path) -> list[int]:
 
 
 def _affinity_cpus() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+    return len(affinity() or ()) or os.cpu_count() or 1
 
 
 def _cgroup_cpus(root: Path) -> Iterator[int]:

@@ -12,7 +12,7 @@ import numbers
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any, SupportsFloat, SupportsIndex, TypedDict, Unpack
 
@@ -48,6 +48,10 @@ class Options:
     """Below this many element operations the call goes straight to NumPy."""
     strict: bool
     """Compile however small, and raise `GraphBreakError` instead of handing any operation to NumPy."""
+    progress: bool | None = field(default=None, repr=False)
+    """Whether a long program shows a bar. With `None`, it does on a terminal or in a notebook."""
+    defaults: frozenset[str] = field(default=frozenset(), repr=False, compare=False)
+    """The options that nobody set. Concurrent calls share the default `memory` and `threads`."""
 
 
 class OptionArguments(TypedDict, total=False):
@@ -57,6 +61,7 @@ class OptionArguments(TypedDict, total=False):
     threads: SupportsIndex | None
     min_work: SupportsFloat | None
     strict: bool | None
+    progress: bool | None
 
 
 def validate(given: Mapping[str, object]) -> dict[str, object]:
@@ -103,12 +108,15 @@ def _scope(validated: Mapping[str, object]) -> Iterator[None]:
 def _settle(*sources: object) -> Options:
     """Each source is a validated value, the text of an environment variable, or `None`."""
     values: dict[str, Any] = {}
+    defaults = set()
     for (name, variable), source in zip(_VARIABLES, sources, strict=True):
         if isinstance(source, str):
             setting = f"{variable}={source!r} in the environment"
             source = _parse(name, source, setting) if source.strip() else None
+        if source is None:
+            defaults.add(name)
         values[name] = _DEFAULTS[name]() if source is None else source
-    return Options(**values)
+    return Options(**values, defaults=frozenset(defaults))
 
 
 def _parse(name: str, value: object, setting: str) -> object:
@@ -174,12 +182,14 @@ _PARSERS: dict[str, Callable[[object], object]] = {
     "threads": lambda value: _parse_count(value, 1, MAX_THREADS),
     "min_work": lambda value: _parse_count(value, 0),
     "strict": _parse_flag,
+    "progress": _parse_flag,
 }
 _DEFAULTS: dict[str, Callable[[], object]] = {
     "memory": _default_memory_bytes,
     "threads": _default_threads,
     "min_work": lambda: DEFAULT_MIN_WORK,
     "strict": lambda: False,
+    "progress": lambda: None,
 }
 _VARIABLES = tuple((name, f"TILEWISE_{name.upper()}") for name in _PARSERS)
 

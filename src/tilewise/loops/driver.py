@@ -10,6 +10,8 @@ from tilewise.ir.builder import Builder, Term
 from tilewise.runtime.abi import WORD_BYTES, Job, PhaseRow
 
 _SPINS_BEFORE_YIELD = 2000
+_SPINS_BEFORE_SLEEP = 50_000
+"""Some tens of milliseconds, beside which waking one late costs little."""
 
 
 def is_running(b: Builder, job: Term) -> Term:
@@ -47,6 +49,9 @@ def driver_function() -> ir.Function:
         with b.repeat(waiting):
             b.assign(spins, spins + 1)
             with b.when(spins > _SPINS_BEFORE_YIELD):
-                b.call(word(job, Job.YIELD, "ptr"))
+                with b.when((spins > _SPINS_BEFORE_SLEEP) & word(job, Job.SLEEP).ne(0)):
+                    b.call(word(job, Job.SLEEP, "ptr"), word(job, Job.MILLISECOND))
+                with b.otherwise():
+                    b.call(word(job, Job.YIELD, "ptr"))
             b.assign(waiting, (b.call_for("int64", "load_acquire", done) < tasks) & is_running(b, job))
     return b.function("drive")

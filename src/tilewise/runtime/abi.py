@@ -18,7 +18,11 @@ class Job(enum.IntEnum):
     COUNTERS = 3
     YIELD = 4
     """A C function that lets other threads run."""
-    ARENA = 5
+    SLEEP = 5
+    """A C function that sleeps, for a thread that has waited long. If it is null, the thread goes on yielding."""
+    MILLISECOND = 6
+    """The argument that makes it sleep for that long."""
+    ARENA = 7
 
 
 class PhaseRow(enum.IntEnum):

@@ -1,49 +1,100 @@
-"""Scratch memory for one call.
+"""Scratch memory for one call, and the turns that concurrent calls take at a budget that they share.
 
 A large arena is mapped for the call and goes back to the system after it. One small arena is kept for reuse, because
-fresh pages would cost a short call more than its work.
+fresh pages would cost a short call more than its work. Arenas and claims also end with their last reference, so an
+exception at any moment leaks neither, and frees nothing that a worker still uses.
 """
 
 import contextlib
 import ctypes
 import mmap
+import os
+import threading
+import time
+import weakref
 from collections import deque
-from collections.abc import Iterator
+
+from tilewise.runtime import locks
+from tilewise.units import format_bytes
 
 KEPT_BYTES = 4 * 2**20
 """The most that stays resident between calls."""
 
-_kept: deque[mmap.mmap] = deque(maxlen=1)
+_POLL_SECONDS = 0.005
 
 
-@contextlib.contextmanager
-def arena(nbytes: int) -> Iterator[int]:
-    """The address of `nbytes` that start on a page and hold anything."""
-    if not nbytes:
-        yield 0
-        return
-    small = nbytes <= KEPT_BYTES
-    try:
-        memory = _kept.pop()
-    except IndexError:
-        memory = None
-    if memory is None or not small:
-        memory = _map(max(nbytes, KEPT_BYTES), huge=not small)
-    try:
-        yield ctypes.addressof(ctypes.c_char.from_buffer(memory))
-    finally:
-        if small:
-            _kept.append(memory)
+class Arena:
+    """At least `nbytes` at `address`, which start on a page and hold anything."""
+
+    def __init__(self, nbytes: int) -> None:
+        self.small = nbytes <= KEPT_BYTES
+        self._memory = _map(max(nbytes, KEPT_BYTES), "scratch")
+        self.address = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
+        # A huge page is resident as a whole, so the small arena, which is seldom used to its end, must not have any.
+        with contextlib.suppress(AttributeError, OSError):
+            self._memory.madvise(mmap.MADV_NOHUGEPAGE if self.small else mmap.MADV_HUGEPAGE)
+
+    def give_back(self) -> None:
+        if self.small:
+            _kept.append(self)
         else:
-            memory.close()
+            self._memory.close()
 
 
-def _map(nbytes: int, huge: bool) -> mmap.mmap:
+_kept: deque[Arena] = deque(maxlen=1)
+
+
+def take(nbytes: int) -> Arena:
+    if nbytes > KEPT_BYTES:
+        _kept.clear()
     try:
-        memory = mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY)
+        return _kept.pop() if nbytes <= KEPT_BYTES else Arena(nbytes)
+    except IndexError:
+        return Arena(nbytes)
+
+
+def check_room(nbytes: int, purpose: str) -> None:
+    """Raise `MemoryError` unless this much could be allocated: for libraries that end the process when they cannot."""
+    _map(nbytes, purpose).close()
+
+
+def _map(nbytes: int, purpose: str) -> mmap.mmap:
+    try:
+        return mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY)
     except (OSError, OverflowError) as error:
-        raise MemoryError(f"cannot allocate {nbytes} bytes of scratch: {error}") from None
-    # A huge page is resident as a whole, so the small arena, which is seldom used to its end, must not have any.
-    with contextlib.suppress(AttributeError, OSError):
-        memory.madvise(mmap.MADV_HUGEPAGE if huge else mmap.MADV_NOHUGEPAGE)
-    return memory
+        raise MemoryError(f"cannot allocate {format_bytes(nbytes)} for {purpose}: {error}") from None
+
+
+class Claim:
+    """A part of the shared budget, which is taken for as long as this object lives.
+
+    Making one waits until it fits beside the others, or is the only one.
+    """
+
+    def __init__(self, nbytes: int, budget_bytes: int) -> None:
+        self.nbytes, self.thread = nbytes, threading.get_ident()
+        while not self._enter(budget_bytes):
+            time.sleep(_POLL_SECONDS)
+
+    def _enter(self, budget_bytes: int) -> bool:
+        with _lock:
+            others = list(_claims)
+            # A call from within a call would wait for itself.
+            nested = hasattr(_workers, "is_one") or any(other.thread == self.thread for other in others)
+            if others and not nested and self.nbytes + sum(other.nbytes for other in others) > budget_bytes:
+                return False
+            _claims.add(self)
+            return True
+
+
+def never_wait() -> None:
+    """Mark this thread as one that only works for calls, which have made their claims already."""
+    _workers.is_one = True
+
+
+_lock = locks.table_lock()
+_claims: weakref.WeakSet[Claim] = weakref.WeakSet()
+_workers = threading.local()
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_claims.clear)

@@ -1,9 +1,10 @@
 """The machine code of this process, by what it was made from, so that programs share their functions."""
 
-import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Generic, TypeVar
+
+from tilewise.runtime import locks
 
 K = TypeVar("K", bound=Hashable)
 V = TypeVar("V")
@@ -15,7 +16,7 @@ class CodeCache(Generic[K, V]):
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
         self._entries: OrderedDict[K, V] = OrderedDict()
-        self._lock = threading.Lock()
+        self._lock = locks.table_lock()
 
     def get(self, keys: Iterable[K], loader: Callable[[list[K]], Sequence[V]]) -> dict[K, V]:
         """`loader` is called once, with all the keys that are missing."""

@@ -35,6 +35,8 @@ class Phase(NamedTuple):
     threads: int
     scratch_offset: int
     thread_bytes: int
+    seconds: float = 0.0
+    """About how long it takes."""
 
 
 class Result(NamedTuple):
@@ -67,6 +69,15 @@ class Image(NamedTuple):
         """The table of phases, given what stands for the address of each phase's numbers."""
         rows, first_counter = [], 0
         for phase, table in zip(self.phases, tables, strict=True):
-            rows.append(dict(zip(PhaseRow, (phase.task, table, *phase[2:], first_counter), strict=True)))
+            row = phase.task, table, phase.tasks, phase.threads, phase.scratch_offset, phase.thread_bytes
+            rows.append(dict(zip(PhaseRow, (*row, first_counter), strict=True)))
             first_counter += 1 + phase.threads
         return rows
+
+    def share_done(self, counters: Sequence[int]) -> float:
+        """How far a call with these counters has come, from 0 to 1, by the time that each phase should take."""
+        seconds, first_counter = 0.0, 0
+        for phase in self.phases:
+            seconds += phase.seconds * counters[first_counter] / max(phase.tasks, 1)
+            first_counter += 1 + phase.threads
+        return min(1.0, seconds / (self.seconds or 1.0))

@@ -3,23 +3,28 @@
 import array
 import ctypes
 import functools
-import math
 import sys
+import threading
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Protocol
 
-import numpy as np
-from numpy.typing import NDArray
-
-from tilewise.runtime import pool
+from tilewise import host
+from tilewise.options import Options
+from tilewise.runtime import arena, arrays, pool, progress, thread_limit
 from tilewise.runtime.abi import WORD_BYTES, Job
-from tilewise.runtime.arena import arena
-from tilewise.runtime.image import Image, Result, Unit, Word
+from tilewise.runtime.arrays import Array
+from tilewise.runtime.image import Image, Unit, Word
 
 _DRIVE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)
-_INTERRUPTIBLE_SECONDS = 0.02
 
-Array = NDArray[Any]
+_WATCHED_SECONDS = 0.004
+"""A call that should take longer runs in a worker while its caller waits for Ctrl-C. The estimate may be far off."""
+
+_UNCLAIMED_SHARE = 256
+"""An arena of less than one part in so many of the shared budget is not worth the time to count it."""
+
+_LINE_WORDS = 16
+"""Between the counters, which every thread writes, and the job, which every thread reads."""
 
 
 class Symbol(Protocol):
@@ -36,84 +41,113 @@ class Program:
     """Call it with arrays of exactly the shapes, dtypes and strides that it was planned for."""
 
     def __init__(self, image: Image, loader: Loader) -> None:
+        self.image = image
         self._symbols = [loader(unit) for unit in image.units]
 
         def resolve(word: Word) -> int:
             return word if isinstance(word, int) else self._symbols[word.unit][word.name].address
 
-        self._drive, self._arena_bytes = _DRIVE(resolve(image.drive)), image.arena_bytes
+        self._drive = _DRIVE(resolve(image.drive))
         self._numbers = [array.array("q", map(resolve, phase.numbers)) for phase in image.phases]
         rows = image.rows([*map(_address, self._numbers)])
         self._table = array.array("q", [resolve(word) for row in rows for word in row.values()])
-        self._counters, self._threads = image.counters, image.threads
-        self._interruptible = image.seconds > _INTERRUPTIBLE_SECONDS
-        self._results = image.results
-        self._makers = [*map(_maker, image.results)]
+        # A call's words are its counters, a gap, and its job.
+        self._start = image.counters + _LINE_WORDS
+        known = {Job.PHASE_COUNT: len(rows), Job.PHASES: _address(self._table), **_system_calls()}
+        self._words = array.array("q", [0] * self._start + [known.get(field, 0) for field in Job])
+        self._counters_word, self._arena_word = self._start + Job.COUNTERS, self._start + Job.ARENA
+        self._allocators = [*map(arrays.allocator, image.results)]
+        self._arena_bytes = image.arena_bytes
+        self._brief = image.threads == 1 and image.seconds <= _WATCHED_SECONDS
 
-    def __call__(self, arguments: Sequence[Array], destinations: Mapping[int, Array] | None = None) -> list[Array]:
+    def __call__(
+        self, arguments: Sequence[Array], destinations: Mapping[int, Array] | None = None, options: Options | None = None
+    ) -> list[Array]:
         """The results. Those whose positions are in `destinations` are written there, and the others are fresh.
 
         A result with gaps or reversed axes needs a destination. Whether one may overlap an argument is the caller's
-        to know.
+        to know. `options` say what is shared with other calls, and whether to show progress.
         """
-        if destinations:
-            results = [
-                _checked(destinations[position], result) if position in destinations else make()
-                for position, (result, make) in enumerate(zip(self._results, self._makers, strict=True))
-            ]
-        else:
-            results = [make() for make in self._makers]
-        counters = array.array("q", bytes(WORD_BYTES * self._counters))
-        pointers = [each.__array_interface__["data"][0] for each in (*arguments, *results)]
-        with arena(self._arena_bytes) as scratch:
-            job = array.array(
-                "q", [0, len(self._numbers), _address(self._table), _address(counters), _yield(), scratch, *pointers]
-            )
-            work = functools.partial(self._drive, _address(job))
-            if self._threads == 1 and not self._interruptible:
-                work(0)
+        claim = scratch = results = None
+        try:
+            if options is not None and self._arena_bytes * _UNCLAIMED_SHARE > options.memory:
+                claim = arena.Claim(self._arena_bytes, options.memory) if "memory" in options.defaults else None
+            results = self._results(destinations) if destinations else [make() for make in self._allocators]
+            words = self._words[:]
+            words.fromlist(arrays.addresses((*arguments, *results)))
+            words[self._counters_word] = address = words.buffer_info()[0]
+            if self._arena_bytes:
+                scratch = arena.take(self._arena_bytes)
+                words[self._arena_word] = scratch.address
+            if self._brief:
+                self._drive(address + self._start * WORD_BYTES, 0)
             else:
-                pool.run(work, self._threads, lambda: job.__setitem__(Job.CANCELLED, 1), self._interruptible)
-        return results
+                _Run(self, words, (arguments, results, scratch, claim)).finish(options)
+            if scratch is not None:
+                scratch.give_back()
+            return results
+        finally:
+            # A traceback keeps this frame, and a notebook keeps the traceback.
+            claim = scratch = results = None
+
+    def _results(self, destinations: Mapping[int, Array]) -> list[Array]:
+        return [
+            arrays.checked(destinations[position], result) if position in destinations else make()
+            for position, (result, make) in enumerate(zip(self.image.results, self._allocators, strict=True))
+        ]
+
+
+class _Run:
+    """A call on the pool. Each thread holds `memory` while it works, so no interruption can free it too soon."""
+
+    def __init__(self, program: Program, words: "array.array[int]", memory: object) -> None:
+        self._program, self._words = program, words
+        self._memory: object | None = memory
+
+    def finish(self, options: Options | None) -> None:
+        image, ceiling = self._program.image, thread_limit.current()
+        if options is not None and "threads" in options.defaults:
+            ceiling = min(ceiling, host.usable_cpus_now())
+        wish = False if options is None else options.progress
+        if image.seconds <= _WATCHED_SECONDS or not (_sees_signals() or progress.is_wanted(wish)):
+            pool.run(self._work, self._stop, image.threads, ceiling, None)
+            return
+        bar = progress.Progress(wish, self._done)
+        try:
+            pool.run(self._work, self._stop, image.threads, ceiling, bar.tick)
+        finally:
+            bar.close()
+
+    def _work(self, thread: int) -> None:
+        if (memory := self._memory) is not None:
+            try:
+                self._program._drive(_address(self._words) + self._program._start * WORD_BYTES, thread)
+            finally:
+                del memory
+
+    def _stop(self) -> None:
+        self._words[self._program._start + Job.CANCELLED] = 1
+        self._memory = None
+
+    def _done(self) -> float:
+        return self._program.image.share_done(self._words)
 
 
 def _address(words: "array.array[int]") -> int:
     return words.buffer_info()[0]
 
 
-def _checked(destination: Array, result: Result) -> Array:
-    """Native code would write outside any other array."""
-    fits = (destination.shape, destination.dtype) == (result.shape, result.dtype) and destination.flags.writeable
-    if not fits or not _same_strides(result.shape, destination.strides, result.strides):
-        raise ValueError(f"the destination is not a writeable array with the layout of {result}")
-    return destination
-
-
-def _same_strides(shape: Sequence[int], these: Sequence[int], those: Sequence[int]) -> bool:
-    return 0 in shape or all(length == 1 or a == b for length, a, b in zip(shape, these, those, strict=True))
-
-
-def _maker(result: Result) -> Callable[[], Array]:
-    """What allocates a result: an array in C order, and then a transpose."""
-    axes = sorted(range(len(result.shape)), key=lambda axis: (-result.strides[axis], result.shape[axis] == 1))
-    shape, dtype = tuple(result.shape[axis] for axis in axes), np.dtype(result.dtype)
-    gapless = [dtype.itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
-    if not _same_strides(shape, gapless, [result.strides[axis] for axis in axes]):
-        return functools.partial(_refuse, result)
-    if axes == sorted(axes):
-        return functools.partial(np.empty, shape, dtype)
-    inverse = tuple(axes.index(axis) for axis in range(len(axes)))
-    return lambda: np.empty(shape, dtype).transpose(inverse)
-
-
-def _refuse(result: Result) -> Array:
-    raise ValueError(f"{result} has gaps, so it needs a destination")
+def _sees_signals() -> bool:
+    return threading.current_thread() is threading.main_thread()
 
 
 @functools.cache
-def _yield() -> int:
+def _system_calls() -> dict[Job, int]:
     if sys.platform == "win32":
-        function = ctypes.windll.kernel32.SwitchToThread
+        kernel = ctypes.windll.kernel32
+        give_way, sleep, millisecond = kernel.SwitchToThread, kernel.Sleep, 1
     else:
-        function = ctypes.CDLL(None).sched_yield
-    return ctypes.cast(function, ctypes.c_void_p).value or 0
+        library = ctypes.CDLL(None)
+        give_way, sleep, millisecond = library.sched_yield, library.usleep, 1000
+    give_way_at, sleep_at = (ctypes.cast(function, ctypes.c_void_p).value or 0 for function in (give_way, sleep))
+    return {Job.YIELD: give_way_at, Job.SLEEP: sleep_at, Job.MILLISECOND: millisecond}
