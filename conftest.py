@@ -6,6 +6,8 @@ import pytest
 
 # The tests run in parallel, and BLAS threads that spin while they wait for a core slow NumPy down a hundredfold.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+# A test must compile what it tests. Those of the disk cache turn it on, in directories of their own.
+os.environ["TILEWISE_CACHE_SIZE"] = "0"
 
 
 @pytest.fixture(autouse=True)

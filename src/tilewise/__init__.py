@@ -1,21 +1,58 @@
-"""Compile unchanged NumPy code to fused native code that runs within a memory budget."""
+"""Compile unchanged NumPy code to fused native code that runs within a memory budget.
 
-from tilewise import ir, schedule, trace
-from tilewise.errors import Error, GraphBreakError, MemoryBudgetError
+Importing it loads no stage of the compiler. A public name that needs one goes in `_LAZY`, in the imports for type
+checkers, and in `__all__`.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from tilewise.errors import Error, GraphBreakError, MemoryBudgetError, RecompileWarning
 from tilewise.jit import einsum, jit
 from tilewise.options import options
-from tilewise.schedule.report import Report
-from tilewise.schedule.work_warning import RecomputeWarning
-from tilewise.trace.executable import Executable
-from tilewise.trace.spec import spec
+from tilewise.runtime import locks as _locks
+from tilewise.runtime import thread_limit as _thread_limit
+from tilewise.version import VERSION as __version__  # noqa: N811
 
-__version__ = "0.1.0"
+_LAZY = {
+    "Executable": "tilewise.trace.executable:Executable",
+    "RecomputeWarning": "tilewise.schedule.work_warning:RecomputeWarning",
+    "Report": "tilewise.schedule.report:Report",
+    "ir": "tilewise.ir",
+    "schedule": "tilewise.schedule",
+    "spec": "tilewise.trace.spec:spec",
+    "trace": "tilewise.trace",
+}
+
+if TYPE_CHECKING:
+    from tilewise import ir, schedule, trace
+    from tilewise.schedule.report import Report
+    from tilewise.schedule.work_warning import RecomputeWarning
+    from tilewise.trace.executable import Executable
+    from tilewise.trace.spec import spec
+else:
+
+    def __getattr__(name):
+        if name not in _LAZY:
+            raise AttributeError(f"module 'tilewise' has no attribute {name!r}")
+        module, _, attribute = _LAZY[name].partition(":")
+        # A module that is being imported may ask for a package, and must not wait for a thread that waits for it.
+        if attribute:
+            _locks.require(module)
+        found = importlib.import_module(module)
+        globals()[name] = getattr(found, attribute) if attribute else found
+        return globals()[name]
+
+    def __dir__():
+        return sorted({*globals(), *_LAZY})
+
 
 __all__ = [
     "Error",
     "Executable",
     "GraphBreakError",
     "MemoryBudgetError",
+    "RecompileWarning",
     "RecomputeWarning",
     "Report",
     "__version__",
@@ -27,3 +64,5 @@ __all__ = [
     "spec",
     "trace",
 ]
+
+_thread_limit.register()

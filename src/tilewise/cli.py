@@ -11,6 +11,8 @@ from importlib import metadata
 from tilewise.demo import DEFAULT_POINTS, run_demo
 from tilewise.errors import Error
 from tilewise.options import resolve
+from tilewise.runtime import disk
+from tilewise.units import format_bytes
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -25,10 +27,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 0
     try:
         resolve({})
+        cache = disk.configured()
     except ValueError as bad_environment:
         parser.exit(2, f"tilewise: {bad_environment}\n")
 
     try:
+        if arguments.command == "cache":
+            return _manage_cache(cache, arguments.action)
         return 0 if run_demo(arguments.points) else 1
     except (Error, MemoryError) as error:
         print(f"tilewise: {error}", file=sys.stderr)
@@ -39,6 +44,26 @@ def main(argv: Sequence[str] | None = None) -> int:
         # The reader has left, as `head` does. Python flushes once more at exit, and that must not fail too.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
+
+
+def _manage_cache(cache: disk.DiskCache, action: str) -> int:
+    try:
+        cache.check_private()
+        entries = cache.entries()
+        if action == "clear":
+            cache.clear()
+    except FileNotFoundError:
+        entries = []
+    except OSError as error:
+        print(f"tilewise: the cache cannot be used: {error}", file=sys.stderr)
+        return 1
+    size = format_bytes(sum(entry.disk_bytes for entry in entries))
+    if action == "clear":
+        print(f"Removed {len(entries)} {'entry' if len(entries) == 1 else 'entries'} ({size}) from {cache.directory}")
+    else:
+        limit = format_bytes(cache.limit_bytes) if cache.limit_bytes else "0 (the cache is off)"
+        print(f"directory  {cache.directory}\nentries    {len(entries)}\nsize       {size}\nlimit      {limit}")
+    return 0
 
 
 def _make_parser() -> argparse.ArgumentParser:
@@ -56,6 +81,8 @@ def _make_parser() -> argparse.ArgumentParser:
         metavar="N",
         help=f"the number of points in each set (default: {DEFAULT_POINTS:,})",
     )
+    summary = "show or empty the disk cache of compiled programs"
+    commands.add_parser("cache", help=summary, description=summary).add_argument("action", choices=["info", "clear"])
     return parser
 
 

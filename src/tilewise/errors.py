@@ -14,6 +14,18 @@ class Location(NamedTuple):
         return f"{name}:{self.line}"
 
 
+class Break(NamedTuple):
+    """A place where NumPy ran instead of compiled code."""
+
+    file: str
+    line: int
+    reason: str
+
+
+class RecompileWarning(UserWarning):
+    """A function keeps needing new programs. The message says what varies."""
+
+
 class Error(Exception):
     """The base of tilewise's own exceptions."""
 

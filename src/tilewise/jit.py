@@ -1,22 +1,36 @@
-"""`tw.jit` and `tw.einsum`: the entry points, with their options and their types."""
+"""`tw.jit` and `tw.einsum`: the entry points, with their options and their types.
+
+The tracer is imported when the first function is jitted, so that `import tilewise` stays cheap.
+"""
+
+from __future__ import annotations
 
 import functools
 import sys
 from collections.abc import Callable, Mapping
 from types import MethodType
-from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, TypeVar, Unpack, overload
 
 import numpy as np
 
 from tilewise.options import OptionArguments, resolve, validate
-from tilewise.schedule.report import Report
-from tilewise.trace import preview
-from tilewise.trace.executable import Executable
-from tilewise.trace.routing import Router
+from tilewise.runtime import locks
+
+if TYPE_CHECKING:
+    from tilewise.schedule.report import Report
+    from tilewise.trace.executable import Executable
+    from tilewise.trace.routing import Router
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")
 R = TypeVar("R")
+
+
+def _router_for(function: Callable[..., Any]) -> Router:
+    locks.require("tilewise.trace.executable")  # And with it the rest of the tracer.
+    from tilewise.trace.routing import Router
+
+    return Router(function)
 
 
 class Jitted(Generic[P, R]):
@@ -28,7 +42,7 @@ class Jitted(Generic[P, R]):
 
     def __init__(self, function: Callable[P, R], options: Mapping[str, object]) -> None:
         functools.update_wrapper(self, function)
-        self._router = Router(function)
+        self._router = _router_for(function)
         self._options = options
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
@@ -37,6 +51,8 @@ class Jitted(Generic[P, R]):
 
     def explain(self, /, *args: Any, **kwargs: Any) -> Report:
         """What a call would do, without computing anything. A `tw.spec` may stand for any array."""
+        from tilewise.trace import preview
+
         return preview.explain(self._router, resolve(self._options), args, kwargs)
 
     def compile(self, /, *args: Any, **kwargs: Any) -> Executable[P, R]:
@@ -44,14 +60,14 @@ class Jitted(Generic[P, R]):
 
         Raises `GraphBreakError` if part of the function would have to be run by NumPy.
         """
+        from tilewise.trace.executable import Executable
+
         return Executable(self._router, resolve(self._options), args, kwargs)
 
     @overload
     def __get__(self, instance: None, owner: type | None = None) -> Self: ...
     @overload
-    def __get__(
-        self: "Jitted[Concatenate[Any, Q], R]", instance: object, owner: type | None = None
-    ) -> "Jitted[Q, R]": ...
+    def __get__(self: Jitted[Concatenate[Any, Q], R], instance: object, owner: type | None = None) -> Jitted[Q, R]: ...
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else _Bound(self, instance)
 
@@ -84,7 +100,9 @@ class _Bound:
         return self.__func__.explain(self.__self__, *args, **kwargs)
 
     def compile(self, /, *args: Any, **kwargs: Any) -> Executable[..., Any]:
-        return Executable(Router(self.__wrapped__), resolve(self.__func__._options), args, kwargs)
+        from tilewise.trace.executable import Executable
+
+        return Executable(_router_for(self.__wrapped__), resolve(self.__func__._options), args, kwargs)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.__func__, name)
@@ -109,7 +127,8 @@ def jit(**options: Unpack[OptionArguments]) -> Callable[[Callable[P, R]], Jitted
 def jit(function: Any = None, /, **options: Unpack[OptionArguments]) -> Any:
     """Compile a NumPy function to fused native code that runs within a memory budget.
 
-    Write `jit(f, ...)`, `@jit` or `@jit(...)`. The options are `memory`, `threads`, `min_work` and `strict`.
+    Write `jit(f, ...)`, `@jit` or `@jit(...)`. The options are `memory`, `threads`, `min_work`, `strict` and
+    `progress`.
 
     >>> @jit(memory="64MB")
     ... def nearest(x, y):
@@ -135,7 +154,9 @@ def _einsum(*operands: Any, **keywords: Any) -> Any:
     return np.einsum(*operands, **keywords)
 
 
-_EINSUM = Router(_einsum)
+@functools.cache
+def _einsum_router() -> Router:
+    return _router_for(_einsum)
 
 
 def einsum(
@@ -155,6 +176,6 @@ def einsum(
     settled = resolve(validate(options))
     places = range(1, len(operands)) if operands and isinstance(operands[0], str) else range(0, len(operands) - 1, 2)
     given = tuple(np.asarray(x) if i in places and isinstance(x, list | tuple) else x for i, x in enumerate(operands))
-    return _EINSUM(
+    return _einsum_router()(
         settled, given, {"out": out, "dtype": dtype, "order": order, "casting": casting, "optimize": optimize}
     )

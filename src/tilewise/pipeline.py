@@ -2,15 +2,17 @@
 
     graph ──schedule──▶ plan ──lower──▶ loops ──llvm──▶ image ──load──▶ program
 
-Each stage takes data and returns data, which `TILEWISE_DUMP` prints.
+Each stage takes data and returns data, which `TILEWISE_DUMP` prints. Importing this imports them all, so the front end
+comes here through `programs`.
 """
 
 import os
-from collections.abc import Callable, Hashable
-from typing import TYPE_CHECKING
+from collections.abc import Callable
 
 from tilewise import dump, ir
 from tilewise.graph.nodes import Graph
+from tilewise.llvm import machine
+from tilewise.llvm.loader import load as load
 from tilewise.llvm.text import module_text
 from tilewise.loops.driver import driver_function
 from tilewise.loops.fused import fused_function
@@ -27,26 +29,11 @@ from tilewise.schedule.validate import validate
 from tilewise.schedule.work_warning import warn_of_recomputation
 from tilewise.target import Target
 
-if TYPE_CHECKING:
-    from tilewise.llvm.machine import Symbol
-
 _Compiled = CodeCache[tuple[Target, Routine | str], tuple[Unit, str]]
 _compiled: _Compiled = CodeCache(capacity=2048)
-_loaded: "CodeCache[Unit, dict[str, Symbol]]" = CodeCache(capacity=512)
-
-
-def settings() -> Hashable:
-    """What the environment adds to the key of a compiled program."""
-    return os.environ.get("TILEWISE_CPU"), os.environ.get("TILEWISE_DUMP")
-
-
-def dumping() -> bool:
-    return bool(dump.stages())
 
 
 def make_plan(graph: Graph, options: Options) -> Plan:
-    from tilewise.llvm import machine  # llvmlite is slow to import, so it waits until it is needed.
-
     dump.graph(graph)
     target = machine.describe(os.environ.get("TILEWISE_CPU"))
     plan = schedule(graph, options.memory, options.threads, target)
@@ -62,9 +49,7 @@ def make_program(plan: Plan) -> Program:
 
 def make_image(plan: Plan) -> Image:
     """For this host. Functions that an earlier plan needed too are not compiled again, so it may have several units."""
-    from tilewise.llvm import machine
-
-    return _image(plan, machine.compile_object, CodeCache(0) if dumping() else _compiled)
+    return _image(plan, machine.compile_object, CodeCache(0) if dump.stages() else _compiled)
 
 
 def make_standalone_image(plan: Plan, compile_object: Callable[[str, Target], bytes]) -> Image:
@@ -72,18 +57,7 @@ def make_standalone_image(plan: Plan, compile_object: Callable[[str, Target], by
     return _image(plan, compile_object, CodeCache(0))
 
 
-def load(image: Image) -> Program:
-    from tilewise.llvm import machine
-
-    def link(units: list[Unit]) -> "list[dict[str, Symbol]]":
-        return [dict(zip(unit.names, machine.load(*unit), strict=True)) for unit in units]
-
-    return Program(image, _loaded.get(image.units, link).__getitem__)
-
-
 def _image(plan: Plan, compile_object: Callable[[str, Target], bytes], cache: _Compiled) -> Image:
-    from tilewise.llvm import machine
-
     target = plan.target
     tasks = [lower_phase(phase, plan) for phase in plan.phases]
     routines = [number for task in tasks for number in task.numbers if not isinstance(number, int)]
@@ -117,6 +91,7 @@ def _image(plan: Plan, compile_object: Callable[[str, Target], bytes], cache: _C
             phase.threads,
             phase.scratch_offset,
             phase.thread_bytes,
+            phase.seconds,
         )
         for phase, task, text in zip(plan.phases, tasks, texts[1:], strict=True)
     ]

@@ -1,7 +1,5 @@
 """Fixtures for the front end's tests."""
 
-import functools
-
 import numpy as np
 import pytest
 
@@ -16,9 +14,9 @@ def reference(monkeypatch):
     """Run graphs in the reference evaluator, so that a test can afford thousands of them."""
     for name in OPS.keys() - vars(np).keys():  # The evaluator looks each operation up in NumPy.
         monkeypatch.setattr(np, name, OPS[name].function, raising=False)
-    monkeypatch.setattr(pipeline, "settings", lambda: "reference")
+    monkeypatch.setattr("tilewise.programs.settings", lambda: "reference")
     monkeypatch.setattr(pipeline, "make_plan", lambda graph, options: graph)
-    monkeypatch.setattr(pipeline, "make_program", lambda graph: functools.partial(evaluate, graph))
+    monkeypatch.setattr(pipeline, "make_program", lambda graph: lambda arguments, *_: evaluate(graph, arguments))
 
 
 @pytest.fixture

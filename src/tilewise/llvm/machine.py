@@ -13,13 +13,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import llvmlite
 import llvmlite.binding as llvm
 
 from tilewise import target as targets
+from tilewise.runtime import arena, locks, pool
 from tilewise.target import Target
 
 _X86_LEVELS = {"avx512": ("avx512f", "avx512bw", "avx512dq", "avx512vl"), "avx2": ("avx2", "fma"), "sse2": ()}
-_lock = threading.Lock()
+_LEAST_WORKING_BYTES = 32 * 2**20
+_WORKING_BYTES_PER_CHARACTER = 100
+_BRIEF_CHARACTERS = 20_000
+"""LLVM is done with a module of this size before Ctrl-C would seem slow."""
+
+_lock = threading.RLock()
+# llvmlite takes a lock of its own for each call, also when garbage is collected, and does nothing about forks.
+locks.await_at_fork(_lock, getattr(llvm.ffi.lib, "_lock", _lock))
 _library_numbers = itertools.count()
 
 
@@ -44,14 +53,24 @@ def describe(cpu: str | None = None) -> Target:
     return targets.of_host(llvm.get_host_cpu_name(), level)
 
 
+def identity() -> tuple[object, ...]:
+    """All that the code for a target depends on, of LLVM and of this host."""
+    return llvmlite.__version__, llvm.llvm_version_info, triple(), describe().name, tuple(_host_features().items())
+
+
 def compile_object(text: str, target: Target) -> bytes:
-    with _lock:
-        return bytes(_machine(target).emit_object(_optimised(text, _machine(target))))
+    def work() -> bytes:
+        with _lock:
+            _check_room(len(text))
+            return bytes(_machine(target).emit_object(_optimised(text, _machine(target))))
+
+    return work() if len(text) <= _BRIEF_CHARACTERS or locks.exiting else pool.interruptibly(work)
 
 
 def compile_portable_object(text: str, target: Target) -> bytes:
     """For another machine of this architecture: tuned for the target, with only the instructions of its level."""
     with _lock:
+        _check_room(len(text))
         _host_features()
         llvm.initialize_native_asmparser()
         machine = _new_machine(targets.LEVELS[target.level].name, "")
@@ -71,6 +90,7 @@ def assembly(text: str, target: Target) -> str:
 def load(code: bytes, names: Sequence[str]) -> list[Symbol]:
     """Link an object file into this process, whose C library serves it."""
     with _lock:
+        _check_room(0)
         library = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
         for name in names:
             library.export_symbol(name)
@@ -78,12 +98,18 @@ def load(code: bytes, names: Sequence[str]) -> list[Symbol]:
     return [Symbol(tracker[name], tracker) for name in names]
 
 
+def _check_room(characters: int) -> None:
+    """LLVM ends the process when an allocation fails."""
+    arena.check_room(_LEAST_WORKING_BYTES + _WORKING_BYTES_PER_CHARACTER * characters, "the compiler")
+
+
 @functools.cache
 def _host_features() -> dict[str, bool]:
+    _check_room(0)
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     try:
-        return dict(llvm.get_host_cpu_features())
+        return dict(sorted(llvm.get_host_cpu_features().items()))
     except RuntimeError:
         return {}
 

@@ -54,7 +54,7 @@ def allocator(result: Result) -> Callable[[], Array]:
 
 def checked(destination: Array, result: Result) -> Array:
     """The array, if it can receive the result. Native code would write outside any other."""
-    fits = (destination.shape, destination.dtype) == (result.shape, result.dtype) and destination.flags.writeable
+    fits = destination.shape == result.shape and destination.dtype == result.dtype and destination.flags.writeable
     if not fits or not _same_strides(result.shape, destination.strides, result.strides):
         raise ValueError(f"the destination is not a writeable array with the layout of {result}")
     return destination

@@ -3,8 +3,10 @@
 An image holds no address, so it can be stored, sent to another process, or linked into a native library.
 """
 
+import io
+import json
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tilewise.runtime.abi import PhaseRow
 
@@ -69,6 +71,7 @@ class Image(NamedTuple):
         """The table of phases, given what stands for the address of each phase's numbers."""
         rows, first_counter = [], 0
         for phase, table in zip(self.phases, tables, strict=True):
+            row: tuple[Word, ...]
             row = phase.task, table, phase.tasks, phase.threads, phase.scratch_offset, phase.thread_bytes
             rows.append(dict(zip(PhaseRow, (*row, first_counter), strict=True)))
             first_counter += 1 + phase.threads
@@ -81,3 +84,27 @@ class Image(NamedTuple):
             seconds += phase.seconds * counters[first_counter] / max(phase.tasks, 1)
             first_counter += 1 + phase.threads
         return min(1.0, seconds / (self.seconds or 1.0))
+
+    def to_bytes(self) -> bytes | None:
+        """A line of JSON and then the object files; or None if it refers to something in this process."""
+        if not all(isinstance(word, Word) for phase in self.phases for word in phase.numbers):
+            return None
+        tables = self._replace(units=()), [(len(unit.code), unit.names) for unit in self.units]
+        return b"".join([json.dumps(tables, separators=(",", ":")).encode(), b"\n", *(u.code for u in self.units)])
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> "Image":
+        file = io.BytesIO(data)
+        (_, drive, phases, results, arena_bytes, seconds), units = json.loads(file.readline())
+
+        def word(stored: Any) -> Word:
+            return Reference(*stored) if isinstance(stored, list) else int(stored)
+
+        return cls(
+            tuple(Unit(file.read(size_bytes), tuple(names)) for size_bytes, names in units),
+            Reference(*drive),
+            tuple(Phase(Reference(*task), tuple(map(word, numbers)), *rest) for task, numbers, *rest in phases),
+            tuple(Result(tuple(shape), dtype, tuple(strides)) for shape, dtype, strides in results),
+            arena_bytes,
+            seconds,
+        )

@@ -1,10 +1,13 @@
-"""Locks that survive `fork`, which copies a lock but not the thread that holds it.
+"""Locks that survive `fork`, which copies a lock but not the thread that holds it, and make exit safe.
 
 Work that a child could not resume, such as an import or a call of LLVM, holds a lock that a fork waits for. A lock that
 only guards a table, which is whole between any two bytecodes, is freed in the child.
 """
 
+import atexit
 import contextlib
+import functools
+import importlib
 import os
 import threading
 import weakref
@@ -13,9 +16,19 @@ from contextlib import AbstractContextManager
 compiler = threading.RLock()
 """Held to import or run any stage. They are Python, so two threads would gain nothing from running them at once."""
 
+exiting = False
+"""Set once the main thread has taken the locks for good. It can still compile, but no other can."""
+
 _awaited: list[AbstractContextManager[object]] = []
 _tables: "weakref.WeakSet[threading.RLock]" = weakref.WeakSet()
 _forking = threading.local()
+
+
+@functools.cache
+def require(module: str) -> None:
+    """Import a module, so that no fork finds it half imported."""
+    with compiler:
+        importlib.import_module(module)
 
 
 def table_lock() -> threading.RLock:
@@ -25,7 +38,7 @@ def table_lock() -> threading.RLock:
 
 
 def await_at_fork(*locks: AbstractContextManager[object]) -> None:
-    """Have a fork take these too, in this order and after `compiler`."""
+    """Have a fork and the exit take these too, in this order and after `compiler`."""
     _awaited.extend(locks)
 
 
@@ -34,6 +47,15 @@ def _before_fork() -> None:
     _forking.held.enter_context(compiler)
     for lock in _awaited:
         _forking.held.enter_context(lock)
+
+
+def _before_exit() -> None:
+    """Stop daemon threads for good at the compiler's door: the C library is about to destroy LLVM's globals."""
+    global exiting  # noqa: PLW0603
+    exiting = True
+    compiler.acquire()
+    for lock in _awaited:
+        lock.__enter__()
 
 
 def _after_fork() -> None:
@@ -46,5 +68,6 @@ def _in_child() -> None:
         lock._at_fork_reinit()  # type: ignore[attr-defined]
 
 
+atexit.register(_before_exit)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_in_child)

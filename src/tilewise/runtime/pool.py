@@ -10,9 +10,12 @@ import queue
 import sys
 import threading
 from collections.abc import Callable
+from typing import TypeVar
 
 from tilewise import host
 from tilewise.runtime import arena, locks
+
+T = TypeVar("T")
 
 TICK_SECONDS = 0.05
 """How often a waiting caller wakes. Not every system ends a wait for Ctrl-C."""
@@ -100,6 +103,33 @@ def run(
         call.work = None
         stop()
         _withdraw(call)
+
+
+def interruptibly(function: Callable[[], T]) -> T:
+    """Call a function that cannot be stopped. At Ctrl-C the caller leaves, and it runs on to its end in a worker."""
+    if sys.is_finalizing() or not sees_signals() or (worker := _borrow()) is None:
+        return function()
+    results: list[T] = []
+    errors: list[BaseException] = []
+
+    def work(thread: int) -> None:
+        try:
+            results.append(function())
+        except BaseException as error:
+            errors.append(error)
+        finally:
+            _idle.append(worker)
+
+    share = _Share(_Call(work, 1, 1), 0, worker)
+    while not share.finished.acquire(timeout=TICK_SECONDS):
+        pass
+    if errors:
+        raise errors.pop()
+    return results.pop()
+
+
+def sees_signals() -> bool:
+    return threading.current_thread() is threading.main_thread()
 
 
 def _borrow() -> _Worker | None:

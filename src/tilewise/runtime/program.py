@@ -4,7 +4,6 @@ import array
 import ctypes
 import functools
 import sys
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
@@ -61,7 +60,10 @@ class Program:
         self._brief = image.threads == 1 and image.seconds <= _WATCHED_SECONDS
 
     def __call__(
-        self, arguments: Sequence[Array], destinations: Mapping[int, Array] | None = None, options: Options | None = None
+        self,
+        arguments: Sequence[Array],
+        destinations: Mapping[int, Array] | None = None,
+        options: Options | None = None,
     ) -> list[Array]:
         """The results. Those whose positions are in `destinations` are written there, and the others are fresh.
 
@@ -109,7 +111,7 @@ class _Run:
         if options is not None and "threads" in options.defaults:
             ceiling = min(ceiling, host.usable_cpus_now())
         wish = False if options is None else options.progress
-        if image.seconds <= _WATCHED_SECONDS or not (_sees_signals() or progress.is_wanted(wish)):
+        if image.seconds <= _WATCHED_SECONDS or not (pool.sees_signals() or progress.is_wanted(wish)):
             pool.run(self._work, self._stop, image.threads, ceiling, None)
             return
         bar = progress.Progress(wish, self._done)
@@ -135,10 +137,6 @@ class _Run:
 
 def _address(words: "array.array[int]") -> int:
     return words.buffer_info()[0]
-
-
-def _sees_signals() -> bool:
-    return threading.current_thread() is threading.main_thread()
 
 
 @functools.cache

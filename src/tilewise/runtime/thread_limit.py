@@ -9,7 +9,7 @@ import sys
 
 import threadpoolctl
 
-from tilewise import host
+from tilewise import host, version
 
 _limit: int | None = None
 
@@ -23,22 +23,23 @@ class _Unlimited(int):
     """A count that is only reported. threadpoolctl hands it back when a limit ends."""
 
 
-def register(version: str) -> None:
-    class Controller(threadpoolctl.LibController):  # type: ignore[misc]
-        user_api = internal_api = "tilewise"
-        filename_prefixes = ("_multiarray_umath",)
+class _Controller(threadpoolctl.LibController):  # type: ignore[misc]
+    user_api = internal_api = "tilewise"
+    filename_prefixes = ("_multiarray_umath",)
 
-        def get_num_threads(self) -> int:
-            return _Unlimited(host.usable_cpus_now()) if _limit is None else _limit
+    def get_num_threads(self) -> int:
+        return _Unlimited(host.usable_cpus_now()) if _limit is None else _limit
 
-        def set_num_threads(self, num_threads: int) -> None:
-            global _limit  # noqa: PLW0603
-            _limit = None if isinstance(num_threads, _Unlimited) else max(1, num_threads)
+    def set_num_threads(self, num_threads: int) -> None:
+        global _limit  # noqa: PLW0603
+        _limit = None if isinstance(num_threads, _Unlimited) else max(1, num_threads)
 
-        def get_version(self) -> str:
-            return version
+    def get_version(self) -> str:
+        return version.VERSION
 
-    threadpoolctl.register(Controller)
+
+def register() -> None:
+    threadpoolctl.register(_Controller)
     # If it has been used already, it remembers that no controller wanted that library.
     with contextlib.suppress(AttributeError):
         threadpoolctl._CDLL_CACHE._controller_cache.clear()

@@ -6,9 +6,8 @@ Making a report costs nothing. Each figure is worked out when it is first asked 
 import textwrap
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import NamedTuple
 
-from tilewise.errors import Location
+from tilewise.errors import Break, Location
 from tilewise.schedule import explain, html
 from tilewise.schedule.explain import Level, Section, Table, counted
 from tilewise.schedule.plan import Plan
@@ -17,14 +16,6 @@ from tilewise.units import format_bytes
 
 _MOST_PLANS = 4
 _MOST_BREAKS = 20
-
-
-class Break(NamedTuple):
-    """A place where NumPy ran instead of compiled code."""
-
-    file: str
-    line: int
-    reason: str
 
 
 class Report:

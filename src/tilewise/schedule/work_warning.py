@@ -40,6 +40,10 @@ def warn_of_recomputation(plan: Plan, replan: Callable[[int], Plan]) -> None:
     warnings.warn_explicit(warning, RecomputeWarning, *(value.locations or [Location("<tilewise>", 0)])[-1])
 
 
+def recomputes_much(plan: Plan) -> bool:
+    return _ratio(count_work(plan)) > MOST_RECOMPUTE
+
+
 def _ratio(work: Work) -> float:
     return recompute(work.flops, work.needed_flops)
 

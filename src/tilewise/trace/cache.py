@@ -1,23 +1,23 @@
 """Find the compiled code for a segment.
 
 Programs are shared by every function in the process. They are keyed by structure, the scalars that are compiled in,
-the options and the pipeline's settings. A scalar is compiled in until a function is seen to change it; from then on
+the options and the environment's settings. A scalar is compiled in until a function is seen to change it; from then on
 it is an argument, so a time step costs one more compilation and no more.
 """
 
 from __future__ import annotations
 
-import threading
 from collections import OrderedDict
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from tilewise import pipeline
+from tilewise import programs
 from tilewise.options import Options
+from tilewise.runtime import locks
 from tilewise.runtime.program import Program
-from tilewise.trace import encoding
+from tilewise.trace import encoding, recompiles
 from tilewise.trace.segment import Cost, Segment, measure, result_dtypes, to_graph
 from tilewise.trace.spec import Array, DType
 
@@ -32,7 +32,7 @@ class Recent(Generic[V]):
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self._values: OrderedDict[Hashable, V] = OrderedDict()
-        self._lock = threading.RLock()
+        self._lock = locks.table_lock()
 
     def get(self, key: Hashable) -> V | None:
         with self._lock:
@@ -77,17 +77,15 @@ class Compiled(NamedTuple):
     """The positions of the scalars that it takes as arguments."""
     dtypes: tuple[DType, ...]
     """Those of its results."""
+    options: Options
 
     def __call__(
         self, feeds: Sequence[Array], scalars: Sequence[np.generic], destinations: Mapping[int, Array] | None = None
     ) -> list[Array]:
         """`destinations` has the arrays that receive the results at some positions."""
         arguments = encoding.arguments((*feeds, *(np.asarray(scalars[position]) for position in self.parameters)))
-        if destinations:
-            results = self.program(arguments, {at: encoding.as_stored(array) for at, array in destinations.items()})
-        else:
-            results = self.program(arguments)
-        return [*map(encoding.from_stored, results, self.dtypes)]
+        stored = {at: encoding.as_stored(array) for at, array in destinations.items()} if destinations else None
+        return [*map(encoding.from_stored, self.program(arguments, stored, self.options), self.dtypes)]
 
 
 Bits = tuple[bytes | None, ...]
@@ -99,17 +97,21 @@ _scalars: Recent[Bits] = Recent(4 * MAX_PROGRAMS)
 
 
 def compiled(segment: Segment, options: Options, owner: Hashable) -> Compiled:
-    """The code for a segment of the function `owner`. Threads that miss together may each compile it."""
+    """The code for a segment of the function `owner`."""
     structure = _Hashed(segment.structure)
     bits = _settled_bits(segment, (owner, structure))
-    key = structure, bits, options.memory, options.threads, pipeline.settings()
+    key = structure, bits, options.memory, options.threads, programs.settings()
     found = _programs.get(key)
     if found is None:
-        parameters = tuple(position for position, known in enumerate(bits) if known is None)
-        program = pipeline.make_program(pipeline.make_plan(to_graph(segment, parameters), options))
-        found = Compiled(program, parameters, result_dtypes(segment.structure))
-        _programs.put(key, found)
-    return found
+        with locks.compiler:
+            found = _programs.get(key)  # Another thread may have made it meanwhile.
+            if found is None:
+                parameters = tuple(position for position, known in enumerate(bits) if known is None)
+                program = programs.obtain((segment.structure, bits), lambda: to_graph(segment, parameters), options)
+                found = Compiled(program, parameters, result_dtypes(segment.structure), options)
+                _programs.put(key, found)
+                recompiles.note(owner, segment, options)
+    return found if found.options is options else found._replace(options=options)
 
 
 def cost(segment: Segment) -> Cost:

@@ -13,9 +13,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from tilewise.errors import GraphBreakError, Location
+from tilewise.errors import Break, GraphBreakError, Location
 from tilewise.options import Options
-from tilewise.schedule.report import Break
 from tilewise.trace import breaks, layout
 from tilewise.trace.evaluator import Evaluator
 from tilewise.trace.layout import Order, Shape

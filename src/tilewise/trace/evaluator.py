@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from tilewise import pipeline
+from tilewise import programs
 from tilewise.errors import Location, MemoryBudgetError
 from tilewise.options import Options
 from tilewise.trace import cache, feeds, segment, sorts
@@ -45,7 +45,7 @@ def is_small(cost: Cost, options: Options) -> bool:
 
 
 def always_compiles(options: Options) -> bool:
-    return options.strict or not options.min_work or pipeline.dumping()
+    return options.strict or not options.min_work or programs.dumping()
 
 
 class Evaluator:

@@ -1,21 +1,25 @@
 """A function compiled for one signature, which runs without its Python body."""
 
+from __future__ import annotations
+
 import copy
 import inspect
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, Generic, NoReturn, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, ParamSpec, TypeVar
 
 import numpy as np
 
 from tilewise.errors import GraphBreakError, Location
 from tilewise.options import Options
-from tilewise.schedule.report import Report
 from tilewise.trace import boundary, cache, feeds, kinds, preview, routing, trees
 from tilewise.trace.call import Call
 from tilewise.trace.evaluator import Evaluator
 from tilewise.trace.lazy import Access, Lazy, LazyScalar, apply_access
 from tilewise.trace.segment import Segment
 from tilewise.trace.spec import Array, Memory, Spec, describe
+
+if TYPE_CHECKING:
+    from tilewise.schedule.report import Report
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -1,17 +1,19 @@
 """Trace without values, for `explain`: every step of a real call is taken, and plans are made in place of results."""
 
+from __future__ import annotations
+
 import contextlib
+import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tilewise import pipeline
-from tilewise.errors import Location
+from tilewise import programs
+from tilewise.errors import Break, Location
 from tilewise.options import Options
-from tilewise.schedule.plan import Plan
-from tilewise.schedule.report import Break, Report
+from tilewise.runtime import locks
 from tilewise.trace import boundary, breaks, inference, kinds, layout, routing, segment, trees
 from tilewise.trace.call import Call
 from tilewise.trace.evaluator import Evaluator
@@ -19,6 +21,10 @@ from tilewise.trace.lazy import Lazy, LazyRecords
 from tilewise.trace.location import user_line
 from tilewise.trace.segment import Segment
 from tilewise.trace.spec import Memory, Spec, describe
+
+if TYPE_CHECKING:
+    from tilewise.schedule.plan import Plan
+    from tilewise.schedule.report import Report
 
 
 class _Stop(BaseException):
@@ -53,8 +59,8 @@ class _Planner(Evaluator):
 
     def execute(self, piece: Segment, held_bytes: int) -> Sequence[Memory]:
         if not self.note_obstacle():
-            graph = segment.to_graph(piece)
-            self.plans.append(self.within_budget(lambda left: pipeline.make_plan(graph, left), held_bytes))
+            graph = functools.cache(lambda: segment.to_graph(piece))
+            self.plans.append(self.within_budget(lambda left: programs.make_plan(graph, left), held_bytes))
         self.peak_held_bytes = max(self.peak_held_bytes, held_bytes)
         return described_results(piece)
 
@@ -96,6 +102,9 @@ class _Preview(Call):
 
 
 def explain(router: routing.Router, options: Options, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Report:
+    locks.require("tilewise.schedule.report")
+    from tilewise.schedule.report import Report
+
     if (reason := routing.foreign_reason(trees.leaves((arguments, keywords)))) is not None:
         return Report([], [Break(*user_line(), reason)])
     call = _Preview(options, router.owner)

@@ -1,0 +1,91 @@
+"""The front end's way to a program: from the disk cache if it is there, and otherwise through the pipeline.
+
+The pipeline, with every stage, is imported only when something has to be compiled.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Callable, Hashable
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from tilewise import version
+from tilewise.options import Options
+from tilewise.runtime import arena, disk, keys, locks
+from tilewise.runtime.image import Image
+from tilewise.runtime.program import Program
+
+if TYPE_CHECKING:
+    from tilewise.graph.nodes import Graph
+    from tilewise.schedule.plan import Plan
+
+_LLVM_ADDRESS_BYTES = 256 * 2**20
+
+
+def settings() -> Hashable:
+    """What the environment adds to the key of a compiled program."""
+    return os.environ.get("TILEWISE_CPU"), os.environ.get("TILEWISE_DUMP")
+
+
+def dumping() -> bool:
+    if not os.environ.get("TILEWISE_DUMP"):
+        return False
+    locks.require("tilewise.dump")
+    from tilewise import dump
+
+    return bool(dump.stages())
+
+
+def make_plan(graph: Callable[[], Graph], options: Options) -> Plan:
+    with locks.compiler:
+        _import_llvm()
+        from tilewise import pipeline
+
+        return pipeline.make_plan(graph(), options)
+
+
+def obtain(identity: Hashable, graph: Callable[[], Graph], options: Options) -> Program:
+    """The program for a graph. `identity` is plain data that is equal only for equal graphs."""
+    with locks.compiler:
+        cache = disk.configured()
+        key = _key(identity, options) if cache.limit_bytes and not dumping() else None
+        if key is not None and (stored := cache.read(key)) is not None:
+            from tilewise.llvm.loader import load
+
+            return load(Image.from_bytes(stored))
+
+        plan = make_plan(graph, options)
+        from tilewise import pipeline
+        from tilewise.schedule.work_warning import recomputes_much
+
+        program = pipeline.make_program(plan)
+        # An entry would silence the warning. And after an edit, this process may be running some of each version.
+        if key is None or recomputes_much(plan) or keys.source() != keys.SOURCE_AT_IMPORT:
+            return program
+        if (contents := program.image.to_bytes()) is not None:
+            cache.write(key, contents)
+        return program
+
+
+def _key(identity: Hashable, options: Options) -> bytes | None:
+    _import_llvm()
+    from tilewise.llvm import machine
+
+    target = dataclasses.astuple(machine.describe(os.environ.get("TILEWISE_CPU")))
+    compiler = version.VERSION, keys.SOURCE_AT_IMPORT, np.__version__, machine.identity()
+    try:
+        return keys.spell((compiler, target, options.memory, options.threads, identity)).encode()
+    except keys.UnspellableError:
+        return None
+
+
+def _import_llvm() -> None:
+    try:
+        locks.require("tilewise.llvm.machine")
+    except OSError:
+        # llvmlite says that its library cannot be found also when there is no room to map it.
+        arena.check_room(_LLVM_ADDRESS_BYTES, "LLVM")
+        raise
