@@ -35,6 +35,8 @@ class Fit:
     interval: tuple[mpf, mpf]
     lengths: tuple[int, int]
     """How many coefficients P has in float32 and in float64, or 0 where it is not used."""
+    unit: Real | None = None
+    """What the error is relative to, if not the function."""
 
 
 def fits() -> list[Fit]:
@@ -64,6 +66,31 @@ def fits() -> list[Fit]:
         """Low enough at the peak that fused float32 arithmetic never passes 1, and high enough that it gets there."""
         return mp.sin(x) - mpf("1.25e-8") * (x / half_pi) ** 9
 
+    def none(x: mpf) -> mpf:
+        return mpf(0)
+
+    def cubic_log(s: mpf) -> mpf:
+        return 2 * s + 2 * s**3 / 3
+
+    def erfc_root(name: str, end: int, floor: str, lengths: tuple[int, int]) -> Fit:
+        """An error in the root counts by the slope of its fourth power. Where that vanishes it counts by a floor."""
+
+        def root(t: mpf) -> mpf:
+            return mp.root(mp.erfc(1 + t), 4)
+
+        def unit(t: mpf) -> mpf:
+            return 1 / (4 * (root(t) + mpf(floor)) ** 3)
+
+        return Fit(name, "erfc(1 + t)^(1/4) = P(t)", root, none, 0, 1, (0, end - 1), lengths, unit)
+
+    def erfc(name: str, end: str, k: int, lengths: tuple[int, int]) -> Fit:
+        def scaled(q: mpf) -> mpf:
+            x = k * (1 + q) / (1 - q)
+            return (1 + 2 * x) * mp.exp(x * x) * mp.erfc(x)
+
+        formula = f"(1 + 2x) exp(x^2) erfc(x) = 1 + P(q), where q = (x - {k}) / (x + {k}),"
+        return Fit(name, formula, scaled, one, 0, 1, (-1, (mpf(end) - k) / (mpf(end) + k)), lengths)
+
     ratio = "log((1 + s) / (1 - s)) = 2s + s^3 P(s^2)"
     sine = "sin(r) = r + r^3 P(r^2)"
     return [
@@ -84,6 +111,23 @@ def fits() -> list[Fit]:
         Fit("COS_QUARTER", "cos(r) = 1 + r^2 P(r^2)", mp.cos, one, 2, 2, (0, half_pi / 2 * mpf("1.0001")), (0, 7)),
         Fit("TAN", "tan(r) = r + r^3 P(r^2)", mp.tan, same, 3, 2, (0, half_pi / 2 + mpf("0.011")), (6, 0)),
         Fit("ATAN", "atan(t) = t + t^3 P(t^2)", mp.atan, same, 3, 2, (0, half), (4, 12)),
+        Fit("ASIN", "asin(s) = s + s^3 P(s^2)", mp.asin, same, 3, 2, (0, half), (5, 12)),
+        Fit(
+            "LONG_LOG",
+            "log((1 + s) / (1 - s)) = 2s + 2/3 s^3 + s^5 P(s^2)",
+            log_ratio,
+            cubic_log,
+            5,
+            2,
+            (0, 3 - mp.sqrt(8)),
+            (0, 7),
+        ),
+        Fit("CBRT", "cbrt(1 + m) = P(m)", lambda m: mp.cbrt(1 + m), none, 0, 1, log_range, (4, 10)),
+        Fit("ERF", "erf(x) = x + x P(x^2)", mp.erf, same, 1, 2, (0, 1), (6, 12)),
+        erfc_root("ERFC_ROOT_SINGLE", 4, "1e-2", (9, 0)),
+        erfc_root("ERFC_ROOT", 6, "1e-4", (0, 22)),
+        erfc("ERFC_SINGLE", "10.2", 2, (10, 0)),
+        erfc("ERFC", "27.3", 4, (0, 23)),
     ]
 
 
@@ -95,6 +139,7 @@ def splits() -> list[tuple[str, str, mpf, dict[str, Sequence[int]]]]:
         ("LOG10_2", "log10(2), likewise.", mp.log10(2), for_exponents),
         ("LOG2_E", "log2(e). Half a significand times the first part is exact.", 1 / mp.ln2, for_halves),
         ("LOG10_E", "log10(e), likewise.", 1 / mp.ln10, for_halves),
+        ("TWO_THIRDS", "2/3.", mpf(2) / 3, {"float64": (53, 106)}),
         ("PI", "pi, for fused multiply-adds.", +mp.pi, {"float32": (24, 48, 72), "float64": (53, 106, 159)}),
         (
             "PI_UNFUSED",
@@ -137,7 +182,9 @@ def sample(fit: Fit) -> list[Sample]:
         x = (low + high) / 2 - (high - low) / 2 * mp.cospi(mpf(index) / GRID_POINTS)
         if abs(x) > 1e-9:
             value, factor = fit.function(x), x**fit.power
-            samples.append(Sample(x**fit.step, (value - fit.fixed(x)) / factor, abs(factor / value)))
+            samples.append(
+                Sample(x**fit.step, (value - fit.fixed(x)) / factor, abs(factor / (fit.unit(x) if fit.unit else value)))
+            )
     return samples
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 import mpmath
 import numpy as np
 import pytest
+import scipy.special
 
 from tilewise import ir
 from tilewise.ir.builder import Builder
@@ -19,15 +20,17 @@ from tilewise.loops.passes import Hoist, Simplify, Unroll
 from tilewise.loops.vector_math import EXPANSIONS, ExpandMath
 
 LIMIT_ULP = {"float32": 4, "float64": 2}
-CASES = [(op, dtype) for dtype, ops in EXPANSIONS.items() for op in ops]
-UNARY = [case for case in CASES if case[0] != "pow"]
+BINARY = ("pow", "atan2", "hypot", "fmod")
+CASES = [(op, dtype) for dtype in LIMIT_ULP for op in EXPANSIONS]
+UNARY = [case for case in CASES if case[0] not in BINARY]
 
 every_cpu = pytest.mark.parametrize("cpu", ["x86-64", "haswell", "skylake-avx512"])
 every_dtype = pytest.mark.parametrize("dtype", LIMIT_ULP)
 
 
 def ufunc(op):
-    return getattr(np, {"atan": "arctan", "pow": "power"}.get(op, op))
+    name = "power" if op == "pow" else f"arc{op[1:]}" if op[0] == "a" else op
+    return getattr(np, name, None) or getattr(scipy.special, name)
 
 
 def loop_text(op, dtype, target, lanes, copies):
@@ -68,7 +71,27 @@ def reference(op, *operands):
     if np.finfo(wide).nmant < np.finfo(operands[0].dtype).nmant + 11:
         pytest.skip("long double is no wider than float64 here")
     with np.errstate(all="ignore"):
+        if op in ("erf", "erfc") and wide is np.longdouble:
+            return long_erf(operands[0].astype(wide))[op == "erfc"]
         return ufunc(op)(*(x.astype(wide) for x in operands))
+
+
+def long_erf(x):
+    """`erf` and `erfc` in long double, which SciPy lacks: a series of positive terms, and a continued fraction."""
+    size = np.minimum(abs(x), 40)
+    top = np.rint(size * 2**20) / 2**20  # Its square is exact.
+    gaussian = np.exp(-top * top) * np.exp((top - size) * (top + size)) / np.sqrt(4 * np.arctan(x.dtype.type(1)))
+    near, erf = size < 1.25, np.empty_like(x)
+    small, large, series = size[near], size[~near], 1
+    for n in range(30, 0, -1):
+        series = 1 + series * 2 * small * small / (2 * n + 1)
+    fraction = large
+    for n in range(200, 0, -1):
+        fraction = large + n / 2 / fraction
+    erf[near], erf[~near] = 2 * small * series * gaussian[near], 1 - gaussian[~near] / fraction
+    erfc = 1 - erf
+    erfc[~near] = gaussian[~near] / fraction
+    return np.copysign(erf, x), np.where(x < 0, 2 - erfc, erfc)
 
 
 def error_ulp(result, exact):
@@ -116,7 +139,7 @@ def edges(dtype):
     """Where results overflow, vanish or saturate, and where an expansion changes its method."""
     info = np.finfo(dtype)
     powers = np.array([info.maxexp, info.maxexp + 1, info.minexp, *(info.minexp - info.nmant - np.arange(4))])
-    seams = [0.25, 0.5, 0.625, 0.75, 1, 1.5, 2, 10, 20, 6400, 2**18, 1.6e6, 2**40, info.eps / 4]
+    seams = [0.25, 0.5, 0.625, 0.75, 1, 1.5, 2, 4, 6, 10, 20, 27, 2**13, 2**28, 6400, 2**18, 1.6e6, 2**40, info.eps / 4]
     roots = [root - shift for root in (0.5**0.5, 2**0.5) for shift in (0, 1)]
     halves = np.arange(1, 120) * np.log(2) / 4
     return around(
@@ -140,17 +163,20 @@ def near_multiples_of_half_pi(dtype):
     return around(centres, dtype, 2)
 
 
-def power_samples(count, seed=0):
-    """Bases of every size and near 1, with exponents that spread the results over the whole range."""
-    rng = np.random.default_rng(seed)
-    x = np.exp2(
-        np.concatenate(
-            [rng.uniform(-end, end, count) for end in (1e-4, 0.6, 3, 127)] + [rng.uniform(-149, -126, count)]
-        )
-    ).astype("float32")
+def pair_samples(op, dtype, count, seed=0):
+    """Unrelated operands, and those of like size. For a power, bases whose results spread over the whole range."""
+    rng, info = np.random.default_rng(seed), np.finfo(dtype)
+    if op != "pow":
+        x = samples(dtype, count, seed)
+        with np.errstate(all="ignore"):
+            alike = (x * rng.uniform(-3, 3, x.size)).astype(dtype)
+        return np.concatenate([x, x]), np.concatenate([rng.permutation(x), alike])
+    lowest = info.minexp - info.nmant
+    sizes = [rng.uniform(-end, end, count) for end in (1e-4, 0.6, 3, info.maxexp - 1)]
+    x = np.exp2(np.concatenate([*sizes, rng.uniform(lowest, info.minexp, count)])).astype(dtype)
     x = x[x != 1]
-    y = rng.uniform(-155, 130, x.size) / np.log2(x)
-    return np.concatenate([x, -x]), np.concatenate([y, np.rint(y)]).astype("float32")
+    y = rng.uniform(lowest - 6, info.maxexp + 2, x.size) / np.log2(x)
+    return np.concatenate([x, -x]), np.concatenate([y, np.rint(y)]).astype(dtype)
 
 
 @every_cpu
@@ -169,8 +195,21 @@ def test_the_error_is_within_the_limit_next_to_multiples_of_half_pi(op, dtype, c
 
 
 @every_cpu
-def test_powers_are_within_the_limit_over_the_whole_range(cpu):
-    assert_accurate("pow", cpu, *power_samples(20_000))
+@every_dtype
+@pytest.mark.parametrize("op", BINARY)
+def test_functions_of_two_operands_are_within_the_limit_over_the_whole_range(op, dtype, cpu):
+    x, y = pair_samples(op, dtype, 5000)
+    assert_accurate(op, cpu, x, y)
+    if op == "fmod":
+        assert_same_bits(compiled(op, dtype, cpu)(x, y), reference(op, x, y).astype(dtype))
+
+
+def test_the_reference_for_the_error_function_has_more_bits_than_float64():
+    x = np.array([1e-30, 0.3, 1.249, 1.25, 3, 26.1, -2], np.longdouble)
+    with mpmath.workprec(100):
+        for function, values in zip((mpmath.erf, mpmath.erfc), long_erf(x), strict=True):
+            for argument, value in zip(x, values, strict=True):
+                assert abs(mpmath.mpf(str(value)) / function(float(argument)) - 1) < 2**-58
 
 
 @every_cpu
@@ -186,14 +225,20 @@ def test_special_values_are_numpys(op, dtype, cpu):
 
 
 @every_cpu
-def test_special_and_exact_powers_are_numpys(cpu):
-    values = np.array([0, 1e-45, 0.25, 0.5, 1, 1.5, 2, 3, 7, 10, 2**23 + 1, 2**24 - 1, 2**24, 3e38, np.inf, np.nan])
-    x, y = (grid.ravel().astype("float32") for grid in np.meshgrid(*[np.concatenate([values, -values])] * 2))
-    exact = reference("pow", x, y)
+@every_dtype
+@pytest.mark.parametrize("op", BINARY)
+def test_special_and_exact_results_of_two_operands_are_numpys(op, dtype, cpu):
+    info = np.finfo(dtype)
+    whole = 2.0**info.nmant
+    values = [0, info.smallest_subnormal, 0.25, 0.5, 1, 1.5, 2, 3, 4, 7, 10, 15, whole + 1, 2 * whole - 1, 2 * whole]
+    values = np.array([*values, info.max, np.inf, np.nan])
+    x, y = (grid.ravel().astype(dtype) for grid in np.meshgrid(*[np.concatenate([values, -values])] * 2))
+    exact = reference(op, x, y)
     with np.errstate(all="ignore"):
-        expected = exact.astype("float32")
-    special = ~np.isfinite(expected) | (expected == 0) | (expected == exact)
-    assert_same_bits(compiled("pow", "float32", cpu)(x, y)[special], expected[special])
+        expected = exact.astype(dtype)
+    special = ~np.isfinite(expected) | (expected == 0) | ~np.isfinite(x) | ~np.isfinite(y) | (x == 0) | (y == 0)
+    special |= (expected == exact) & (op != "atan2")
+    assert_same_bits(compiled(op, dtype, cpu)(x, y)[special], expected[special])
 
 
 @every_cpu
@@ -205,6 +250,9 @@ def test_whole_powers_of_two_and_ten_are_exact(dtype, cpu):
     assert_same_bits(compiled("log2", dtype, cpu)(np.ldexp(1.0, n)), n)
     n = np.arange(-37, 39) if dtype == "float32" else np.arange(-307, 309)
     assert_same_bits(compiled("log10", dtype, cpu)([float(f"1e{k}") for k in n]), n)
+    n = np.arange(11 if dtype == "float32" else 23)
+    assert_same_bits(compiled("pow", dtype, cpu)(np.full(len(n), 10), n), [float(10**k) for k in n.tolist()])
+    assert_same_bits(compiled("cbrt", dtype, cpu)(np.arange(-250, 250) ** 3), np.arange(-250, 250))
 
 
 @every_cpu
@@ -244,7 +292,7 @@ def test_a_lane_has_the_same_bits_alone_and_among_any_neighbours(op, dtype):
     assert_same_bits(compiled(op, dtype, "haswell", copies=2)(*operands), alone)
 
 
-@pytest.mark.parametrize(("op", "dtype"), [case for case in CASES if case[0] not in ("sin", "cos", "tan")])
+@pytest.mark.parametrize(("op", "dtype"), [case for case in CASES if case[0] not in ("sin", "cos", "tan", "fmod")])
 def test_the_c_library_is_not_called(op, dtype):
     text = loop_text(op, dtype, machine.describe("x86-64"), 4, 1)
     assert all("@llvm." in line for line in text.splitlines() if line.startswith("declare"))

@@ -5,6 +5,7 @@ of `ir.code`; transcendental ones are expanded later, by `loops.vector_math`.
 """
 
 import math
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -188,6 +189,16 @@ def _integer_reciprocal(b: Builder, x: Term) -> Term:
     return b.select(x.eq(0), of_zero, b.select(_magnitude(b, x).eq(1), x, 0))
 
 
+def _special(name: str, of_one_number: Callable[[float], float]) -> Callable[..., Any]:
+    """SciPy's function where the user has it, and otherwise a slow one."""
+
+    def function(x: Any) -> Any:
+        special = sys.modules.get("scipy.special")
+        return getattr(special, name)(x) if special else np.vectorize(of_one_number, [x.dtype])(x)
+
+    return function
+
+
 def _fractional_part(b: Builder, x: Term) -> Term:
     return b.op("copysign", b.select(b.op("abs", x).eq(np.inf), 0, x - b.op("trunc", x)), x)
 
@@ -222,7 +233,7 @@ _define("lcm", 2200, iu=_lcm)
 for _part, _name in enumerate(("floor_divide", "remainder")):
     _define(
         _name,
-        200,
+        50,
         i=lambda b, x, y, part=_part: _signed_divmod(b, x, y)[part],
         u=lambda b, x, y, part=_part: _unsigned_divmod(b, x, y)[part],
         f=lambda b, x, y, part=_part: _float_divmod(b, x, y)[part],
@@ -267,28 +278,23 @@ _define("from_half", 10, lambda x: x.view("float16").astype("float32"), returns=
 _define("to_half", 12, lambda x: x.astype("float16").view("uint16"), returns="uint16", f=bitwise.to_half)
 _define("round_to_half", 10, lambda x: x.astype("float16").astype(x.dtype), f=bitwise.round_to_half)
 
-# These are inlined, except for `tan` and `power` in float64.
+# These are inlined, by `loops.vector_math`.
 _EXPONENTIALS = {"exp": 15, "exp2": 14, "expm1": 21, "sinh": 28, "cosh": 24, "tanh": 18}
 _LOGARITHMS = {"log": 26, "log2": 27, "log10": 28, "log1p": 26}
-for _name, _cost in (_EXPONENTIALS | _LOGARITHMS | {"sin": 16, "cos": 19, "tan": 19}).items():
+for _name, _cost in (_EXPONENTIALS | _LOGARITHMS | {"sin": 16, "cos": 19, "tan": 27, "cbrt": 50, "hypot": 30}).items():
     _define(_name, _cost, f=_primitive(_name))
-_define("arctan", 22, f=_primitive("atan"))
+for _name, _cost in {"sin": 32, "cos": 34, "tan": 30, "tan2": 50, "sinh": 80, "cosh": 78, "tanh": 62}.items():
+    _define(f"arc{_name}", _cost, f=_primitive(f"a{_name}"))
 _define("power", 102, iu=_integer_power, f=_primitive("pow"))
 _define("float_power", 102, f=_primitive("pow"))
 _define("logaddexp", 47, f=_logaddexp("exp", 1))
 _define("logaddexp2", 47, f=_logaddexp("exp2", math.log2(math.e)))
-
-# These call the C library for each lane.
-for _name, _op in {
-    "hypot": "hypot",
-    "arctan2": "atan2",
-    "cbrt": "cbrt",
-    **{f"arc{name}": f"a{name}" for name in ("sin", "cos", "sinh", "cosh", "tanh")},
-}.items():
-    _define(_name, 500, f=_primitive(_op))
+_define("erf", 24, _special("erf", math.erf), f=_primitive("erf"))
+_define("erfc", 72, _special("erfc", math.erfc), f=_primitive("erfc"))
+_define("expit", 36, _special("expit", lambda x: np.exp(min(x, 0)) / (1 + np.exp(-abs(x)))), f=_primitive("expit"))
 _define(
     "fmod",
-    200,
+    24,
     i=lambda b, x, y: x % b.select(y.eq(0) | y.eq(-1), 1, y),
     u=lambda b, x, y: _unsigned_divmod(b, x, y)[1],
     f=_primitive("fmod"),

@@ -1,8 +1,7 @@
 """Inline transcendental functions as polynomials.
 
 Takes flat code and returns flat code. Results are within 4 ULP in float32 and 2 ULP in float64, special values are
-NumPy's, and a lane's bits depend on that lane alone. A function that has no expansion for its dtype is left as it is,
-and so calls the C library.
+NumPy's, and a lane's bits depend on that lane alone.
 """
 
 from collections.abc import Callable
@@ -10,10 +9,10 @@ from collections.abc import Callable
 from tilewise import ir
 from tilewise.ir.builder import Builder, Term
 from tilewise.loops.passes import StatementPass
-from tilewise.loops.vector_math import exponential, logarithm, trigonometric
+from tilewise.loops.vector_math import exponential, logarithm, power, special, trigonometric
 from tilewise.loops.vector_math.floats import Floats
 
-_BOTH: dict[str, Callable[..., Term]] = {
+EXPANSIONS: dict[str, Callable[..., Term]] = {
     "exp": exponential.exp,
     "exp2": exponential.exp2,
     "expm1": exponential.expm1,
@@ -27,10 +26,20 @@ _BOTH: dict[str, Callable[..., Term]] = {
     "sin": trigonometric.sin,
     "cos": trigonometric.cos,
     "atan": trigonometric.atan,
-}
-EXPANSIONS: dict[str, dict[str, Callable[..., Term]]] = {
-    "float32": _BOTH | {"tan": trigonometric.tan, "pow": logarithm.power},
-    "float64": _BOTH,
+    "tan": trigonometric.tan,
+    "asin": trigonometric.asin,
+    "acos": trigonometric.acos,
+    "atan2": trigonometric.atan2,
+    "asinh": logarithm.asinh,
+    "acosh": logarithm.acosh,
+    "atanh": logarithm.atanh,
+    "pow": power.power,
+    "cbrt": power.cbrt,
+    "hypot": power.hypot,
+    "fmod": power.fmod,
+    "erf": special.erf,
+    "erfc": special.erfc,
+    "expit": special.expit,
 }
 
 
@@ -48,11 +57,11 @@ class ExpandMath(StatementPass):
     @ir.handles(ir.Let)
     def let(self, node: ir.Let, inplace: ir.InplaceMode) -> ir.Stmt:
         value, b = node.value, self.builder
-        if not isinstance(value, ir.Op) or value.op not in EXPANSIONS.get(value.ty.dtype, ()):
+        if not isinstance(value, ir.Op) or value.op not in EXPANSIONS:
             return node
         b.statements = []
         # Operands that are the same in every lane need the work only once.
         lanes = max(arg.ty.lanes for arg in value.args)
         operands = [Term(b, arg).broadcast(lanes) for arg in value.args]
-        result = EXPANSIONS[value.ty.dtype][value.op](Floats(b, value.ty.dtype, self.fma), *operands)
+        result = EXPANSIONS[value.op](Floats(b, value.ty.dtype, self.fma), *operands)
         return ir.Seq([*b.statements, ir.Let(node.var, result.broadcast(value.ty.lanes).expr)])

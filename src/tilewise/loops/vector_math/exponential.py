@@ -39,15 +39,33 @@ def _scaled(f: Floats, r: Term, word: Term, whole: Table, thirds: Table) -> Term
     just one is odd, so the factors always multiply to `1.5 * 2**n`. At the lower clamp `low` is exactly zero: very
     negative arguments cause no underflow, which some processors take a hundred cycles over.
     """
+    if not (f.single and f.fma):
+        return scale(f, f.b.muladd(f.polynomial(r, whole), r, 1), word)
+    # There is room for one more rounding, so the polynomial takes care of the 1.5.
+    high, low = _factors(f, word)
+    return f.b.muladd(f.polynomial(r, thirds), r, 2 / 3) * f.from_bits(high) * f.from_bits(low)
+
+
+def _factors(f: Floats, word: Term) -> tuple[Term, Term]:
     low = word << (f.fraction_bits - 1)
-    high = low + ((2 * (2 * f.bias - _depth(f)) + 1) << (f.fraction_bits - 1))
-    if f.single and f.fma:
-        # There is room for one more rounding, so the polynomial takes care of the 1.5.
-        series = f.b.muladd(f.polynomial(r, thirds), r, 2 / 3)
-    else:
-        series = f.b.muladd(f.polynomial(r, whole), r, 1)
-        low, high = low & f.exponent_mask, high & f.exponent_mask
-    return series * f.from_bits(high) * f.from_bits(low)
+    return low + ((2 * (2 * f.bias - _depth(f)) + 1) << (f.fraction_bits - 1)), low
+
+
+def scale(f: Floats, x: Term, word: Term) -> Term:
+    """`x * 2**n`, where `word` ends in `n + depth`."""
+    high, low = (f.from_bits(factor & f.exponent_mask) for factor in _factors(f, word))
+    return x * high * low
+
+
+def unscaled(f: Floats, x: Term, x_tail: Term | None) -> tuple[Term, Term, Term]:
+    """`exp(x + x_tail)` to a fifth of an ULP: a head and a tail to be added, and the word for `scale`."""
+    x = f.at_most(f.at_least(x, -_depth(f) * _LN2), (f.bias + 1.25) * _LN2)
+    n, word = f.nearest(x, 1 / _LN2, _depth(f))
+    large, small = coefficients.LN2[f.dtype]
+    exact, rest = f.b.muladd(n, -large, x), n * -small if x_tail is None else f.b.muladd(n, -small, x_tail)
+    r = exact + rest
+    head, lost = f.ordered_sum(1, exact)
+    return head, f.b.muladd(r * r, f.polynomial(r, coefficients.EXPM1), lost + rest), word
 
 
 def _split(f: Floats, x: Term, shift: int) -> tuple[Term, Term, Term]:
@@ -65,10 +83,10 @@ def _unless_tiny(f: Floats, x: Term, result: Term) -> Term:
 def expm1(f: Floats, x: Term) -> Term:
     clamped = f.at_most(f.at_least(x, -(f.fraction_bits + 4) * _LN2), (f.bias + 1.25) * _LN2)
     # Half the result is computed, because 2**n may overflow where the result does not.
-    scale, head, tail = _split(f, clamped, 1)
+    power, head, tail = _split(f, clamped, 1)
     r = head + tail
     rest = f.b.muladd(r * r, f.polynomial(r, coefficients.EXPM1), tail)
-    half = f.b.muladd(scale, rest, f.b.muladd(scale, head, scale - 0.5))
+    half = f.b.muladd(power, rest, f.b.muladd(power, head, power - 0.5))
     return _unless_tiny(f, x, half + half)
 
 
@@ -104,8 +122,8 @@ def _tanh_single(f: Floats, size: Term) -> Term:
     # The error of a one-part log(2) grows with n, but its effect shrinks with 2**n.
     r = f.b.muladd(n, _LN2 / 2, size)
     series = [c * (-2) ** (degree + 1) for degree, c in enumerate(coefficients.EXPM1[f.dtype])]
-    scale = f.from_bits(word << f.fraction_bits)
-    q = f.b.muladd(scale, f.b.muladd(r * r, f.horner(r, series), r), f.b.muladd(scale, -0.5, 0.5))
+    power = f.from_bits(word << f.fraction_bits)
+    q = f.b.muladd(power, f.b.muladd(r * r, f.horner(r, series), r), f.b.muladd(power, -0.5, 0.5))
     return q / (1 - q)
 
 

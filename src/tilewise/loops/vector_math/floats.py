@@ -11,6 +11,9 @@ import numpy as np
 from tilewise.ir.builder import Builder, Operand, Term
 from tilewise.loops.vector_math.coefficients import Table
 
+Pair = tuple[Term, Term]
+"""A number with more bits than the dtype has, as the sum of a head and a tail."""
+
 
 class Floats:
     """Builds code in one floating-point dtype."""
@@ -97,3 +100,50 @@ class Floats:
 
     def select(self, condition: Term, chosen: Operand, otherwise: Operand) -> Term:
         return self.b.select(condition, self.b.term(chosen, self.dtype), otherwise)
+
+    def unless(self, rare: Term, result: Term, name: str, *operands: Term) -> Term:
+        """`result`, but the C library's function `name` in the `rare` lanes."""
+        b = self.b
+        chosen = b.declare(result)
+        with b.when(b.any(rare), rare=True):
+            b.assign(chosen, b.select(rare, b.op(name, *operands), result))
+        return chosen
+
+    # Arithmetic that also gives what its rounding lost.
+
+    def exact_sum(self, x: Term, y: Operand) -> Pair:
+        total = x + y
+        share = total - x
+        return total, (x - (total - share)) + (y - share)
+
+    def ordered_sum(self, larger: Operand, smaller: Term) -> Pair:
+        total = larger + smaller
+        return total, (larger - total) + smaller
+
+    def exact_product(self, x: Term, y: Term) -> Pair:
+        product = x * y
+        if self.fma:
+            return product, self.b.muladd(x, y, -product)
+        upper_half = -(1 << (self.fraction_bits + 2) // 2)
+        x_top, y_top = (self.from_bits(self.bits(factor) & upper_half) for factor in (x, y))
+        x_rest, y_rest = x - x_top, y - y_top
+        return product, x_top * y_top - product + x_top * y_rest + x_rest * y_top + x_rest * y_rest
+
+    def residual(self, total: Term, x: Term, y: Term) -> Term:
+        """`total - x * y`, with the product exact."""
+        if self.fma:
+            return self.b.muladd(-x, y, total)
+        product, lost = self.exact_product(x, y)
+        return total - product - lost
+
+    def quotient(self, dividend: Pair, divisor: Pair) -> Term:
+        """Rounded about once. Only the divisor's tail has to be small."""
+        (top, top_tail), (bottom, bottom_tail) = dividend, divisor
+        inverse = 1 / bottom
+        first = (top + top_tail) * inverse
+        rest = self.b.muladd(-first, bottom_tail, self.residual(top, first, bottom) + top_tail)
+        return self.b.muladd(rest, inverse, first)
+
+    def unless_tiny(self, x: Term, result: Term) -> Term:
+        """For an odd function with slope 1, of which a tiny `x` is its own result."""
+        return self.select(self.abs(x) < 2.0 ** -(self.fraction_bits // 2 + 2), x, result)

@@ -1,4 +1,4 @@
-"""Logarithms, and powers in float32, without branches.
+"""Logarithms and the inverse hyperbolic functions, without branches.
 
 Each writes its argument as `2**e * (1 + m)` with `m` near zero. float32 takes a polynomial in `m`. float64 would need
 twenty terms, so it divides once and takes a short one in `m / (2 + m)`.
@@ -15,17 +15,17 @@ _ROOT_HALF = math.sqrt(0.5)
 
 
 def log(f: Floats, x: Term) -> Term:
-    e, m = _decompose(f, x)
+    e, m = decompose(f, x)
     return _specials(f, x, 0, _add_multiple(f, _log1p(f, m, coefficients.LOG_RATIO), e, coefficients.LN2[f.dtype]))
 
 
 def log2(f: Floats, x: Term) -> Term:
-    e, m = _decompose(f, x)
+    e, m = decompose(f, x)
     return _specials(f, x, 0, _in_base(f, m, 2, coefficients.LOG2_E) + e)
 
 
 def log10(f: Floats, x: Term) -> Term:
-    e, m = _decompose(f, x)
+    e, m = decompose(f, x)
     large, small = coefficients.LOG10_2[f.dtype]
     # The exact product joins last, so that powers of ten give whole numbers.
     return _specials(f, x, 0, f.b.muladd(e, large, f.b.muladd(e, small, _in_base(f, m, 10, coefficients.LOG10_E))))
@@ -44,31 +44,44 @@ def log1p(f: Floats, x: Term) -> Term:
     return _specials(f, x, -1, result)
 
 
-def power(f: Floats, x: Term, y: Term) -> Term:
-    """`2**(y * log2|x|)` for float32, in float64, whose spare bits also make powers such as `3**2` exact."""
-    b, wide, size = f.b, Floats(f.b, "float64", f.fma), f.abs(x)
-    e, m = _decompose(f, size)
-    e = f.select(size < math.inf, f.select(size.eq(0), -math.inf, e), size)
-    m = m.cast("float64")
-    s = m / (m + 2)
-    series = [c / math.log(2) for c in (2, *coefficients.POW_LOG_RATIO["float64"])]
-    product = b.muladd(wide.horner(s * s, series), s, e.cast("float64")) * y.cast("float64")
-    product = wide.at_most(wide.at_least(product, -200), 200)
-    n, word = wide.nearest(product, 1, wide.bias)
-    scale = wide.from_bits(word << wide.fraction_bits)
-    result = (wide.horner(product - n, (1, *coefficients.POW_EXP2["float64"])) * scale).cast("float32")
-
-    # Every float32 from 2**24 on is an even integer.
-    count = b.minimum(f.abs(y), 2.0**24)
-    whole = count.cast("int32")
-    is_whole = whole.cast("float32").eq(count)
-    result = f.select(size.eq(1) & count.eq(2.0**24) & y.eq(y), 1, result)
-    result = f.flip(result, b.select(is_whole, whole.bitcast("uint32") << 31, 0) & f.bits(x))
-    result = f.select((x < 0) & (x > -math.inf) & ~is_whole, math.nan, result)
-    return f.select(x.eq(1) | y.eq(0), 1, result)
+def asinh(f: Floats, x: Term) -> Term:
+    size = f.abs(x)
+    return f.unless_tiny(x, f.times_sign(_area(f, size, 1), x))
 
 
-def _decompose(f: Floats, x: Term) -> tuple[Term, Term]:
+def acosh(f: Floats, x: Term) -> Term:
+    return f.select(x < 1, math.nan, _area(f, x, -1))
+
+
+def _area(f: Floats, x: Term, one: int) -> Term:
+    """`log(x + sqrt(x**2 + one))`, with what each step loses carried along. For a large `x` it is `log(2x)`."""
+    square, lost = f.exact_product(x, x)
+    total, lost_again = f.exact_sum(square, one)
+    root = f.b.op("sqrt", total)
+    root_tail = (f.residual(total, root, root) + (lost + lost_again)) / f.at_least(root + root, 2.0**-100)
+    head, tail = f.ordered_sum(root, x) if one > 0 else f.ordered_sum(x, root)
+    large = x > 2.0 ** (f.fraction_bits // 2 + 2)
+    e, m = decompose(f, f.select(large, x, head))
+    result = _corrected(f, e + f.select(large, 1, 0), m, f.select(large, 0, (tail + root_tail) / head))
+    return f.select(x < math.inf, result, x)
+
+
+def atanh(f: Floats, x: Term) -> Term:
+    size = f.abs(x)
+    (top, top_tail), (bottom, bottom_tail) = f.ordered_sum(1, size), f.ordered_sum(1, -size)
+    ratio = top / bottom
+    lost = f.b.muladd(-ratio, bottom_tail, f.residual(top, ratio, bottom) + top_tail)
+    result = _corrected(f, *decompose(f, ratio), lost / top) * 0.5
+    return f.unless_tiny(x, f.times_sign(f.select(size < 1, result, f.select(size.eq(1), math.inf, math.nan)), x))
+
+
+def _corrected(f: Floats, e: Term, m: Term, small: Term) -> Term:
+    """`log(2**e * (1 + m)) + small`."""
+    fraction = m + f.b.muladd(*_excess(f, m, coefficients.LOG_RATIO), small)
+    return _add_multiple(f, fraction, e, coefficients.LN2[f.dtype])
+
+
+def decompose(f: Floats, x: Term) -> tuple[Term, Term]:
     """`e` and `m` of a positive finite number, with `1 + m` between the roots of 1/2 and 2."""
     start, lift = f.pattern(_ROOT_HALF), f.fraction_bits
     lifted = f.bits(x * 2.0**lift) - (start + (lift << f.fraction_bits))

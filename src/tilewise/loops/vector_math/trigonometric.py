@@ -1,4 +1,4 @@
-"""Sine, cosine, tangent and arctangent.
+"""Sine, cosine, tangent and their inverses.
 
 The first three subtract a multiple of pi or pi/2, which is held to about three times the dtype's precision. Lanes
 too large for that go to the C library, behind a branch that is rarely taken.
@@ -34,9 +34,31 @@ def cos(f: Floats, x: Term) -> Term:
 
 
 def tan(f: Floats, x: Term) -> Term:
+    if not f.single:
+        return _unless_huge(f, "tan", x, f.unless_tiny(x, _tan_double(f, x)))
     r, word = _quadrant(f, x, 0)
     tangent = f.odd_series(r, coefficients.TAN)
     return _unless_huge(f, "tan", x, f.select((word & 1).ne(0), -1 / tangent, tangent))
+
+
+def _tan_double(f: Floats, x: Term) -> Term:
+    """The quotient of a sine and a cosine, each with a tail."""
+    n, word = f.nearest(x, 2 / math.pi)
+    first, *middle, last = (-part / 2 for part in _pi(f))
+    r, tail = f.b.muladd(n, first, x), n * last
+    for part in middle:
+        product = n * part
+        r, lost = f.exact_sum(r, product)
+        tail = tail + (lost + f.b.muladd(n, part, -product) if f.fma else lost)
+    r, tail = f.ordered_sum(r, tail)
+    square = r * r
+    sine_tail = f.b.muladd(square * -0.5, tail, tail)
+    sine = r, f.b.muladd(square * r, f.polynomial(square, coefficients.SIN_QUARTER), sine_tail)
+    cosine = f.constant(1), f.b.muladd(square, f.polynomial(square, coefficients.COS_QUARTER), -r * tail)
+    odd = (word & 1).ne(0)
+    top, top_tail = (f.select(odd, -c, s) for s, c in zip(sine, cosine, strict=True))
+    bottom, bottom_tail = (f.select(odd, s, c) for s, c in zip(sine, cosine, strict=True))
+    return f.quotient((top, top_tail), f.ordered_sum(bottom, bottom_tail))
 
 
 def atan(f: Floats, x: Term) -> Term:
@@ -45,11 +67,49 @@ def atan(f: Floats, x: Term) -> Term:
     beyond_half, beyond_two = size > 0.5, size > 2
     step, kept = f.select(beyond_half, 1, 0), f.select(beyond_two, 0, size)
     t = (kept - step) / f.select(beyond_two, size, f.select(beyond_half, size, 0) + 1)
-    k = f.select(beyond_two, 2, step)
+    return f.times_sign(_octants(f, f.select(beyond_two, 2, step), t), x)
+
+
+def atan2(f: Floats, y: Term, x: Term) -> Term:
+    """As `atan`, with one division for both the ratio and `t`."""
+    rise, run = f.abs(y), f.abs(x)
+    # Of infinities only the direction matters, and the sum of two large numbers must not overflow.
+    endless = rise.eq(math.inf) | run.eq(math.inf)
+    factor = f.select(endless, 0, f.select((rise > 1) & (run > 1), 0.25, 1))
+    rise, run = (f.select(side.eq(math.inf), 1, side * factor) for side in (rise, run))
+    beyond_half, beyond_two = rise + rise > run, rise > run + run
+    top = f.select(beyond_two, -run, f.select(beyond_half, rise - run, rise))
+    bottom = f.select(beyond_two, rise, f.select(beyond_half, rise + run, f.select(run.eq(0), 1, run)))
+    k, t = f.select(beyond_two, 2, f.select(beyond_half, 1, 0)), top / bottom
+    behind = f.times_sign(f.constant(1), x)
+    return f.times_sign(_octants(f, f.b.muladd(k - 2, behind, 2), t * behind), y)
+
+
+def _octants(f: Floats, k: Term, t: Term) -> Term:
+    """`k * pi/4 + atan(t)`."""
     large, small = (part / 4 for part in coefficients.PI[f.dtype][:2])
     square = t * t
-    rest = f.b.muladd(square * t, f.polynomial(square, coefficients.ATAN), k * small)
-    return f.times_sign(f.b.muladd(k, large, t) + rest, x)
+    return f.b.muladd(k, large, t) + f.b.muladd(square * t, f.polynomial(square, coefficients.ATAN), k * small)
+
+
+def asin(f: Floats, x: Term) -> Term:
+    near = f.abs(x) < 0.5
+    return f.times_sign(_arc(f, x, near, f.select(near, 0, 1), f.select(near, 1, -2)), x)
+
+
+def acos(f: Floats, x: Term) -> Term:
+    near = f.abs(x) < 0.5
+    k = f.select(near, 1, f.select(x < 0, 2, 0))
+    return _arc(f, x, near, k, f.times_sign(f.select(near, -1, 2), x))
+
+
+def _arc(f: Floats, x: Term, near: Term, k: Term, factor: Term) -> Term:
+    """`k * pi/2 + factor * asin(s)`, where `s` is `|x|` if that is `near` zero, and otherwise `sqrt((1 - |x|) / 2)`."""
+    square = f.select(near, x * x, f.b.muladd(f.abs(x), -0.5, 0.5))
+    s = f.select(near, f.abs(x), f.b.op("sqrt", square)) * factor
+    large, small = (part / 2 for part in coefficients.PI[f.dtype][:2])
+    head, lost = f.ordered_sum(k * large, s)
+    return head + f.b.muladd(square * s, f.polynomial(square, coefficients.ASIN), f.b.muladd(k, small, lost))
 
 
 def _pi(f: Floats) -> tuple[float, ...]:
@@ -88,9 +148,4 @@ def _by_quadrant(f: Floats, x: Term, offset: int) -> Term:
 
 
 def _unless_huge(f: Floats, name: str, x: Term, reduced: Term) -> Term:
-    b = f.b
-    huge = f.abs(x) > _LIMITS[f.dtype, f.fma]
-    result = b.declare(reduced)
-    with b.when(b.any(huge), rare=True):
-        b.assign(result, b.select(huge, b.op(name, x), reduced))
-    return result
+    return f.unless(f.abs(x) > _LIMITS[f.dtype, f.fma], reduced, name, x)
