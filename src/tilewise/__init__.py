@@ -18,6 +18,7 @@ _LAZY = {
     "Executable": "tilewise.trace.executable:Executable",
     "RecomputeWarning": "tilewise.schedule.work_warning:RecomputeWarning",
     "Report": "tilewise.schedule.report:Report",
+    "formula": "tilewise.trace.reach.formulas:formula",
     "ir": "tilewise.ir",
     "schedule": "tilewise.schedule",
     "spec": "tilewise.trace.spec:spec",
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
     from tilewise.schedule.report import Report
     from tilewise.schedule.work_warning import RecomputeWarning
     from tilewise.trace.executable import Executable
+    from tilewise.trace.reach.formulas import formula
     from tilewise.trace.spec import spec
 else:
 
@@ -57,6 +59,7 @@ __all__ = [
     "Report",
     "__version__",
     "einsum",
+    "formula",
     "ir",
     "jit",
     "options",

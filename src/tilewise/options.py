@@ -8,12 +8,14 @@ runs on every call. The host is asked for its memory and CPUs once, at first use
 import contextlib
 import difflib
 import functools
+import importlib.util
 import numbers
 import os
-from collections.abc import Callable, Iterator, Mapping
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from types import MappingProxyType
+from types import MappingProxyType, ModuleType
 from typing import Any, SupportsFloat, SupportsIndex, TypedDict, Unpack
 
 import numpy as np
@@ -48,6 +50,8 @@ class Options:
     """Below this many element operations the call goes straight to NumPy."""
     strict: bool
     """Compile however small, and raise `GraphBreakError` instead of handing any operation to NumPy."""
+    modules: tuple[str, ...] = field(default=(), repr=False)
+    """Further packages in which `np.zeros`, `np.asarray` and their kin stay lazy."""
     progress: bool | None = field(default=None, repr=False)
     """Whether a long program shows a bar. With `None`, it does on a terminal or in a notebook."""
     defaults: frozenset[str] = field(default=frozenset(), repr=False, compare=False)
@@ -61,6 +65,7 @@ class OptionArguments(TypedDict, total=False):
     threads: SupportsIndex | None
     min_work: SupportsFloat | None
     strict: bool | None
+    modules: str | ModuleType | Iterable[str | ModuleType] | None
     progress: bool | None
 
 
@@ -161,6 +166,25 @@ def _parse_flag(value: object) -> bool:
     return _FLAG_WORDS[word]
 
 
+def _parse_modules(value: object) -> tuple[str, ...]:
+    """The top-level packages. A package's modules lean on each other's helpers, so a part stands for the whole."""
+    if isinstance(value, str):
+        value = value.strip("\"'").replace(",", " ").split()
+    packages = set()
+    for module in value if isinstance(value, Iterable) else [value]:
+        if not isinstance(module, str | ModuleType):
+            raise TypeError(f"expected packages or their names, not {type(module).__name__}.")
+        package = (module if isinstance(module, str) else module.__name__).partition(".")[0]
+        if (
+            isinstance(module, str)
+            and package not in sys.modules
+            and not (package and importlib.util.find_spec(package))
+        ):
+            raise ValueError(f"no package is named {package!r}. Give the name that it is imported by.")
+        packages.add(package)
+    return tuple(sorted(packages))
+
+
 @functools.cache
 def _available_bytes() -> int:
     return host.available_memory_bytes()
@@ -182,6 +206,7 @@ _PARSERS: dict[str, Callable[[object], object]] = {
     "threads": lambda value: _parse_count(value, 1, MAX_THREADS),
     "min_work": lambda value: _parse_count(value, 0),
     "strict": _parse_flag,
+    "modules": _parse_modules,
     "progress": _parse_flag,
 }
 _DEFAULTS: dict[str, Callable[[], object]] = {
@@ -189,6 +214,7 @@ _DEFAULTS: dict[str, Callable[[], object]] = {
     "threads": _default_threads,
     "min_work": lambda: DEFAULT_MIN_WORK,
     "strict": lambda: False,
+    "modules": tuple,
     "progress": lambda: None,
 }
 _VARIABLES = tuple((name, f"TILEWISE_{name.upper()}") for name in _PARSERS)

@@ -51,7 +51,7 @@ def test_arguments_may_overlap_on_a_later_call(size):
 @sizes
 def test_a_buffer_counts_with_the_contents_that_it_had_when_it_was_read(size):
     def refill(x):
-        buffer = np.zeros(size)
+        buffer = np.zeros(size, like=np.empty(0))  # `like=` keeps it plain.
         first = x + buffer
         buffer[-1] = 5
         return first, x + buffer, x - buffer

@@ -126,7 +126,7 @@ def test_memory_that_is_handed_out_is_locked_if_its_readers_cannot_be_saved():
     def meddle(x):
         doubled = x * 2
         with pytest.raises(ValueError, match="read-only"):
-            np.asarray(x[1:])[0] = 9
+            x[1:].__array__()[0] = 9
         return doubled.sum()
 
     x = np.ones(500_000)

@@ -15,6 +15,7 @@ from tilewise.trace import feeds, kinds, sorts, trees
 from tilewise.trace.call import Call
 from tilewise.trace.evaluator import unique
 from tilewise.trace.lazy import Lazy, Storage
+from tilewise.trace.reach import scope
 from tilewise.trace.spec import Array, Memory, Spec
 
 
@@ -98,7 +99,7 @@ def run(
     """Trace and compute. `nearby` are arrays that the body can reach without being passed them."""
     lent = Arguments(arguments, keywords, lifter(call, lambda array: any(feeds.overlap(array, n) for n in nearby)))
     try:
-        with call:
+        with call, scope.running(call, function, call.options.modules):
             result = function(*lent.positional, **lent.keywords)
         parts = compute_results(call, (result, lent.reachable()))
     except BaseException:
@@ -157,7 +158,13 @@ def _close(call: Call, lent: Arguments, result: Any, parts: Mapping[int, Lazy]) 
     return result
 
 
-def run_nested(call: Call, function: Callable[..., Any], arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+def run_nested(
+    call: Call,
+    function: Callable[..., Any],
+    arguments: Sequence[Any],
+    keywords: Mapping[str, Any],
+    modules: Sequence[str] = (),
+) -> Any:
     """Trace a jitted function as part of the call that it is called from."""
 
     def settle(leaf: Any) -> Any:
@@ -173,7 +180,8 @@ def run_nested(call: Call, function: Callable[..., Any], arguments: Sequence[Any
     lent = Arguments(arguments, keywords, lift)
     result = None
     try:
-        result = function(*lent.positional, **lent.keywords)
+        with scope.running(call, function, modules):
+            result = function(*lent.positional, **lent.keywords)
     finally:
         result = lent.restore(result, settle)
     return result

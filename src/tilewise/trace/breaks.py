@@ -81,6 +81,11 @@ def name_of(function: Function) -> str:
     return _OPERATORS.get(function) or f"{function.__module__}.{function.__name__}".replace("numpy.", "np.", 1)
 
 
+def is_arithmetic(function: Function) -> bool:
+    """Whether an operation is one of Python's operators that work element by element."""
+    return function in _OPERATORS and function not in (operator.getitem, operator.setitem, operator.matmul)
+
+
 def is_in_place_operator(function: Function) -> bool:
     return function in _IN_PLACE
 
@@ -132,11 +137,15 @@ def run_in_numpy(
     function: Function,
     arguments: tuple[Any, ...],
     keywords: Mapping[str, Any],
-    why: str,
+    why: str | None,
     what: str | None = None,
 ) -> Any:
-    """The break itself. The results stay NumPy's own if `what` names a conversion."""
-    call.note_break(why)
+    """The break itself. The results stay NumPy's own if `what` names a conversion.
+
+    Without a `why` the operands are constants. Then it is no break, and it runs even where nothing else has values.
+    """
+    if why is not None:
+        call.note_break(why)
     evaluator, name = call.evaluator, what or name_of(function)
     operands = _operands(call, arguments, keywords)
     targets = trees.leaves(written(function, arguments, keywords))
@@ -151,16 +160,19 @@ def run_in_numpy(
         for part in substitutes.values():
             part._writeable = False  # A write through a view that NumPy returns would not reach the storage.
         arguments, keywords = trees.map_leaves(lambda leaf: substitutes.get(id(leaf), leaf), (arguments, keywords))
-    result = call.call_numpy(function, arguments, keywords)
-    if not call.computes:
-        return result
+    if why is None:
+        result = call_with_values(call, function, arguments, keywords)
+    else:
+        result = call.call_numpy(function, arguments, keywords)
+        if not call.computes:
+            return result
     given = [leaf for leaf in trees.leaves((arguments, keywords)) if _is_array(leaf)]
     return _resume(call, result, list(zip(operands, parts, strict=True)), given, lazy=what is None)
 
 
 def call_with_values(call: Call, function: Function, arguments: tuple[Any, ...], keywords: Mapping[str, Any]) -> Any:
     """Call with each lazy array's value in its place. One that is written to and returned is itself again."""
-    with call.evaluator.locks.lifted(), _untraced():
+    with call.evaluator.locks.lifted(), untraced():
         values = {id(array): call.value(array) for array in _operands(call, arguments, keywords)}
         if not values:
             # They are in a sequence of some other kind. NumPy's own code will ask for them one by one.
@@ -258,7 +270,7 @@ def _is_array(value: object) -> bool:
 
 
 @contextlib.contextmanager
-def _untraced() -> Iterator[None]:
+def untraced() -> Iterator[None]:
     """A jitted function that NumPy calls back has to return values."""
     tracer = current_tracer()
     set_current_tracer(None)

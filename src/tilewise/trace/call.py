@@ -15,7 +15,7 @@ import numpy as np
 
 from tilewise.errors import Break, GraphBreakError, Location
 from tilewise.options import Options
-from tilewise.trace import breaks, layout
+from tilewise.trace import breaks, constants, layout
 from tilewise.trace.evaluator import Evaluator
 from tilewise.trace.layout import Order, Shape
 from tilewise.trace.lazy import Lazy, LazyArray, LazyRecords, LazyScalar, Storage, apply_access
@@ -49,6 +49,9 @@ class Call(Tracer):
         """The function has returned, so the arrays that are left stand for their values."""
         self.inherited_obstacle: tuple[Op, str] | None = None
         """That of the recording which this call replays."""
+        self.scope: Any = None
+        """The packages in which NumPy's functions are traced without a lazy argument, while the body runs."""
+        self.has_constants = False
         self.evaluator = Evaluator(self)
         self._arrays: list[weakref.ref[Lazy]] = []
         self._composing = False
@@ -67,31 +70,41 @@ class Call(Tracer):
         with self._lock:
             if self.closed:
                 return breaks.run_on_values(self, function, arguments, keywords)
-            outermost = not self._composing
-            if outermost:
-                self.line = user_line()
-                self._composing = True
+            if self._composing:
+                return self.trace(arguments, keywords, handler)
+            self.line = user_line()
+            if self.has_constants:
+                kinds = set(map(constants.holds, constants.lazy_operands(arguments, keywords)))
+                if kinds == {True}:
+                    return constants.run(self, function, arguments, keywords, handler)
+                if True in kinds:
+                    arguments = constants.mixed(self, function, arguments, keywords)
             try:
-                if handler is None:
-                    raise UnsupportedError
-                try:
-                    return handler(*arguments, **keywords)
-                except TypeError as error:
-                    if error.__traceback__ is None or error.__traceback__.tb_next is not None:
-                        raise
-                    # The handler was never entered, so it lacks one of these parameters.
-                    raise UnsupportedError(breaks.unknown_arguments(handler, keywords)) from None
+                return self.trace(arguments, keywords, handler)
             except UnsupportedError as declined:
-                if not outermost:
-                    raise
                 detail = str(declined)
-            finally:
-                self._composing = not outermost
             return breaks.run_in_numpy(self, function, arguments, keywords, breaks.reason(function, detail))
+
+    def trace(self, arguments: tuple[Any, ...], keywords: Mapping[str, Any], handler: Handler | None) -> Any:
+        """Record an operation, or raise `UnsupportedError`."""
+        if handler is None:
+            raise UnsupportedError
+        composing, self._composing = self._composing, True
+        try:
+            return handler(*arguments, **keywords)
+        except TypeError as error:
+            if error.__traceback__ is None or error.__traceback__.tb_next is not None:
+                raise
+            # The handler was never entered, so it lacks one of these parameters.
+            raise UnsupportedError(breaks.unknown_arguments(handler, keywords)) from None
+        finally:
+            self._composing = composing
 
     def look_at(self, array: Lazy, function: Callable[[Any], T], what: str) -> T:
         """A break for Python to see a value. `function` neither writes to it nor keeps it."""
         with self._lock:
+            if constants.holds(array):
+                return function(self.value(array))
             self.line = user_line()
             return breaks.look_at(self, array, function, what)
 
@@ -104,6 +117,8 @@ class Call(Tracer):
             if self.closed:
                 return breaks.run_on_values(self, function, (array,), {})
             self.line = user_line()
+            if constants.holds(array):
+                return constants.run(self, function, (array,), {}, None, what)
             return breaks.run_in_numpy(self, function, (array,), {}, f"{what} needs the value", what=what)
 
     def note_break(self, reason: str, line: tuple[str, int] | None = None) -> None:
@@ -139,7 +154,7 @@ class Call(Tracer):
                 raise UnsupportedError(f"for {array.dtype}")
             if storage.volatile:
                 return self.evaluator.capture(self.value(array))
-            value = storage.version
+            value, storage.has_readers = storage.version, True
             if self.breaks and isinstance(storage.memory, np.ndarray) and array.nbytes < storage.nbytes:
                 # Probably a loop that breaks on each round. As a feed, the slice leaves its position out of the key.
                 value = self.evaluator.window(array)

@@ -21,14 +21,17 @@ LOOP_LENGTH = 256
 
 def memory_for(array: Lazy, key: Any) -> Any:
     """The NumPy array in which to look up `key` directly, or None if the access is to be traced."""
-    call = array._call
-    if array._storage.memory is None or call.closed or not call.computes or call.options.strict:
+    call, storage = array._call, array._storage
+    constant = storage.constant_version == storage.version
+    if storage.memory is None or call.closed or not (constant or (call.computes and not call.options.strict)):
         return None
     positions = key if type(key) is tuple else (key,)
     if len(positions) != len(array._shape) or not all(
         type(p) is int or issubclass(type(p), np.integer) for p in positions
     ):
         return None
+    if constant:
+        return call.value(array)
     call.elements_touched += 1
     if call.elements_touched == LOOP_LENGTH:
         call.note_break("a loop over single elements is not compiled", user_line())

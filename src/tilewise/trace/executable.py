@@ -11,10 +11,11 @@ import numpy as np
 
 from tilewise.errors import GraphBreakError, Location
 from tilewise.options import Options
-from tilewise.trace import boundary, cache, feeds, kinds, preview, routing, trees
+from tilewise.trace import boundary, cache, constants, feeds, kinds, preview, routing, trees
 from tilewise.trace.call import Call
 from tilewise.trace.evaluator import Evaluator
 from tilewise.trace.lazy import Access, Lazy, LazyScalar, apply_access
+from tilewise.trace.reach import scope
 from tilewise.trace.segment import Segment
 from tilewise.trace.spec import Array, Memory, Spec, describe
 
@@ -94,10 +95,11 @@ class Executable(Generic[P, R]):
             for path, leaf in self._leaves(lent.positional, lent.keywords).items()
         }
         try:
-            with call:
+            with call, scope.running(call, self._router.function, self._options.modules):
                 result = self._router.function(*lent.positional, **lent.keywords)
             if lent.changed():
                 call.note_break("the function changes a container among its arguments")
+            result = constants.with_values(call, result)
             parts = boundary.compute_results(call, result)
         finally:
             call.closed = True
@@ -117,7 +119,7 @@ class Executable(Generic[P, R]):
         given = self._leaves(args, kwargs)
         self._check(given)
         if (outer := routing.open_call(list(given.values()))) is not None:
-            return boundary.run_nested(outer, self._router.function, args, kwargs)  # type: ignore[no-any-return]
+            return boundary.run_nested(outer, self._router.function, args, kwargs, self._options.modules)  # type: ignore[no-any-return]
         memory: dict[int, Any] = {
             id(expected): boundary.settled(given[path])
             for path, expected in self._expected.items()

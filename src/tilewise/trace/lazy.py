@@ -40,7 +40,17 @@ _FLAG_LETTERS = {"C": "c_contiguous", "F": "f_contiguous", "W": "writeable", "O"
 class Storage:
     """The elements that an array and its views share."""
 
-    __slots__ = ("dtype", "memory", "order", "pinned", "shape", "version", "volatile")
+    __slots__ = (
+        "constant_version",
+        "dtype",
+        "has_readers",
+        "memory",
+        "order",
+        "pinned",
+        "shape",
+        "version",
+        "volatile",
+    )
 
     def __init__(self, version: int, shape: Shape, dtype: DType, order: Order) -> None:
         self.version = version
@@ -55,6 +65,10 @@ class Storage:
         """Something else refers to the memory, so a write has to happen there."""
         self.volatile = False
         """Code that is not traced can write to the memory at any time."""
+        self.constant_version = STALE
+        """The version that is in memory and owes nothing to the arguments. See `constants`."""
+        self.has_readers = False
+        """Something on the tape may read it."""
 
     @property
     def nbytes(self) -> int:

@@ -7,7 +7,12 @@ from pathlib import Path
 import numpy as np
 
 _HERE = Path(__file__).parent
-_NOT_THE_USERS = (f"{_HERE}{os.sep}", str(_HERE.parent / "jit.py"), f"{Path(np.__file__).parent}{os.sep}")
+_NOT_THE_USERS = (
+    f"{_HERE}{os.sep}",
+    str(_HERE.parent / "jit.py"),
+    f"{_HERE.parent / 'interop'}{os.sep}",
+    f"{Path(np.__file__).parent}{os.sep}",
+)
 
 
 def user_line() -> tuple[str, int]:

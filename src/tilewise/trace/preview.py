@@ -14,11 +14,12 @@ from tilewise import programs
 from tilewise.errors import Break, Location
 from tilewise.options import Options
 from tilewise.runtime import locks
-from tilewise.trace import boundary, breaks, inference, kinds, layout, routing, segment, trees
+from tilewise.trace import boundary, breaks, constants, inference, kinds, layout, routing, segment, trees
 from tilewise.trace.call import Call
 from tilewise.trace.evaluator import Evaluator
 from tilewise.trace.lazy import Lazy, LazyRecords
 from tilewise.trace.location import user_line
+from tilewise.trace.reach import scope
 from tilewise.trace.segment import Segment
 from tilewise.trace.spec import Memory, Spec, describe
 
@@ -77,6 +78,8 @@ class _Preview(Call):
         self.breaks.setdefault(Break(*self.line, reason), 0)  # It keeps its place in the order of the lines.
 
     def text_of(self, array: Lazy, function: Callable[[Any], str]) -> str:
+        if constants.holds(array):
+            return super().text_of(array, function)
         if not self.closed:
             with contextlib.suppress(_Stop):
                 super().text_of(array, function)
@@ -119,7 +122,7 @@ def explain(router: routing.Router, options: Options, arguments: Sequence[Any], 
     stopped = None
     lent = boundary.Arguments(arguments, keywords, lift)
     try:
-        with call:
+        with call, scope.running(call, router.function, options.modules):
             result = router.function(*lent.positional, **lent.keywords)
         boundary.compute_results(call, (result, lent.reachable()))
     except _Stop:

@@ -55,11 +55,18 @@ class Router:
     def __call__(self, options: Options, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
         leaves = trees.leaves((*arguments, *keywords.values()))
         if (outer := open_call(leaves)) is not None:
-            return boundary.run_nested(outer, self.function, arguments, keywords)
+            return boundary.run_nested(outer, self.function, arguments, keywords, options.modules)
         nearby = self._nearby(leaves)
         signature = None
         if not always_compiles(options):
-            signature = options.memory, options.min_work, *keywords, *map(_outline, leaves), *map(_outline, nearby)
+            signature = (
+                options.memory,
+                options.min_work,
+                options.modules,
+                *keywords,
+                *map(_outline, leaves),
+                *map(_outline, nearby),
+            )
             if signature in self._small:
                 return self.function(*arguments, **keywords)
         if (reason := foreign_reason(leaves)) is not None:

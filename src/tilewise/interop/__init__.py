@@ -1,0 +1,1 @@
+"""What tilewise knows of other libraries. Each module imports its library, and is itself imported on first use."""
