@@ -16,6 +16,7 @@ from tilewise.graph import index as ix
 from tilewise.graph.index import Index
 from tilewise.graph.nodes import Read
 from tilewise.ir.builder import Builder, Operand, Term
+from tilewise.loops import progress
 from tilewise.loops.driver import is_running
 from tilewise.loops.indices import evaluate_index
 from tilewise.loops.kernel import Kernel, coalesce, invocation, lengths
@@ -55,8 +56,15 @@ class _TaskWriter:
 
     def write(self, phase: Phase) -> Task:
         loops = phase.parallel_loops
-        self.parallel(loops, (phase.body,))
-        return Task(self.b.function("task"), self.numbers, math.prod(map(_trips, loops)))
+        tasks = math.prod(map(_trips, loops))
+        seconds = phase.seconds / max(tasks, 1)
+        meter = None
+        if seconds >= progress.LEAST_SECONDS:
+            meter = progress.Meter(self.b, self.job, self.number(min(round(1000 * seconds), 2**50)))
+        self.parallel(loops, (phase.body,), meter)
+        if meter is not None:
+            meter.close()
+        return Task(self.b.function("task"), self.numbers, tasks)
 
     def number(self, value: int | Routine) -> Term:
         self.numbers.append(value)
@@ -73,40 +81,47 @@ class _TaskWriter:
         yield
         del self.variables[-2:]
 
-    def parallel(self, loops: Sequence[Loop], items: Sequence[Loop | Step]) -> None:
+    def parallel(self, loops: Sequence[Loop], items: Sequence[Loop | Step], meter: progress.Meter | None) -> None:
         """Decode the task's index into the tiles of `loops`, the first of which is the last of `items`."""
         if not loops:
-            self.items(items)
+            self.items(items, meter)
             return
         b, (loop, *inner) = self.b, loops
         if len(items) > 1:
             below = self.number(math.prod(map(_trips, loops)))
             with b.when((self.previous < 0) | (self.index / below).ne(self.previous / below)):
-                self.items(items[:-1])
+                self.items(items[:-1], None)
         size = self.number(loop.size)
         trip = self.index / self.number(math.prod(map(_trips, inner))) % self.number(_trips(loop))
         with self.tile(self.evaluate(loop.span.first) + trip * size, size, self.evaluate(loop.span.last)):
-            self.parallel(inner, loop.body)
+            self.parallel(inner, loop.body, meter)
 
-    def items(self, items: Sequence[Loop | Step]) -> None:
-        b = self.b
+    def items(self, items: Sequence[Loop | Step], meter: progress.Meter | None) -> None:
+        loops = sum(isinstance(item, Loop) for item in items)
         for item in items:
             match item:
                 case Loop():
-                    last, size = self.evaluate(item.span.last), self.number(item.size)
-                    position = b.declare(self.evaluate(item.span.first), "first")
-                    more = b.declare(position <= last, "more")
-                    with b.repeat(more):
-                        with self.tile(position, size, last):
-                            self.items(item.body)
-                        b.assign(position, position + size)
-                        b.assign(more, (position <= last) & is_running(b, self.job))
+                    self.loop(item, meter, loops)
                 case Compute() | Clear():
                     self.fused(item)
                 case Pack():
                     self.pack(item)
                 case Multiply():
                     self.multiply(item)
+        if meter is not None and not loops:
+            meter.advance()
+
+    def loop(self, loop: Loop, meter: progress.Meter | None, siblings: int) -> None:
+        """`siblings` counts the loops of the body that it is in, with itself."""
+        b, last, size = self.b, self.evaluate(loop.span.last), self.number(loop.size)
+        position = b.declare(self.evaluate(loop.span.first), "first")
+        more = b.declare((position <= last) & is_running(b, self.job), "more")
+        share = meter.split(((last - position) / size + 1) * siblings) if meter else contextlib.nullcontext()
+        with share, b.repeat(more):
+            with self.tile(position, size, last):
+                self.items(loop.body, meter)
+            b.assign(position, position + size)
+            b.assign(more, (position <= last) & is_running(b, self.job))
 
     def pointer(self, storage: Storage, offset: Index = ix.constant(0)) -> Term:  # noqa: B008
         if storage.space is Space.THREAD:

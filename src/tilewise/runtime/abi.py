@@ -22,7 +22,9 @@ class Job(enum.IntEnum):
     """A C function that sleeps, for a thread that has waited long. If it is null, the thread goes on yielding."""
     MILLISECOND = 6
     """The argument that makes it sleep for that long."""
-    ARENA = 7
+    PROGRESS = 7
+    """The work done by tasks that have not ended, in milliseconds of the time that they should take."""
+    ARENA = 8
 
 
 class PhaseRow(enum.IntEnum):

@@ -77,9 +77,9 @@ class Image(NamedTuple):
             first_counter += 1 + phase.threads
         return rows
 
-    def share_done(self, counters: Sequence[int]) -> float:
-        """How far a call with these counters has come, from 0 to 1, by the time that each phase should take."""
-        seconds, first_counter = 0.0, 0
+    def share_done(self, counters: Sequence[int], progress: int) -> float:
+        """How far a call with these counters and `Job.PROGRESS` has come, from 0 to 1, by the time that each phase should take."""
+        seconds, first_counter = progress / 1000, 0
         for phase in self.phases:
             seconds += phase.seconds * counters[first_counter] / max(phase.tasks, 1)
             first_counter += 1 + phase.threads

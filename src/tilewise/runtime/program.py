@@ -132,7 +132,7 @@ class _Run:
         self._memory = None
 
     def _done(self) -> float:
-        return self._program.image.share_done(self._words)
+        return self._program.image.share_done(self._words, self._words[self._program._start + Job.PROGRESS])
 
 
 def _address(words: "array.array[int]") -> int:

@@ -37,7 +37,7 @@ class Progress:
     def tick(self) -> None:
         with contextlib.suppress(AttributeError, OSError, ValueError):  # Standard error is gone, closed or full.
             if self._bar is not None:
-                self._bar.update(self._done() - self._bar.n)
+                self._bar.update(max(0.0, self._done() - self._bar.n))
             elif time.monotonic() >= self._due:
                 self._due = float("inf")
                 if is_wanted(self._option):
