@@ -78,7 +78,7 @@ class Image(NamedTuple):
         return rows
 
     def share_done(self, counters: Sequence[int], progress: int) -> float:
-        """How far a call with these counters and `Job.PROGRESS` has come, from 0 to 1, by the time that each phase should take."""
+        """How far a call with these counters and this `Job.PROGRESS` has come, from 0 to 1."""
         seconds, first_counter = progress / 1000, 0
         for phase in self.phases:
             seconds += phase.seconds * counters[first_counter] / max(phase.tasks, 1)
