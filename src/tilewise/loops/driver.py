@@ -18,6 +18,11 @@ def is_running(b: Builder, job: Term) -> Term:
     return b.call_for("int64", "load_acquire", b.offset(job, Job.CANCELLED * WORD_BYTES)).eq(0)
 
 
+def leave_if_cancelled(b: Builder, job: Term) -> None:
+    with b.when(~is_running(b, job), rare=True):
+        b.leave()
+
+
 def driver_function() -> ir.Function:
     b = Builder()
     job, thread = b.param("job", "ptr"), b.param("thread", "int64")

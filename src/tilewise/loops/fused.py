@@ -4,8 +4,10 @@ Each unrolled loop is followed by one for the remainder, in which a mask guards 
 memory outside its tile.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +19,7 @@ from tilewise.graph.scalar import OPS
 from tilewise.ir import InplaceMode, PrimType
 from tilewise.ir.builder import Builder, Operand, Term
 from tilewise.loops.branches import Arm, by_arm
+from tilewise.loops.driver import leave_if_cancelled
 from tilewise.loops.kernel import Kernel
 from tilewise.loops.operands import Division, Fetch
 from tilewise.loops.passes import Hoist, Simplify, Unroll
@@ -68,11 +71,27 @@ class _Writer:
         self.extents = [param(f"extent{axis}", "int64") for axis in range(self.rank)]
         self.bases = [param(f"base{n}", "int64" if n in numbers else "ptr") for n in range(len(kernel.addresses))]
         self.strides = [param(f"stride{number}", "int64") for number in range(len(strides))]
+        self.job = None if kernel.poll is None else param("job", "ptr")
         self.reduces_lanes = kernel.vector is not None and kernel.vector >= kernel.kept
 
     def has_lanes(self, number: int) -> bool:
         address, vector = self.kernel.addresses[number], self.kernel.vector
         return vector is not None and (address.step != 0 or address.strides[vector] is not None)
+
+    @contextlib.contextmanager
+    def loop(self, axis: int, start: Operand, stop: Term, step: int = 1, name: str = "i") -> Iterator[Term]:
+        """A loop over an axis. The one that polls runs in stretches, so that its body is as it would be otherwise."""
+        b, poll = self.b, self.kernel.poll
+        if self.job is None or poll is None or poll[0] != axis:
+            with b.loop(start, stop, step, name) as counter:
+                yield counter
+            return
+        points = functools.reduce(operator.mul, self.extents[axis + 1 :], b.term(step))
+        length = (poll[1] / b.maximum(points, 1) + 1) * step
+        with b.loop(start, stop, length, "stretch") as first:
+            leave_if_cancelled(b, self.job)
+            with b.loop(first, b.minimum(first + length, stop), step, name) as counter:
+                yield counter
 
     def kept_loops(self, point: _Point) -> None:
         b, kernel, axis = self.b, self.kernel, len(point.counters)
@@ -94,9 +113,9 @@ class _Writer:
         done: Operand = 0
         if width * copies > 1:
             done = extent & -(width * copies)
-            with b.loop(0, done, width * copies) as start, b.unrolled(copies) as copy:
+            with self.loop(axis, 0, done, width * copies) as start, b.unrolled(copies) as copy:
                 self.kept_loops(point.at(start + copy * width))
-        with b.loop(done, extent, width) as counter:
+        with b.loop(done, extent, width) if width * copies > 1 else self.loop(axis, 0, extent) as counter:
             self.kept_loops(self.masked(point, counter) if width > 1 else point.at(counter))
 
     def masked(self, point: _Point, counter: Term) -> _Point:
@@ -196,23 +215,23 @@ class _Writer:
             return
         width = self.lanes * kernel.copies if axis == kernel.vector else 1
 
-        def run(start: Operand, stop: Term) -> None:
+        def run(start: Operand, stop: Term, loop: Callable[..., contextlib.AbstractContextManager[Term]]) -> None:
             if copy is None or axis != kernel.vector:
-                with b.loop(start, stop) as counter:
+                with loop(start, stop) as counter:
                     self.reduced_loops(point.at(counter), copy, step, flush)
                 return
             done = stop & -width
-            with b.loop(start, done, width) as counter:
+            with loop(start, done, width) as counter:
                 step(point.at(counter + copy * self.lanes))
             with b.when(copy.eq(0)), b.loop(done, stop, self.lanes) as counter:
                 step(self.masked(point, counter))
 
         if kernel.flush is None or kernel.flush[0] != axis:
-            run(0, self.extents[axis])
+            run(0, self.extents[axis], functools.partial(self.loop, axis))
             return
         length = kernel.flush[1] * width
-        with b.loop(0, self.extents[axis], length, "block") as start:
-            run(start, b.minimum(start + length, self.extents[axis]))
+        with self.loop(axis, 0, self.extents[axis], length, "block") as start:
+            run(start, b.minimum(start + length, self.extents[axis]), b.loop)
             flush()
 
     def step(self, state: State, point: _Point) -> None:

@@ -24,6 +24,8 @@ from tilewise.target import Target
 _TERMS_PER_BLOCK = 64
 """A float accumulator takes about this many terms before it is added to a compensated total."""
 _UNROLLED_INSTRUCTIONS = 224
+_INSTRUCTIONS_PER_POLL = 2**24
+"""Some milliseconds, even without vectors."""
 
 
 class Address(ir.Node, interned=True):
@@ -50,6 +52,8 @@ class Kernel(ir.Node, interned=True):
     The last addresses are the results'. A map has its formulas in `folds` under the reducer "". The vector axis is
     unrolled `copies` times, and the innermost other kept axis `block` times. Float sums move into their totals
     after each `flush[1]` iterations of axis `flush[0]`. A `running` kernel stores its state after every term.
+    One that may run for long takes the job too, and sees whether it is cancelled after about `poll[1]` points, in the
+    loop over axis `poll[0]`.
     """
 
     kept: int
@@ -64,6 +68,7 @@ class Kernel(ir.Node, interned=True):
     accumulate: bool
     running: bool = False
     choice: Choice | None = None
+    poll: tuple[int, int] | None = None
 
     @property
     def terms(self) -> tuple[Element, ...]:
@@ -169,6 +174,7 @@ def invocation(step: Compute | Clear, target: Target) -> Invocation:
         accumulate,
         running,
         choice,
+        shaping.poll([math.prod(step.extents[axis] for axis in group) for group in groups], vector, copies),
     )
     extents = [[sizes[axis] for axis in group] for group in groups]
     return Invocation(kernel, extents, [each.base for each in places], [stride for _, stride in numbers])
@@ -250,6 +256,18 @@ class _Shaping(NamedTuple):
             if terms * iterations > 2 * _TERMS_PER_BLOCK:
                 return number, _power_of_two(_TERMS_PER_BLOCK / terms)
             terms *= iterations
+        return None
+
+    def poll(self, extents: list[int], vector: int | None, copies: int) -> tuple[int, int] | None:
+        """The innermost loop that may take long, and how many points take about long enough."""
+        size = formula_cost(tuple(term for fold in self.folds for term in fold.terms)) + len(self.operands) + 1
+        enough, points = _power_of_two(_INSTRUCTIONS_PER_POLL / size), 1
+        for number in reversed(range(len(extents))):
+            points *= extents[number]
+            # Inside the loop over the vector axis, every lane of every copy goes through the inner loops together.
+            beside = min(extents[vector], copies * self.order.lanes) if vector is not None and vector < number else 1
+            if points * beside > enough:
+                return number, max(enough // (copies * self.order.lanes), 1)
         return None
 
 

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from tilewise import ir
 from tilewise.ir import InplaceMode, PrimType
 from tilewise.ir.builder import Builder, Operand, Term
+from tilewise.loops.driver import leave_if_cancelled
 from tilewise.loops.passes import Simplify
 from tilewise.schedule.blocking import MOST_COLUMNS, Blocking, blocking
 from tilewise.target import Target
@@ -31,6 +32,8 @@ class MatrixRoutine(NamedTuple):
 
     `multiply(source, panels, result, source batch, source rows, depth, result batch, result rows, result columns,
     sweep, cached columns, copy rows, accumulate)` takes the depth in sweeps, and keeps some columns in cache.
+
+    Both take the job last, and return early if it is cancelled.
     """
 
     name: str
@@ -99,6 +102,7 @@ class _Packer(_Writer):
         b, block = self.b, self.block
         self.source, panels, batch, columns, depth = self.params("source panels batch columns depth", "ptr")
         sweep, stretch, share, shares = self.params("sweep stretch share shares", "int64")
+        job = b.param("job", "ptr")
         self.columns, self.depths = self.stack(8 * MOST_COLUMNS), self.stack(8 * (block.most_depth + _DEPTH_PADDING))
         width, total_depth = self.round_up(self.count(columns), block.columns), self.count(depth)
         # Shares are ranges of the panels of all batches together.
@@ -111,6 +115,7 @@ class _Packer(_Writer):
                 padded = b.minimum(stop - j0, MOST_COLUMNS)
                 self.fill(self.columns, columns, j0, b.minimum(self.count(columns) - j0, padded), padded)
                 with b.loop(0, total_depth, sweep, "sweep") as k0:
+                    leave_if_cancelled(b, job)
                     deep = b.minimum(total_depth - k0, sweep)
                     self.fill(self.depths, depth, k0, deep, deep + _DEPTH_PADDING)
                     target = b.offset(panels, ((item * total_depth + k0) * width + j0 * deep) * block.itemsize)
@@ -160,6 +165,7 @@ class _Multiplier(_Writer):
         source_batch, source_rows, depth = self.params("source_batch source_rows depth", "ptr")
         result_batch, result_rows, columns = self.params("result_batch result_rows columns", "ptr")
         sweep, cached, copy_rows, accumulate = self.params("sweep cached copy_rows accumulate", "int64")
+        job = b.param("job", "ptr")
         most_rows = 32 * block.rows
         self.depths, self.copied_depths = self.stack(8 * block.most_depth), self.stack(8 * block.most_depth)
         self.source_rows, self.result_rows = self.stack(8 * (most_rows + block.rows)), self.stack(8 * most_rows)
@@ -186,6 +192,7 @@ class _Multiplier(_Writer):
                     packed = b.offset(panels, ((item * total_depth + k0) * width + j0 * deep) * block.itemsize)
                     adding = (accumulate + k0) > 0
                     with b.loop(0, total_rows, most_rows, "rows") as i0:
+                        leave_if_cancelled(b, job)
                         high = b.minimum(total_rows - i0, most_rows)
                         padded = self.round_up(high, block.rows)
                         self.fill(self.source_rows, source_rows, i0, high, padded + block.rows)

@@ -148,6 +148,7 @@ class _TaskWriter:
             *map(self.extent, call.extents),
             *map(self.base, call.bases),
             *map(self.number, call.strides),
+            *([] if call.kernel.poll is None else [self.job]),
         )
 
     def operand(self, step: Pack | Multiply, buffer: Buffer, read: Read) -> Place:
@@ -186,6 +187,7 @@ class _TaskWriter:
             self.number(self.sweep(step) if self.is_deep_first(step, source) else SHORT_STRETCH),
             share,
             self.number(step.shares),
+            self.job,
         )
 
     def multiply(self, step: Multiply) -> None:
@@ -206,4 +208,5 @@ class _TaskWriter:
             self.number(block.cached_columns(self.sweep(step))),
             self.number(int(copy_rows)),
             self.number(int(step.accumulate)),
+            self.job,
         )
