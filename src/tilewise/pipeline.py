@@ -18,8 +18,9 @@ from tilewise.loops.driver import driver_function
 from tilewise.loops.fused import fused_function
 from tilewise.loops.kernel import Kernel
 from tilewise.loops.matrix import matrix_function
-from tilewise.loops.tasks import Routine, lower_phase
+from tilewise.loops.tasks import Routine, lower_phase, opaque_values
 from tilewise.options import Options
+from tilewise.runtime.callbacks import Callback
 from tilewise.runtime.code import CodeCache
 from tilewise.runtime.image import Image, Phase, Reference, Result, Unit
 from tilewise.runtime.program import Program
@@ -96,4 +97,9 @@ def _image(plan: Plan, compile_object: Callable[[str, Target], bytes], cache: _C
         for phase, task, text in zip(plan.phases, tasks, texts[1:], strict=True)
     ]
     results = [Result(output.shape, output.dtype, output.strides) for output in plan.graph.outputs]
-    return Image(tuple(units), references[texts[0]], tuple(phases), tuple(results), plan.peak_bytes, plan.seconds)
+    callbacks = tuple(
+        Callback(value.function, len(value.extents), (*(each.dtype for each in value.operands), value.dtype))
+        for value in opaque_values(plan)
+    )
+    drive = references[texts[0]]
+    return Image(tuple(units), drive, tuple(phases), tuple(results), plan.peak_bytes, plan.seconds, callbacks)

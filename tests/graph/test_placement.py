@@ -162,3 +162,34 @@ def test_a_running_sum_has_numpys_bits():
 
 def test_positions_out_of_range_touch_no_memory():
     assert_exact(gather, integers(50, 9), np.array([-(2**62), -1, 49, 50, 2**62]))
+
+
+def sorted_rows(x):
+    return primitive("opaque", x.shape, x, function=np.sort, batch=x.ndim - 1)
+
+
+def test_an_opaque_function_runs_on_tiles_within_the_budget():
+    def middle_distances(x, y):
+        return (sorted_rows(np.abs(x[:, None] - y))[:, 300:500] * 2).sum(axis=1)
+
+    x, y = integers(2001, bound=500), integers(1000, bound=500)
+    assert_exact(middle_distances, x, y, memory="1MB")
+    assert_exact(lambda x: sorted_rows(x.reshape(3, 667)[::-1].T.reshape(29, 69)), x)
+
+
+def test_an_opaque_function_takes_and_gives_complex_numbers():
+    def spectrum(z):
+        return primitive("opaque", z.shape, z * 2, function=np.fft.fft, batch=1)
+
+    assert_exact(spectrum, integers(300, 64) + 1j * integers(300, 64, seed=1), memory="200kB")
+
+
+def test_an_exception_in_an_opaque_function_reaches_the_caller():
+    def inverses(x):
+        return primitive("opaque", x.shape, x + 0, function=np.linalg.inv, batch=1)
+
+    function, x = tw.jit(inverses, strict=True, memory="100kB"), np.zeros((5000, 2, 2)) + np.eye(2)
+    x[4000] = 0
+    with pytest.raises(np.linalg.LinAlgError):
+        function(x)
+    np.testing.assert_array_equal(function(x[:4000]), x[:4000])

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from tilewise.graph import nodes
 from tilewise.graph.index import Axis, Clamp, Index, Lookup, Quotient
-from tilewise.graph.nodes import Apply, Contract, Graph, Iota, Literal, Operation, Read, Reduce, Scan, Value
+from tilewise.graph.nodes import Apply, Contract, Graph, Iota, Literal, Opaque, Operation, Read, Reduce, Scan, Value
 from tilewise.graph.reducers import REDUCERS
 
 Array = NDArray[Any]
@@ -51,6 +51,13 @@ def _operation(operation: Operation, values: dict[Value, list[Array]]) -> list[A
     def terms(element: object) -> Array:
         return np.broadcast_to(known[element], operation.extents).reshape(*operation.shape, -1)
 
+    if isinstance(operation, Opaque):
+        result = np.empty(operation.shape, operation.dtype)
+        operands = [np.broadcast_to(known[element], operation.extents) for element in operation.operands]
+        operation.function(
+            tuple(map(range, operation.extents)), *operands, result[(..., *[None] * len(operation.reduced))]
+        )
+        return [result]
     if isinstance(operation, Contract):
         return [np.sum(terms(operation.left) * terms(operation.right), axis=-1)]
     if isinstance(operation, Scan):

@@ -48,8 +48,12 @@ def formatters(name: dict[Value, str]) -> Formatters:
 
 
 def bindings(values: Iterable[Value], name: dict[Value, str], lines: bool = True) -> list[str]:
-    fold = ["shape", "reduced", "strides", "body", "fold", "folds", "left", "right"] + ["locations"] * lines
-    options: dict[str, Any] = {"fold": fold, "hide": ["position", "locations"], "fold_formatters": formatters(name)}
+    fold = ["shape", "reduced", "strides", "body", "fold", "folds", "operands", "left", "right"] + ["locations"] * lines
+    options: dict[str, Any] = {
+        "fold": fold,
+        "hide": ["position", "locations", "function", "spare"],
+        "fold_formatters": formatters(name),
+    }
     return [f"{name[value]} = {ir.format_tree(value, **options)}" for value in values]
 
 

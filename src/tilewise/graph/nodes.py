@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -215,6 +215,47 @@ class Contract(Operation):
     @property
     def elements(self) -> tuple[Element, ...]:
         return (self.left, self.right)
+
+
+class Opaque(Operation):
+    """A value whose tiles a Python function computes. It must be pure, since a tile may be asked for again.
+
+    It is called as `function(tile, *operands, result)`, from any thread. `tile` has a range for each axis of the
+    iteration space, and the arrays have all those axes too, broadcast where they do not depend on one. Every tile has
+    the `reduced` axes whole, and those in `whole`. The function allocates at most `spare` times its arrays' bytes.
+    """
+
+    reduced: Shape
+    operands: tuple[Element, ...]
+    dtype: str
+    function: Callable[..., None]
+    whole: tuple[int, ...]
+    spare: float
+    locations: tuple[Location, ...] = ir.field(default=(), ignored=True)
+
+    @property
+    def dtypes(self) -> tuple[str, ...]:
+        return (self.dtype,)
+
+    @property
+    def extents(self) -> Shape:
+        return self.shape + self.reduced
+
+    @property
+    def elements(self) -> tuple[Element, ...]:
+        return self.operands
+
+    @property
+    def indivisible(self) -> tuple[int, ...]:
+        return (*self.whole, *range(len(self.shape), len(self.extents)))
+
+    def tile_bytes(self, extents: Shape) -> int:
+        """Of the result and the operands, for a tile of the iteration space."""
+        arrays = [(range(len(self.shape)), self.dtype), *((used_axes(each), each.dtype) for each in self.operands)]
+        return sum(math.prod(extents[axis] for axis in axes) * np.dtype(dtype).itemsize for axes, dtype in arrays)
+
+    def spare_bytes(self, extents: Shape) -> int:
+        return math.ceil(self.spare * self.tile_bytes(extents))
 
 
 class Output(ir.Node):

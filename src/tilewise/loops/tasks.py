@@ -14,7 +14,7 @@ from typing import NamedTuple
 from tilewise import ir
 from tilewise.graph import index as ix
 from tilewise.graph.index import Index
-from tilewise.graph.nodes import Read
+from tilewise.graph.nodes import Opaque, Read
 from tilewise.ir.builder import Builder, Operand, Term
 from tilewise.loops import progress
 from tilewise.loops.driver import is_running
@@ -40,6 +40,11 @@ class Task(NamedTuple):
 
 def lower_phase(phase: Phase, plan: Plan) -> Task:
     return _TaskWriter(plan).write(phase)
+
+
+def opaque_values(plan: Plan) -> list[Opaque]:
+    """The values that call back into Python, in the order by which the code numbers them."""
+    return [value for value in plan.names if isinstance(value, Opaque)]
 
 
 def _trips(loop: Loop) -> int:
@@ -102,6 +107,8 @@ class _TaskWriter:
             match item:
                 case Loop():
                     self.loop(item, meter, loops)
+                case Compute(Opaque() as value):
+                    self.call_back(item, value)
                 case Compute() | Clear():
                     self.fused(item)
                 case Pack():
@@ -151,6 +158,23 @@ class _TaskWriter:
             *([] if call.kernel.poll is None else [self.job]),
         )
 
+    def call_back(self, step: Compute, value: Opaque) -> None:
+        """Describe the tile and its arrays as `runtime.callbacks` expects."""
+        b, sources = self.b, dict(zip(step.reads, step.sources, strict=True))
+        places = [place(sources[read], read.index, step.region) for read in value.operands if isinstance(read, Read)]
+        places.append(place(step.results[0], ix.axes(value.shape), step.region))
+        words = [self.number(opaque_values(self.plan).index(value))]
+        words += [self.evaluate(end) for span in step.region for end in (span.first, span.last)]
+        for each in places:
+            words += [self.base(each.base), *map(self.number, each.access.strides)]
+        b.call(b.load(self.job, Job.CALLBACK * WORD_BYTES, "ptr"), self.record(words))
+
+    def record(self, words: Sequence[Term]) -> Term:
+        memory = self.b.call_for("ptr", "stack", len(words) * WORD_BYTES)
+        for position, word in enumerate(words):
+            self.b.store(memory, position * WORD_BYTES, word)
+        return memory
+
     def operand(self, step: Pack | Multiply, buffer: Buffer, read: Read) -> Place:
         return place(buffer, read.index, step.region)
 
@@ -162,10 +186,7 @@ class _TaskWriter:
         strides = [self.number(operand.access.strides[group[-1]]) for group in groups] or [b.term(0)]
         words = [b.term(len(extents)), functools.reduce(operator.mul, extents)]
         words += [word for pair in zip(extents, strides, strict=True) for word in pair]
-        walk = b.call_for("ptr", "stack", len(words) * WORD_BYTES)
-        for position, word in enumerate(words):
-            b.store(walk, position * WORD_BYTES, word)
-        return walk
+        return self.record(words)
 
     def sweep(self, step: Pack | Multiply) -> int:
         return blocking(self.plan.target, step.value.dtypes[0]).depth(product(step.extents, step.axes.depth))

@@ -24,7 +24,9 @@ class Job(enum.IntEnum):
     """The argument that makes it sleep for that long."""
     PROGRESS = 7
     """The work done by tasks that have not ended, in milliseconds of the time that they should take."""
-    ARENA = 8
+    CALLBACK = 8
+    """A C function that computes a tile in Python: see `callbacks`. It is null if the program has no such step."""
+    ARENA = 9
 
 
 class PhaseRow(enum.IntEnum):

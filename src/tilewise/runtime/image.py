@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from tilewise.runtime.abi import PhaseRow
+from tilewise.runtime.callbacks import Callback
 
 
 class Unit(NamedTuple):
@@ -57,6 +58,8 @@ class Image(NamedTuple):
     arena_bytes: int
     seconds: float
     """About how long a call takes."""
+    callbacks: tuple[Callback, ...] = ()
+    """With any, the image is of use only to Python."""
 
     @property
     def threads(self) -> int:
@@ -87,7 +90,7 @@ class Image(NamedTuple):
 
     def to_bytes(self) -> bytes | None:
         """A line of JSON and then the object files; or None if it refers to something in this process."""
-        if not all(isinstance(word, Word) for phase in self.phases for word in phase.numbers):
+        if self.callbacks:
             return None
         tables = self._replace(units=()), [(len(unit.code), unit.names) for unit in self.units]
         return b"".join([json.dumps(tables, separators=(",", ":")).encode(), b"\n", *(u.code for u in self.units)])
@@ -95,7 +98,7 @@ class Image(NamedTuple):
     @classmethod
     def from_bytes(cls, data: bytes) -> "Image":
         file = io.BytesIO(data)
-        (_, drive, phases, results, arena_bytes, seconds), units = json.loads(file.readline())
+        (_, drive, phases, results, arena_bytes, seconds, _), units = json.loads(file.readline())
 
         def word(stored: Any) -> Word:
             return Reference(*stored) if isinstance(stored, list) else int(stored)

@@ -12,6 +12,7 @@ from tilewise.options import Options
 from tilewise.runtime import arena, arrays, pool, progress, thread_limit
 from tilewise.runtime.abi import WORD_BYTES, Job
 from tilewise.runtime.arrays import Array
+from tilewise.runtime.callbacks import Callbacks
 from tilewise.runtime.image import Image, Unit, Word
 
 _DRIVE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)
@@ -70,7 +71,7 @@ class Program:
         A result with gaps or reversed axes needs a destination. Whether one may overlap an argument is the caller's
         to know. `options` say what is shared with other calls, and whether to show progress.
         """
-        claim = scratch = results = None
+        claim = scratch = results = callbacks = None
         try:
             if options is not None and self._arena_bytes * _UNCLAIMED_SHARE > options.memory:
                 claim = arena.Claim(self._arena_bytes, options.memory) if "memory" in options.defaults else None
@@ -81,10 +82,16 @@ class Program:
             if self._arena_bytes:
                 scratch = arena.take(self._arena_bytes)
                 words[self._arena_word] = scratch.address
+            if self.image.callbacks:
+                cancel = functools.partial(words.__setitem__, self._start + Job.CANCELLED, 1)
+                callbacks = Callbacks(self.image.callbacks, cancel)
+                words[self._start + Job.CALLBACK] = callbacks.address
             if self._brief:
                 self._drive(address + self._start * WORD_BYTES, 0)
             else:
-                _Run(self, words, (arguments, results, scratch, claim)).finish(options)
+                _Run(self, words, (arguments, results, scratch, claim, callbacks)).finish(options)
+            if callbacks is not None:
+                callbacks.raise_any()
             if scratch is not None:
                 scratch.give_back()
             return results

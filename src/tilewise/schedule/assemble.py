@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tilewise.graph import index as ix
-from tilewise.graph.nodes import Contract, Fold, Input, Map, Operation, Read, Reduce, Scan, Value
+from tilewise.graph.nodes import Contract, Fold, Input, Map, Opaque, Operation, Read, Reduce, Scan, Value
 from tilewise.graph.view import dense_strides
 from tilewise.schedule import arena, regions
 from tilewise.schedule.arena import Lifetime
@@ -40,6 +40,7 @@ class Assembler:
     def __init__(self, model: CostModel, names: dict[Value, str], repeated: set[Operation]) -> None:
         self.model, self.layouts, self.names, self.repeated = model, model.layouts, names, repeated
         self.phases: list[Phase] = []
+        self.spare_bytes = 0
         self.loop_names: dict[Scope, str] = {}
         self._whole: dict[tuple[Value, int], Buffer] = {}
         self._live: dict[Storage, tuple[int, int]] = {}
@@ -48,7 +49,7 @@ class Assembler:
         }
 
     def finish(self) -> tuple[tuple[Phase, ...], int]:
-        """The phases, and the size of the arena."""
+        """The phases, and the most memory that they take."""
         areas = [Lifetime(phase.threads * phase.thread_bytes, n, n) for n, phase in enumerate(self.phases)]
         shared = [Lifetime(storage.nbytes, *live) for storage, live in self._live.items()]
         offsets, peak_bytes = arena.place(areas + shared)
@@ -56,7 +57,8 @@ class Assembler:
             phase.scratch_offset = offset
         for storage, offset in zip(self._live, offsets[len(areas) :], strict=True):
             storage.position = offset
-        return tuple(self.phases), peak_bytes
+        # What opaque functions allocate is not in the arena, so it cannot share the bytes that others have touched.
+        return tuple(self.phases), peak_bytes + self.spare_bytes
 
     def add(self, choice: Choice) -> None:
         # A value that is computed again gets new memory, since the old was given up.
@@ -233,9 +235,11 @@ class _NestWriter:
             assert isinstance(value, Contract)
             rows, columns = self._source(work.sources[0], strategy.row_operand(value)), self._panels(work.sources[1])
             return Multiply(value, region, extents, strategy, rows, columns, (results[0],), slot, work.accumulate)
-        assert isinstance(value, Map | Reduce | Scan)
+        assert isinstance(value, Map | Reduce | Scan | Opaque)
         sources = tuple(map(self._source, work.sources, assembler.model.reads[value]))
         repeated = value in assembler.repeated
+        if isinstance(value, Opaque):
+            assembler.spare_bytes = max(assembler.spare_bytes, self.estimate.threads * value.spare_bytes(extents))
         return Compute(
             value, region, extents, strategy, sources, results, slot, work.accumulate, repeated, work.mirrored
         )

@@ -66,6 +66,8 @@ class CostModel:
                 peaks[own] = max(peaks[own], live[own])
                 at_depth[len(store.home.path) - 1] += sizes[store]
         shared_bytes, thread_bytes = peaks
+        spares = (value.spare_bytes(sizing.extents(work.bounds, work.scope)) for value, work in skeleton.opaque)
+        thread_bytes += max(spares, default=0)
         # Between two uses of a tile, all the tiles of its loop and of those inside it pass through the cache.
         rates = [byte_cycles(1.5 * min(sum(at_depth[d:]), thread_bytes)) if n else 0 for d, n in enumerate(at_depth)]
         rates[0] = byte_cycles(1.5 * (shared_bytes + thread_bytes)) if shared_bytes else 0

@@ -13,7 +13,7 @@ from typing import NamedTuple, TypeVar
 
 from tilewise.errors import Location
 from tilewise.graph import nodes
-from tilewise.graph.nodes import Apply, Graph, Map, Operation, Read, Reduce, Scan, Value
+from tilewise.graph.nodes import Apply, Graph, Map, Opaque, Operation, Read, Reduce, Scan, Value
 from tilewise.schedule.plan import Compute, Loop, Multiply, Partials, Phase, Plan, Space, Step
 from tilewise.schedule.validate.iterations import depths, followed_depth, placed_steps, trips
 from tilewise.schedule.validate.memory import shared_lifetimes
@@ -142,6 +142,8 @@ def _step(step: Compute | Multiply, plan: Plan) -> str:
     operands = f" ({_brief([plan.names[source] for source in sources])})" if sources else ""
     if isinstance(step, Multiply):
         return f"{head} matrix product{over}{operands}"
+    if isinstance(value, Opaque):
+        return f"{head} run by its library on the tile{operands}"
     applied = [node.op for node in nodes.formula(value.elements) if isinstance(node, Apply)]
     formula = _brief([_SPELLINGS.get(op, op) for op in applied])
     if isinstance(value, Reduce):

@@ -15,7 +15,20 @@ import numpy as np
 from tilewise import ir
 from tilewise.graph import index as ix
 from tilewise.graph import nodes
-from tilewise.graph.nodes import Contract, Element, Graph, Input, Map, Operation, Output, Read, Reduce, Scan, Value
+from tilewise.graph.nodes import (
+    Contract,
+    Element,
+    Graph,
+    Input,
+    Map,
+    Opaque,
+    Operation,
+    Output,
+    Read,
+    Reduce,
+    Scan,
+    Value,
+)
 from tilewise.graph.reducers import REDUCERS
 from tilewise.graph.scalar import formula_cost
 from tilewise.graph.view import dense_strides
@@ -181,14 +194,18 @@ class _Chooser(ir.Mutator):
             self.outputs.setdefault(output.value, []).append(output)
         self.layouts = Layouts(graph, graph, {}, {}, {})
 
-    @ir.handles(Map, Reduce, Contract, Scan)
-    def operation(self, old: Map | Reduce | Contract | Scan, inplace: ir.InplaceMode) -> Operation:
+    @ir.handles(Map, Reduce, Contract, Scan, Opaque)
+    def operation(self, old: Map | Reduce | Contract | Scan | Opaque, inplace: ir.InplaceMode) -> Operation:
         node = self.apply_children(old)
         outputs = self.outputs.get(old, [])
         fixed = outputs[0].value_strides if outputs else None
         strategy: LoopOrder | MatrixAxes
         if isinstance(node, Contract):
             strategy = self._matrix_axes(node, self.wishes.get(old), fixed)
+        elif isinstance(node, Opaque):
+            kept = _outermost_first(range(len(node.shape)), fixed or [0] * len(node.shape))
+            strategy = LoopOrder((*kept, *range(len(kept), len(node.extents))), None, 1)
+            node = ir.replace(node, operands=tuple(self._as_array(each, node) for each in node.operands))
         elif isinstance(node, Scan):
             strategy = self._sequential_order(node, node.axis, {node.axis}, fixed)
         elif binning := nodes.bins(node):
@@ -310,12 +327,20 @@ class _Chooser(ir.Mutator):
                 and read.source not in tables
             ):
                 axes = [axis for axis in order.axes if each.uses(axis) and axis != order.vector] + [order.vector]
-                copy = replacements[read] = nodes.tabulate(read, node.extents, axes, node.locations)
-                lanes = vector_lanes(self.target, [read.dtype])
-                self.layouts.strategies.setdefault(
-                    copy.source, LoopOrder(tuple(range(len(axes))), len(axes) - 1, lanes)
-                )
+                replacements[read] = self._copy(read, node, axes)
         return nodes.replace_leaves(node, replacements) if replacements else node
+
+    def _as_array(self, element: Element, node: Operation) -> Read:
+        """An operand that strides alone describe."""
+        if isinstance(element, Read) and all(index.is_affine for index in element.index):
+            return element
+        return self._copy(element, node, sorted(nodes.used_axes(element)))
+
+    def _copy(self, element: Element, node: Operation, axes: list[int]) -> Read:
+        copy = nodes.tabulate(element, node.extents, axes, node.locations)
+        vector, lanes = (len(axes) - 1, vector_lanes(self.target, [element.dtype])) if axes else (None, 1)
+        self.layouts.strategies.setdefault(copy.source, LoopOrder(tuple(range(len(axes))), vector, lanes))
+        return copy
 
 
 def _reuse(each: Access, extents: Sequence[int]) -> int:

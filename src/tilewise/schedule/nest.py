@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tilewise import ir
-from tilewise.graph.nodes import Contract, Operation, Read, Value, bins
+from tilewise.graph.nodes import Contract, Opaque, Operation, Read, Value, bins
 from tilewise.graph.symmetry import mirror, mirrored
 from tilewise.schedule import regions
 from tilewise.schedule.layout import Layouts, MatrixAxes
@@ -155,6 +155,7 @@ class Skeleton:
             if len(self.stores) > 40 * len(nest.absorbed) + 100:
                 raise TooManyInstancesError
         self._place(roots)
+        self.opaque = [(work.value, work) for work in self.works if isinstance(work.value, Opaque)]
 
     def _open(self, parent: Scope, key: Key, span: Span, *, shared: bool = True) -> tuple[Scope, Span]:
         scope = Scope(key, span, self.nest.extent(key), shared, level=parent.level)

@@ -13,7 +13,7 @@ import numpy as np
 from tilewise import ir
 from tilewise.graph import nodes
 from tilewise.graph.index import Index
-from tilewise.graph.nodes import Contract, Graph, Map, Operation, Read, Reduce, Scan, Shape, Value
+from tilewise.graph.nodes import Contract, Graph, Map, Opaque, Operation, Read, Reduce, Scan, Shape, Value
 from tilewise.graph.symmetry import mirrored
 from tilewise.schedule.layout import LoopOrder, MatrixAxes
 from tilewise.schedule.regions import Region, Span
@@ -85,13 +85,13 @@ class Clear(Step):
 
 
 class Compute(Step):
-    """One fused loop. `sources` has a buffer for each of its `reads`, and `results` one for each part.
+    """A fused loop or an opaque call. `sources` has a buffer for each of its `reads`, and `results` one for each part.
 
     With `accumulate`, the result is merged into what the buffers hold. `slot` has the leading index into partials.
     `repeated` says that another step computes the same value, and that both must give the same bits.
     """
 
-    value: Map | Reduce | Scan
+    value: Map | Reduce | Scan | Opaque
     order: LoopOrder
     sources: tuple[Buffer, ...]
     results: tuple[Buffer, ...]
@@ -175,7 +175,8 @@ class Phase(ir.Node):
 class Plan(ir.Node):
     """How to run `graph`, whose operations are the steps, within `budget_bytes`.
 
-    `source` is the program as it was written, with its einsums split into pairs. The arena has `peak_bytes`.
+    `source` is the program as it was written, with its einsums split into pairs. `peak_bytes` covers the arena,
+    and the work space that opaque functions allocate for themselves.
     `roles` says, in words, how each value relates to the tile loops of each nest that computes it.
     """
 

@@ -9,7 +9,7 @@ import math
 from typing import NamedTuple
 
 from tilewise.graph import nodes
-from tilewise.graph.nodes import Contract, Operation, Read, Reduce, Shape
+from tilewise.graph.nodes import Contract, Opaque, Operation, Read, Reduce, Shape
 from tilewise.graph.reducers import REDUCERS
 from tilewise.graph.scalar import formula_cost
 from tilewise.schedule.blocking import blocking
@@ -19,6 +19,9 @@ from tilewise.schedule.sizing import product
 from tilewise.target import Target
 
 _INSTRUCTIONS_PER_CYCLE = 2.5
+_CALLBACK_CYCLES = 150_000
+"""Taking the GIL, making the arrays and entering a library. Other threads wait for part of it."""
+_OPAQUE_CYCLES_PER_BYTE = 3
 
 
 class Caches:
@@ -127,6 +130,9 @@ class StepModel:
         if (found := self._known.get((kind, extents))) is None:
             if kind is Kind.CLEAR:
                 found = StepCost(0, [Traffic(math.prod(extents) * self._element_bytes, 0)])
+            elif isinstance(self.value, Opaque):
+                cycles = _CALLBACK_CYCLES + _OPAQUE_CYCLES_PER_BYTE * self.value.tile_bytes(extents)
+                found = StepCost(cycles, [stream.traffic(extents) for stream in (self._result, *self._sources)])
             elif isinstance(self.strategy, LoopOrder):
                 found = (self._scatter if self._bins else self._compute)(self.strategy, extents)
             else:

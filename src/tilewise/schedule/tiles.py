@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from tilewise.graph import index as ix
 from tilewise.graph import nodes
-from tilewise.graph.nodes import Contract, Operation
+from tilewise.graph.nodes import Contract, Opaque, Operation
 from tilewise.graph.symmetry import mirror
 from tilewise.schedule.cost import CostModel, Estimate
 from tilewise.schedule.layout import MatrixAxes
@@ -247,11 +247,15 @@ class TileSearch:
 
     @functools.cached_property
     def _streaming_moves(self) -> list[_Move]:
-        """A loop over the terms of an unstored reduction shrinks the tiles of all that feeds it, however far back."""
+        """A loop over the terms of an unstored reduction shrinks the tiles of all that feeds it, however far back.
+
+        One over an opaque value shrinks its work space.
+        """
         moves: list[_Move] = []
         for value in self.nest.absorbed:
             fed = nodes.used_axes(*(read for read in self.model.reads[value] if read.source in self.nest.absorbed))
-            moves += [frozenset([(value, axis)]) for axis in sorted(fed) if axis >= len(value.shape)]
+            own = range(len(value.shape)) if isinstance(value, Opaque) else [a for a in fed if a >= len(value.shape)]
+            moves += [frozenset([(value, axis)]) for axis in sorted(own) if axis not in value.indivisible]
         return moves
 
     def _moved(self, tiling: Tiling, move: _Move, factor: int) -> Tiling:

@@ -1,7 +1,8 @@
 """Count the arithmetic of a plan, and of the program that it came from, by one rule.
 
 A multiply-add is two flops. Every other scalar operation is one, and so is each term of a reduction. Casts, copies
-and packing are none. A part of a formula that depends on no axis counts once for its step. Work between parallel
+and packing are none, and opaque functions are not counted.
+A part of a formula that depends on no axis counts once for its step. Work between parallel
 loops counts once for each thread that may repeat it.
 
 Loops are summed in closed form, so the time does not depend on trip counts. The count is exact, except that regions
@@ -18,7 +19,7 @@ from typing import NamedTuple
 from tilewise import ir
 from tilewise.graph import index as ix
 from tilewise.graph import nodes
-from tilewise.graph.nodes import Apply, Contract, Graph, Iota, Operation, Read, Reduce, Scan, Value
+from tilewise.graph.nodes import Apply, Contract, Graph, Iota, Opaque, Operation, Read, Reduce, Scan, Value
 from tilewise.schedule.plan import Compute, Multiply, Partials, Plan
 from tilewise.schedule.regions import Region, Span
 from tilewise.schedule.validate.iterations import (
@@ -93,6 +94,8 @@ def _rates(operation: Operation) -> tuple[float, int]:
     """The flops at each point of the iteration space, and those that depend on no axis."""
     if isinstance(operation, Contract):
         return 2, 0
+    if isinstance(operation, Opaque):
+        return 0, 0
     varying: dict[ir.Node, float] = {}  # With the share of the points at which each is needed.
     each: float = len(operation.folds) if isinstance(operation, Reduce) and operation.reduced else 0
     each += isinstance(operation, Scan)

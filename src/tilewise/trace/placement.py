@@ -8,24 +8,30 @@
 | `gather` | table, positions... | | `table[positions]`; the positions have one shape and take the leading axes |
 | `scatter` | positions, values | `reducer` | `result[j, ...]` takes `values[i, ...]` if `positions[i, ...] == j` |
 | `scan` | the terms | `reducer`, `axis` | every prefix, reduced |
+| `opaque` | any | `function`, `batch` | `function(*operands)`, which its own library computes tile by tile |
+
+The operands of `opaque` may differ in dtype. They and its result have the same first `batch` axes, along which the
+function, a pure and hashable one, is independent.
 
 A reducer is `sum`, `prod`, `max` or `min`. Positions are int64, count from zero, and are clamped into range. Those of
 `scatter` have the shape of its values, and may be a broadcast. A bin with no terms has the reducer's initial value.
 """
 
 import math
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from tilewise.graph import build, lookup, pieces
+from tilewise.graph import build, lookup, opaque, pieces
 from tilewise.graph import index as ix
 from tilewise.graph.complex import Pair
 from tilewise.graph.nodes import Iota
 from tilewise.graph.reducers import REDUCERS
 from tilewise.graph.view import View
 from tilewise.trace.layout import Shape
-from tilewise.trace.primitives import PRIMITIVES, Primitive, Site
+from tilewise.trace.primitives import COMPILED_DTYPES, PART_DTYPES, PRIMITIVES, Primitive, Site
 
 _UFUNCS = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
 
@@ -86,6 +92,35 @@ def _run_scan(site: Site, terms: Any, reducer: str, axis: int) -> Any:
     return _UFUNCS[reducer].accumulate(terms, axis, site.dtype)
 
 
+@dataclass(frozen=True)
+class _OnParts:
+    """A function of complex arrays, as one of real arrays with a last axis for the parts."""
+
+    function: Callable[..., Any]
+    complex_operands: tuple[bool, ...]
+    complex_result: bool
+
+    def __call__(self, *arrays: Any) -> Any:
+        pairs = zip(arrays, self.complex_operands, strict=True)
+        whole = [np.ascontiguousarray(x).view(f"c{2 * x.itemsize}")[..., 0] if pair else x for x, pair in pairs]
+        result = np.asarray(self.function(*whole))
+        return result[..., None].view(result.real.dtype) if self.complex_result else result
+
+
+def _lower_opaque(site: Site, *operands: View | Pair, function: Callable[..., Any], batch: int) -> Any:
+    views = [each.interleaved(site.location) if isinstance(each, Pair) else each for each in operands]
+    is_complex = site.dtype.kind == "c"
+    if is_complex or any(isinstance(each, Pair) for each in operands):
+        function = _OnParts(function, tuple(isinstance(each, Pair) for each in operands), is_complex)
+    shape, dtype = ((*site.shape, 2), PART_DTYPES[site.dtype]) if is_complex else (site.shape, site.dtype)
+    made = opaque.batched(function, views, batch, shape, COMPILED_DTYPES[dtype], site.location)
+    return Pair.of(made) if is_complex else made
+
+
+def _run_opaque(site: Site, *operands: Any, function: Callable[..., Any], batch: int) -> Any:
+    return np.array(function(*operands), site.dtype)
+
+
 def _by_parts(lower: Any, run: Any, **others: Any) -> Primitive:
     """A primitive that treats real and imaginary parts alike. Of the reducers, only a sum does."""
 
@@ -104,4 +139,5 @@ PRIMITIVES.update(
     gather=_by_parts(_lower_gather, _run_gather),
     scatter=_by_parts(_lower_scatter, _run_scatter, work=_scatter_work),
     scan=_by_parts(_lower_scan, _run_scan),
+    opaque=Primitive(_lower_opaque, _run_opaque, lower_complex=_lower_opaque),
 )

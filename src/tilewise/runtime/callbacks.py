@@ -1,0 +1,62 @@
+"""Calls from generated code back into Python, to compute one tile.
+
+The code passes a record of words: the number of the callback, the first and last position on each axis, and then for
+each array its address and a stride for each axis. The last array is the result.
+"""
+
+import ctypes
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+_ENTRY = ctypes.CFUNCTYPE(None, ctypes.POINTER(ctypes.c_int64))
+
+
+class Callback(NamedTuple):
+    """`function(tile, *arrays)`, where the tile has `rank` ranges and the arrays have these dtypes."""
+
+    function: Callable[..., None]
+    rank: int
+    dtypes: tuple[str, ...]
+
+
+class Callbacks:
+    """Those of one call. The first exception stops the call, and is kept for its caller to raise."""
+
+    def __init__(self, callbacks: Sequence[Callback], stop: Callable[[], None]) -> None:
+        errors: list[BaseException] = []
+
+        def enter(record: Any) -> None:
+            try:
+                if not errors:
+                    _run(callbacks[record[0]], record)
+            except BaseException as error:
+                errors.append(error)
+                stop()
+
+        self._errors, self._entry = errors, _ENTRY(enter)
+        self.address = ctypes.cast(self._entry, ctypes.c_void_p).value or 0
+
+    def raise_any(self) -> None:
+        if self._errors:
+            raise self._errors[0]
+
+
+def _run(callback: Callback, record: Any) -> None:
+    function, rank, dtypes = callback
+    words = record[1 : 1 + 2 * rank + len(dtypes) * (1 + rank)]
+    tile = tuple(range(words[2 * axis], words[2 * axis + 1] + 1) for axis in range(rank))
+    arrays = []
+    for number, dtype in enumerate(dtypes):
+        address, *strides = words[2 * rank + number * (1 + rank) :][: 1 + rank]
+        arrays.append(_array(address, tuple(map(len, tile)), tuple(strides), dtype, number < len(dtypes) - 1))
+    with np.errstate(all="ignore"):  # As silent as the compiled code around it.
+        function(tile, *arrays)
+
+
+def _array(address: int, shape: tuple[int, ...], strides: tuple[int, ...], dtype: str, read_only: bool) -> NDArray[Any]:
+    layout = {"shape": shape, "strides": strides or None, "typestr": np.dtype(dtype).str}
+    return np.asarray(SimpleNamespace(__array_interface__={"version": 3, "data": (address, read_only), **layout}))
