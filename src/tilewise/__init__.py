@@ -7,7 +7,7 @@ checkers, and in `__all__`.
 import importlib
 from typing import TYPE_CHECKING
 
-from tilewise.errors import Error, GraphBreakError, MemoryBudgetError, RecompileWarning
+from tilewise.errors import Error, ExportError, GraphBreakError, MemoryBudgetError, RecompileWarning
 from tilewise.jit import einsum, jit
 from tilewise.options import options
 from tilewise.runtime import locks as _locks
@@ -20,13 +20,16 @@ _LAZY = {
     "Report": "tilewise.schedule.report:Report",
     "formula": "tilewise.trace.reach.formulas:formula",
     "ir": "tilewise.ir",
+    "layout": "tilewise.layout",
+    "load": "tilewise.loading:load",
     "schedule": "tilewise.schedule",
     "spec": "tilewise.trace.spec:spec",
     "trace": "tilewise.trace",
 }
 
 if TYPE_CHECKING:
-    from tilewise import ir, schedule, trace
+    from tilewise import ir, layout, schedule, trace
+    from tilewise.loading import load
     from tilewise.schedule.report import Report
     from tilewise.schedule.work_warning import RecomputeWarning
     from tilewise.trace.executable import Executable
@@ -52,6 +55,7 @@ else:
 __all__ = [
     "Error",
     "Executable",
+    "ExportError",
     "GraphBreakError",
     "MemoryBudgetError",
     "RecompileWarning",
@@ -62,6 +66,8 @@ __all__ = [
     "formula",
     "ir",
     "jit",
+    "layout",
+    "load",
     "options",
     "schedule",
     "spec",

@@ -7,6 +7,7 @@ import re
 import sys
 from collections.abc import Sequence
 from importlib import metadata
+from pathlib import Path
 
 from tilewise.demo import DEFAULT_POINTS, run_demo
 from tilewise.errors import Error
@@ -34,6 +35,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         if arguments.command == "cache":
             return _manage_cache(cache, arguments.action)
+        if arguments.command == "stubgen":
+            return _stubgen(parser, arguments)
         return 0 if run_demo(arguments.points) else 1
     except (Error, MemoryError) as error:
         print(f"tilewise: {error}", file=sys.stderr)
@@ -66,6 +69,18 @@ def _manage_cache(cache: disk.DiskCache, action: str) -> int:
     return 0
 
 
+def _stubgen(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
+    from tilewise.export.bindings.stubgen import stubgen
+
+    if (arguments.lang is None) != (arguments.out is None):
+        parser.exit(2, "tilewise stubgen: --lang and --out go together.\n")
+    if arguments.lang is None and arguments.coverage_out is None:
+        parser.exit(2, "tilewise stubgen: there is nothing to write. Give --lang and --out, or --coverage-out.\n")
+    for path in stubgen(arguments.exports, arguments.lang, arguments.out, arguments.registry, arguments.coverage_out):
+        print(path)
+    return 0
+
+
 def _make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="tilewise", description="Compile unchanged NumPy code to native code that runs within a memory budget."
@@ -83,6 +98,19 @@ def _make_parser() -> argparse.ArgumentParser:
     )
     summary = "show or empty the disk cache of compiled programs"
     commands.add_parser("cache", help=summary, description=summary).add_argument("action", choices=["info", "clear"])
+
+    summary = "write bindings to exported functions, and report which native layouts are proven"
+    stubgen = commands.add_parser("stubgen", help=summary, description=summary)
+    stubgen.add_argument("exports", nargs="*", type=Path, metavar="EXPORT_DIR", help="written by Executable.export")
+    stubgen.add_argument("--lang", choices=["c", "python", "rust"], help="the language of the bindings")
+    stubgen.add_argument("--out", type=Path, metavar="DIR", help="for the bindings, and copies of the libraries")
+    stubgen.add_argument(
+        "--registry",
+        choices=["tilewise", "tvm-ffi"],
+        default="tilewise",
+        help="whose types to take, beside the records of the exports (default: tilewise)",
+    )
+    stubgen.add_argument("--coverage-out", type=Path, metavar="FILE", help="for the verdict on each type, as JSON")
     return parser
 
 

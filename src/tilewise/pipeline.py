@@ -7,7 +7,7 @@ comes here through `programs`.
 """
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from tilewise import dump, ir
 from tilewise.graph.nodes import Graph
@@ -18,7 +18,7 @@ from tilewise.loops.driver import driver_function
 from tilewise.loops.fused import fused_function
 from tilewise.loops.kernel import Kernel
 from tilewise.loops.matrix import matrix_function
-from tilewise.loops.tasks import Routine, lower_phase, opaque_values
+from tilewise.loops.tasks import Routine, Task, lower_phase, opaque_values
 from tilewise.options import Options
 from tilewise.runtime.callbacks import Callback
 from tilewise.runtime.code import CodeCache
@@ -34,9 +34,9 @@ _Compiled = CodeCache[tuple[Target, Routine | str], tuple[Unit, str]]
 _compiled: _Compiled = CodeCache(capacity=2048)
 
 
-def make_plan(graph: Graph, options: Options) -> Plan:
+def make_plan(graph: Graph, options: Options, target: Target | None = None) -> Plan:
     dump.graph(graph)
-    target = machine.describe(os.environ.get("TILEWISE_CPU"))
+    target = target or machine.describe(os.environ.get("TILEWISE_CPU"))
     plan = schedule(graph, options.memory, options.threads, target)
     dump.plan(plan)
     validate(plan)
@@ -50,17 +50,18 @@ def make_program(plan: Plan) -> Program:
 
 def make_image(plan: Plan) -> Image:
     """For this host. Functions that an earlier plan needed too are not compiled again, so it may have several units."""
-    return _image(plan, machine.compile_object, CodeCache(0) if dump.stages() else _compiled)
+    return _images([plan], machine.compile_object, CodeCache(0) if dump.stages() else _compiled)[0]
 
 
-def make_standalone_image(plan: Plan, compile_object: Callable[[str, Target], bytes]) -> Image:
-    """With one unit that has just the plan's functions. `compile_object` makes it from LLVM text, for any machine."""
-    return _image(plan, compile_object, CodeCache(0))
+def make_standalone_images(plans: Sequence[Plan], compile_object: Callable[[str, Target], bytes]) -> list[Image]:
+    """They share one unit with just their functions. `compile_object` makes it from LLVM text, for any machine."""
+    return _images(plans, compile_object, CodeCache(0))
 
 
-def _image(plan: Plan, compile_object: Callable[[str, Target], bytes], cache: _Compiled) -> Image:
-    target = plan.target
-    tasks = [lower_phase(phase, plan) for phase in plan.phases]
+def _images(plans: Sequence[Plan], compile_object: Callable[[str, Target], bytes], cache: _Compiled) -> list[Image]:
+    target = plans[0].target
+    lowered = [[lower_phase(phase, plan) for phase in plan.phases] for plan in plans]
+    tasks = [task for each in lowered for task in each]
     routines = [number for task in tasks for number in task.numbers if not isinstance(number, int)]
     # A routine's description is its key. The other functions have none, so their text is.
     written = [driver_function(), *(task.function for task in tasks)]
@@ -84,9 +85,23 @@ def _image(plan: Plan, compile_object: Callable[[str, Target], bytes], cache: _C
     found = cache.get([(target, key) for key in (*texts, *routines)], compile_unit)
     units = {unit: position for position, unit in enumerate(dict.fromkeys(unit for unit, _ in found.values()))}
     references = {key: Reference(units[unit], name) for (_, key), (unit, name) in found.items()}
+    entries = iter([references[text] for text in texts])
+    drive = next(entries)
+    return [_image(*each, tuple(units), drive, entries, references) for each in zip(plans, lowered, strict=True)]
+
+
+def _image(
+    plan: Plan,
+    tasks: Sequence[Task],
+    units: tuple[Unit, ...],
+    drive: Reference,
+    entries: Iterator[Reference],
+    references: Mapping[Routine | str, Reference],
+) -> Image:
+    """It takes the function of each task from `entries`."""
     phases = [
         Phase(
-            references[text],
+            next(entries),
             tuple(number if isinstance(number, int) else references[number] for number in task.numbers),
             task.tasks,
             phase.threads,
@@ -94,12 +109,11 @@ def _image(plan: Plan, compile_object: Callable[[str, Target], bytes], cache: _C
             phase.thread_bytes,
             phase.seconds,
         )
-        for phase, task, text in zip(plan.phases, tasks, texts[1:], strict=True)
+        for phase, task in zip(plan.phases, tasks, strict=True)
     ]
     results = [Result(output.shape, output.dtype, output.strides) for output in plan.graph.outputs]
     callbacks = tuple(
         Callback(value.function, len(value.extents), (*(each.dtype for each in value.operands), value.dtype))
         for value in opaque_values(plan)
     )
-    drive = references[texts[0]]
-    return Image(tuple(units), drive, tuple(phases), tuple(results), plan.peak_bytes, plan.seconds, callbacks)
+    return Image(units, drive, tuple(phases), tuple(results), plan.peak_bytes, plan.seconds, callbacks)

@@ -16,7 +16,7 @@ def test_a_standalone_image_is_one_unit_and_gives_the_same_results():
     x = integers(40, 30)
     plan = plan_of(two_results, x)
     pipeline.make_image(plan_of(lambda x: x + 1, x))
-    image = pipeline.make_standalone_image(plan, machine.compile_object)
+    (image,) = pipeline.make_standalone_images([plan], machine.compile_object)
     assert len(image.units) == 1
     for got, wanted in zip(pipeline.load(image)([x]), two_results(x), strict=True):
         np.testing.assert_array_equal(got, wanted)
