@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tilewise.graph import nodes
-from tilewise.graph.nodes import Input, Operation, Value
+from tilewise.graph.nodes import Contract, Input, Operation, Value
 from tilewise.schedule.arena import aligned
 from tilewise.schedule.cost import CostModel
 from tilewise.schedule.layout import LoopOrder
@@ -102,6 +102,14 @@ class Forest:
             if isinstance(strategy, LoopOrder)
             else strategy.batch + strategy.columns + strategy.rows + strategy.depth
         )
+        if (
+            isinstance(last, Contract)
+            and last in self.results
+            and last.size > 4 * sum(s.size for s in self.sources[last])
+        ):
+            # Its time goes to fresh pages, each of which is best filled at once and by one thread.
+            strides = self.model.layouts.strides(last)
+            own = (*sorted(range(len(strides)), key=lambda axis: -abs(strides[axis])), *own[len(strides) :])
         own = tuple(axis for axis in own if last.extents[axis] > 1 and axis not in last.indivisible)
         if len(roots) == 1 and not 0 < len(absorbed) <= _THOROUGH_STEPS:
             return tuple((axis,) for axis in own)
