@@ -5,6 +5,7 @@ in NumPy. All of it is integer and float32 arithmetic, so it needs neither F16C 
 """
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -51,6 +52,22 @@ def round_to_half(b: Builder, x: Term) -> Term:
     rounder = binade.bitcast(x.dtype) * 2.0 ** (fraction_bits - 10)
     size = size + rounder - rounder
     return b.op("copysign", b.select(size > 65504, math.inf, size), x)
+
+
+def from_bfloat16(b: Builder, stored: Term) -> Term:
+    return (stored.cast("uint32") << 16).bitcast("float32")
+
+
+def to_bfloat16(b: Builder, x: Term) -> Term:
+    """The upper half of a float32, rounded to nearest even. The carry of a NaN could reach the sign."""
+    word = _bits(x.cast("float32"))
+    return b.select(x.ne(x), 0x7FC0, (word + 0x7FFF + ((word >> 16) & 1)) >> 16).cast("uint16")
+
+
+def nearest_bfloat16(x: Any) -> Any:
+    """`to_bfloat16`, of NumPy's arrays."""
+    word = np.asarray(x, np.float32).view(np.uint32)
+    return np.where(np.isnan(x), 0x7FC0, (word + 0x7FFF + ((word >> 16) & 1)) >> 16).astype(np.uint16)
 
 
 def nextafter(b: Builder, x: Term, towards: Term) -> Term:

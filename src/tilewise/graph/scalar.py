@@ -277,6 +277,10 @@ _define("byteswap", 1, np.ndarray.byteswap, iuf=bitwise.byteswap)
 _define("from_half", 10, lambda x: x.view("float16").astype("float32"), returns="float32", u=bitwise.from_half)
 _define("to_half", 12, lambda x: x.astype("float16").view("uint16"), returns="uint16", f=bitwise.to_half)
 _define("round_to_half", 10, lambda x: x.astype("float16").astype(x.dtype), f=bitwise.round_to_half)
+_define(
+    "from_bfloat16", 2, lambda x: (x.astype("uint32") << 16).view("float32"), returns="float32", u=bitwise.from_bfloat16
+)
+_define("to_bfloat16", 7, bitwise.nearest_bfloat16, returns="uint16", f=bitwise.to_bfloat16)
 
 # These are inlined, by `loops.vector_math`.
 _EXPONENTIALS = {"exp": 15, "exp2": 14, "expm1": 21, "sinh": 28, "cosh": 24, "tanh": 18}
