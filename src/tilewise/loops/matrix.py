@@ -23,6 +23,8 @@ SHORT_STRETCH = 8
 
 _DEPTH_PADDING = 16
 _DEPTH_UNROLL = 4
+_BLOCKS_AHEAD = 4
+"""How far the copy of the rows prefetches. Thin products use up a block sooner than memory answers."""
 _LINE_BYTES = 64
 
 
@@ -103,7 +105,8 @@ class _Packer(_Writer):
         self.source, panels, batch, columns, depth = self.params("source panels batch columns depth", "ptr")
         sweep, stretch, share, shares = self.params("sweep stretch share shares", "int64")
         job = b.param("job", "ptr")
-        self.columns, self.depths = self.stack(8 * MOST_COLUMNS), self.stack(8 * (block.most_depth + _DEPTH_PADDING))
+        self.columns = self.stack(8 * (MOST_COLUMNS + block.lanes))
+        self.depths = self.stack(8 * (block.most_depth + _DEPTH_PADDING))
         width, total_depth = self.round_up(self.count(columns), block.columns), self.count(depth)
         # Shares are ranges of the panels of all batches together.
         each = width / block.columns
@@ -113,7 +116,7 @@ class _Packer(_Writer):
             start, stop = (b.minimum(b.maximum(n - item * each, 0), each) * block.columns for n in (first, last))
             with b.loop(start, stop, MOST_COLUMNS, "columns") as j0:
                 padded = b.minimum(stop - j0, MOST_COLUMNS)
-                self.fill(self.columns, columns, j0, b.minimum(self.count(columns) - j0, padded), padded)
+                self.fill(self.columns, columns, j0, b.minimum(self.count(columns) - j0, padded), padded + block.lanes)
                 with b.loop(0, total_depth, sweep, "sweep") as k0:
                     leave_if_cancelled(b, job)
                     deep = b.minimum(total_depth - k0, sweep)
@@ -136,6 +139,9 @@ class _Packer(_Writer):
         with b.otherwise():
             columns = [b.offset(source, self.entry(self.columns, column + lane)) for lane in range(lanes)]
             with b.loop(start, stop, lanes, "k") as k0:
+                later = b.offset(source, self.entry(self.depths, k0))
+                for lane in range(lanes, 2 * lanes):
+                    b.call("prefetch", b.offset(later, self.entry(self.columns, column + lane)))
                 with b.when((k0 + lanes <= stop) & self.is_dense(self.depths, k0, lanes)):
                     depth = self.entry(self.depths, k0)
                     for n, vector in enumerate(self.transposed([b.load(c, depth, dtype, lanes) for c in columns])):
@@ -166,9 +172,9 @@ class _Multiplier(_Writer):
         result_batch, result_rows, columns = self.params("result_batch result_rows columns", "ptr")
         sweep, cached, copy_rows, accumulate = self.params("sweep cached copy_rows accumulate", "int64")
         job = b.param("job", "ptr")
-        most_rows = 32 * block.rows
+        most_rows, ahead = 32 * block.rows, _BLOCKS_AHEAD * block.rows
         self.depths, self.copied_depths = self.stack(8 * block.most_depth), self.stack(8 * block.most_depth)
-        self.source_rows, self.result_rows = self.stack(8 * (most_rows + block.rows)), self.stack(8 * most_rows)
+        self.source_rows, self.result_rows = self.stack(8 * (most_rows + ahead)), self.stack(8 * most_rows)
         self.columns, self.dense = self.stack(8 * MOST_COLUMNS), self.stack(MOST_COLUMNS)
         self.copy = self.stack(block.most_depth * block.rows * block.itemsize)
         self.spilled = self.stack(block.rows * block.lanes * block.itemsize)
@@ -195,7 +201,8 @@ class _Multiplier(_Writer):
                         leave_if_cancelled(b, job)
                         high = b.minimum(total_rows - i0, most_rows)
                         padded = self.round_up(high, block.rows)
-                        self.fill(self.source_rows, source_rows, i0, high, padded + block.rows)
+                        known = b.minimum(total_rows - i0, most_rows + ahead)
+                        self.fill(self.source_rows, source_rows, i0, known, padded + ahead)
                         self.fill(self.result_rows, result_rows, i0, high, padded)
                         with b.loop(0, high, block.rows) as i:
                             rows, depths = self.rows(a, i, deep, copy_rows > 0)
@@ -211,10 +218,13 @@ class _Multiplier(_Writer):
         rows = [b.offset(source, self.entry(self.source_rows, first + row)) for row in range(block.rows)]
         pitch = block.rows * block.itemsize
         with b.when(copying):
+            later = b.offset(source, self.entry(self.source_rows, first + (_BLOCKS_AHEAD + 1) * block.rows - 1))
             with b.when(self.is_dense(self.source_rows, first, block.rows)), b.loop(0, deep, name="k") as k:
+                b.call("prefetch", b.offset(later, self.entry(self.depths, k)))
                 b.store(self.copy, k * pitch, b.load(rows[0], self.entry(self.depths, k), self.dtype, block.rows))
             with b.otherwise(), b.loop(0, deep, name="k") as k:
                 depth = self.entry(self.depths, k)
+                b.call("prefetch", b.offset(later, depth))
                 for number, row in enumerate(rows):
                     b.store(self.copy, k * pitch + number * block.itemsize, b.load(row, depth, self.dtype))
         rows = [b.select(copying, b.offset(self.copy, n * block.itemsize), row) for n, row in enumerate(rows)]
