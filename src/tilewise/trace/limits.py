@@ -4,6 +4,7 @@ Compiled code cannot raise. So a program has one more result for each check, an 
 looks at. Until then the offender is used as any other number is, and a gather clamps it.
 """
 
+import builtins
 import functools
 from typing import Any, NamedTuple
 
@@ -21,7 +22,8 @@ class Limits(NamedTuple):
 
     low: int
     high: int
-    error: type[Exception]
+    error: str
+    """The name of a built-in exception, which unlike its class can be part of a key on disk."""
     message: str
     place: str = ""
     """Added to the message of an error that is raised after its line."""
@@ -34,7 +36,7 @@ class Limits(NamedTuple):
         return low, high
 
     def refuse(self, offender: int) -> None:
-        raise self.error(self.message.format(offender) + self.place)
+        raise getattr(builtins, self.error)(self.message.format(offender) + self.place)
 
     def offender(self, values: View, location: Location | None) -> View:
         """The least of the values that are outside the limits, or `NONE`."""

@@ -153,6 +153,18 @@ def _lower_diagonal(site: Site, x: View, axes: tuple[int, ...]) -> View:
     return x.reindex(site.shape, [variables[axis] for axis in axes])
 
 
+def _lower_window(site: Site, x: View, axes: tuple[int, ...]) -> View:
+    variables = ix.axes(site.shape)
+    index = list(variables[: len(x.shape)])
+    for axis, offset in zip(axes, variables[len(x.shape) :], strict=True):
+        index[axis] += offset
+    return x.reindex(site.shape, index)
+
+
+def _run_window(site: Site, x: Any, axes: tuple[int, ...]) -> Any:
+    return np.lib.stride_tricks.sliding_window_view(x, site.shape[x.ndim :], axes)  # type: ignore[call-overload]
+
+
 def _run_copy(site: Site, x: Any, order: Order) -> Any:
     return np.copy(x.transpose(order), order="C").transpose(np.argsort(order))
 
@@ -241,6 +253,8 @@ PRIMITIVES: dict[str, Primitive] = {
         _no_work,
         lambda site, x: x.imag(site.location),
     ),
+    # `axes` has the operand's axis along which each new one slides.
+    "window": Primitive(_lower_window, _run_window, _no_work),
     # `axes` has the result's axis for each of the operand's.
     "diagonal": Primitive(
         _lower_diagonal, lambda site, x, axes: np.einsum(x, list(axes), list(range(len(site.shape)))), _no_work

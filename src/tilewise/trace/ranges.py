@@ -72,7 +72,8 @@ def _derived(call: Call, value: int, depth: int) -> Range | None:
     if name == "constant":
         return int(attributes["value"]), int(attributes["value"])
     if name == "iota":
-        return 0, shape[0] - 1
+        ends = attributes["start"], attributes["start"] + attributes["step"] * (shape[0] - 1)
+        return min(ends), max(ends)
     if name == "argsort":
         return 0, shape[attributes["axis"]] - 1
     if name in ("argmax", "argmin"):

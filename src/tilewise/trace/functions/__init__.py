@@ -5,11 +5,29 @@ from tilewise.trace.functions import (
     copies,
     einsum,
     elementwise,
+    indexing,
+    joining,
+    patterns,
     queries,
     reductions,
+    scans,
     sorting,
     views,
     writes,
 )
 
-__all__ = ["contractions", "copies", "einsum", "elementwise", "queries", "reductions", "sorting", "views", "writes"]
+__all__ = [
+    "contractions",
+    "copies",
+    "einsum",
+    "elementwise",
+    "indexing",
+    "joining",
+    "patterns",
+    "queries",
+    "reductions",
+    "scans",
+    "sorting",
+    "views",
+    "writes",
+]

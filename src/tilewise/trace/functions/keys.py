@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilewise.trace import kinds, layout, ranges
-from tilewise.trace.call import Call
 from tilewise.trace.functions import views
+from tilewise.trace.functions.making import held
 from tilewise.trace.functions.operands import arrays
 from tilewise.trace.layout import Order, Shape
 from tilewise.trace.lazy import Lazy
@@ -106,18 +106,12 @@ def positions(index: Lazy, extent: int, axis: int) -> Lazy:
     if not extent and index.size and not isinstance(index._storage.memory, np.ndarray):
         raise UnsupportedError("for an empty axis")
     message = f"index {{}} is out of bounds for axis {axis} with size {extent}"
-    index, (low, _) = ranges.checked(index, Limits(-extent, extent - 1, IndexError, message))
-    index = _as_intp(index)
-    return np.where(index < 0, index + extent, index) if low < 0 else index  # type: ignore[return-value]
+    index, (low, _) = ranges.checked(index, Limits(-extent, extent - 1, "IndexError", message))
+    found: Any = _as_intp(index)
+    return _as_intp(np.where(found < 0, found + extent, found) if low < 0 else found)
 
 
-def held(call: Call, fresh: Any) -> Lazy:
-    """A lazy array for one that nothing else refers to."""
-    call.evaluator.scratch.add(fresh)
-    return call.adopt(fresh, pinned=False)
-
-
-def _as_intp(index: Lazy) -> Lazy:
+def _as_intp(index: Any) -> Lazy:
     return index if index.dtype == np.intp else index.astype(np.intp)  # type: ignore[no-any-return]
 
 

@@ -17,7 +17,7 @@ from tilewise.trace.lazy import Lazy
 from tilewise.trace.registry import HANDLERS, UnsupportedError, implements
 from tilewise.trace.spec import DType
 
-_REDUCERS: dict[np.ufunc, str] = {
+REDUCERS: dict[np.ufunc, str] = {
     np.add: "sum",
     np.multiply: "prod",
     np.maximum: "max",
@@ -60,7 +60,7 @@ def reduce(ufunc: np.ufunc, a: Any, axis: Any = 0, dtype: Any = None, out: Any =
     if result_dtype.kind in "fc" and ufunc.identity is not None:
         require_quiet_errors()
     if all(x.shape[each] for each in axes):
-        value = call.record(_REDUCERS[ufunc], (read_as(call, x, result_dtype),), (("axes", axes),), shape, result_dtype)
+        value = call.record(REDUCERS[ufunc], (read_as(call, x, result_dtype),), (("axes", axes),), shape, result_dtype)
     elif ufunc.identity is None:
         raise ValueError(f"zero-size array to reduction operation {ufunc.__name__} which has no identity")
     else:
@@ -104,7 +104,7 @@ def _position(name: str) -> None:
         return deliver(call.new(value, shape, dtype, layout.c_order(len(shape)), scalar=True), out)
 
 
-for _ufunc in _REDUCERS:
+for _ufunc in REDUCERS:
     _reduce_method(_ufunc)
 _arithmetic(np.add, np.sum, "sum")
 _arithmetic(np.multiply, np.prod, "prod")

@@ -98,8 +98,8 @@ def _is_position(item: Any, x: Lazy) -> bool:
     return hasattr(type(item), "__index__") and not isinstance(item, bool | np.bool_ | np.ndarray)
 
 
-@implements(operator.getitem)
 def getitem(x: Lazy, key: Any) -> Lazy:
+    """For a basic index."""
     view, element = select(x, key)
     return x._call.copy(view, scalar=True) if element else view
 
@@ -149,6 +149,12 @@ def moveaxis(a: Any, source: Any, destination: Any) -> Lazy:
     moved = dict(zip(destinations, sources, strict=True))
     others = (axis for axis in range(a.ndim) if axis not in sources)
     return transpose(a, [moved[place] if place in moved else next(others) for place in range(a.ndim)])
+
+
+@implements(np.rollaxis)
+def rollaxis(a: Any, axis: Any, start: Any = 0) -> Lazy:
+    axis, before = normalize_axis_index(axis, a.ndim), normalize_axis_index(start - (start < 0), a.ndim + 1, "start")
+    return moveaxis(a, axis, before - (axis < before))
 
 
 @implements(np.reshape)
@@ -287,11 +293,15 @@ def linalg_diagonal(x: Any, /, *, offset: Any = 0) -> Lazy:
     return diagonal(x, offset, -2, -1)
 
 
-@implements(np.diag)
-def diag(v: Any, k: Any = 0) -> Lazy:
-    if v.ndim != 2:
-        raise UnsupportedError("except of a matrix")
-    return diagonal(v, k)
+@implements(np.lib.stride_tricks.sliding_window_view)
+def sliding_window_view(x: Any, window_shape: Any, axis: Any = None, *, subok: bool = False) -> Lazy:
+    widths = integers(window_shape)
+    axes = layout.c_order(x.ndim) if axis is None else normalize_axis_tuple(axis, x.ndim, allow_duplicate=True)
+    # Without memory of its own, this gives NumPy's errors and shape.
+    shape = np.lib.stride_tricks.sliding_window_view(np.broadcast_to(False, x.shape), widths, axis).shape
+    view = _view(x, "window", (("axes", axes),), shape, x.strides + tuple(x.strides[each] for each in axes))
+    view._writeable = False
+    return view
 
 
 @implements("view")

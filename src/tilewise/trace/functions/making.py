@@ -1,0 +1,61 @@
+"""The arrays that compositions make along the way."""
+
+from typing import Any
+
+import numpy as np
+
+from tilewise.trace import layout
+from tilewise.trace.call import Call
+from tilewise.trace.functions.operands import compiled
+from tilewise.trace.layout import Order, Shape
+from tilewise.trace.lazy import Lazy
+from tilewise.trace.spec import DType
+
+INDEX = np.dtype(np.int64)
+
+
+def arange(call: Call, count: int, start: int = 0) -> Any:
+    value = call.record("iota", (call.constant(INDEX.type(0)),), (("start", start), ("step", 1)), (count,), INDEX)
+    return call.new(value, (count,), INDEX, (0,))
+
+
+def positions_along(call: Call, shape: Shape, axis: int) -> Any:
+    """`arange(shape[axis])`, on that axis of as many as `shape` has."""
+    return arange(call, shape[axis]).reshape([extent if other == axis else 1 for other, extent in enumerate(shape)])
+
+
+def filled(call: Call, shape: Shape, value: Any, dtype: DType, order: Order | None = None) -> Any:
+    order = layout.c_order(len(shape)) if order is None else order
+    spread = call.record("broadcast", (call.constant(compiled(dtype).type(value)),), (), shape, dtype)
+    return call.new(call.record("copy", (spread,), (("order", order),), shape, dtype), shape, dtype, order)
+
+
+def arranged(x: Any, order: Order | None = None) -> Any:
+    """A copy whose axes lie in memory in `order`. The default is C's."""
+    call, order = x._call, layout.c_order(x.ndim) if order is None else order
+    return call.new(
+        call.record("copy", (call.read(x),), (("order", order),), x.shape, x.dtype), x.shape, x.dtype, order
+    )
+
+
+def order_of(x: Lazy) -> Order:
+    """That of `np.empty_like(x)`."""
+    return layout.copy_order(x.shape, x.strides, x.itemsize, "K")
+
+
+def held(call: Call, fresh: Any) -> Any:
+    """A lazy array for one that nothing else refers to."""
+    call.evaluator.scratch.add(fresh)
+    return call.adopt(fresh, pinned=False)
+
+
+def known(value: Any) -> Any:
+    """The contents of an array that is in memory, for a shape that depends on them. Anything else is unchanged."""
+    if isinstance(value, Lazy) and isinstance(value._storage.memory, np.ndarray):
+        return value._call.view_of(value)
+    return value
+
+
+def along(x: Any, axis: int, item: Any) -> Any:
+    """`x[:, ..., :, item]`, with `item` at `axis`."""
+    return x[(*[slice(None)] * axis, item, ...)]
