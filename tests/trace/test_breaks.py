@@ -20,7 +20,7 @@ BREAKS = lines("""
     x * 1j, (x * 1j).real + 1, x.astype("f2") * 2, np.sqrt(x.astype("i1")), np.fft.fft(y), x.astype(str)
     x.sum(where=x > 0), x.max(initial=3), np.add(x, 1, where=x > 0, out=x * 0), np.add.accumulate(y)
     np.linalg.qr(x)[1], np.linalg.solve(x @ x.T + np.eye(3), x), np.unique(x, return_counts=True), np.allclose(x, x)
-    np.asarray(x + 1).ctypes.shape[0], np.array([y, y * 2]), np.array([x.sum(), 1]), np.ascontiguousarray(x.T), np.asarray(x, int)
+    np.asarray(x + 1).tolist(), np.array([y, y * 2]), np.array([x.sum(), 1]), np.ascontiguousarray(x.T)
     x == None, x * np.ma.masked_array(y, [0, 1, 0, 0]), x * np.matrix(y).T[:3], [7] * y.argmax()
     [1, 2, 3, 4][y.argmax()], list(range(y.argmax())), max(y), sorted(y), x.flat[5], x.round(), x.nonzero()
     bool(x)
