@@ -3,19 +3,25 @@
 import dataclasses
 import math
 from collections.abc import Iterator
-from statistics import geometric_mean
+from itertools import pairwise
+from statistics import geometric_mean, mean, median
+from typing import Any
 
 import tilewise as tw
-from benchmarks.measure import Job, Measurement, measure
+from benchmarks.measure import timed
 from benchmarks.report import format_scratch, format_seconds
 from benchmarks.suites import Row, Settings, attempt
 from benchmarks.systems import jit_strictly
-from benchmarks.worker import WorkerError, run_fresh
+from benchmarks.worker import run_fresh
 from benchmarks.workloads import WORKLOADS
+from tilewise.resident import PeakMeter
 from tilewise.units import format_bytes
 
 CASES = tuple(WORKLOADS)
 _GROWTH = 10
+_MOST_ROUNDS = 9
+_ENOUGH_SECONDS = 4.0
+_LONGEST_STRETCH_SECONDS = 2.0
 _COLUMNS = "{:>7}{:>13}{:>14}{:>9}{:>10}{:>9}{:>9}{:>7}  {}"
 HEADER = _COLUMNS.format("scale", "numpy needs", "scratch", "budget", "warm", "time x", "flops x", "ratio", "")
 
@@ -56,17 +62,15 @@ def tenfold_scale(program: str, settings: Settings) -> tuple[float, int]:
 def _measure(program: str, settings: Settings) -> Row:
     budget_bytes = settings.budget_bytes(WORKLOADS[program].budget)
     scale, numpy_bytes = run_fresh(settings.timeout_seconds, tenfold_scale, program, settings)
-    small = _run(Job(program, "tilewise", settings.scale, budget_bytes), settings)
-    # Some take most of a minute. The best of fewer runs can only overstate the growth.
-    large = _run(Job(program, "tilewise", scale, budget_bytes, least_warm_runs=1), settings)
-    time_growth, flops_growth = large.warm_seconds / small.warm_seconds, large.written_flops / small.written_flops
-    within_budget = None if large.scratch_bytes is None else large.scratch_bytes <= budget_bytes
+    taken = run_fresh(settings.timeout_seconds, _take_turns, program, settings.scale, scale, budget_bytes)
+    time_growth, flops_growth, scratch_bytes = taken["time_growth"], taken["flops_growth"], taken["scratch_bytes"]
+    within_budget = None if scratch_bytes is None else scratch_bytes <= budget_bytes
     cells = _COLUMNS.format(
         f"{scale:.2f}",
         format_bytes(numpy_bytes),
-        format_scratch(large.scratch_bytes),
+        format_scratch(scratch_bytes),
         format_bytes(budget_bytes),
-        format_seconds(large.warm_seconds),
+        format_seconds(taken["seconds"]),
         f"{time_growth:.1f}",
         f"{flops_growth:.1f}",
         f"{time_growth / flops_growth:.2f}",
@@ -77,16 +81,35 @@ def _measure(program: str, settings: Settings) -> Row:
         "numpy_bytes": numpy_bytes,
         "budget_bytes": budget_bytes,
         "within_budget": within_budget,
-        "time_growth": time_growth,
-        "flops_growth": flops_growth,
-        "small": dataclasses.asdict(small),
-        "large": dataclasses.asdict(large),
+        **taken,
     }
     return Row(program, cells, figures, "over budget" if within_budget is False else None)
 
 
-def _run(job: Job, settings: Settings) -> Measurement:
-    figures, _ = measure(job, settings.timeout_seconds)
-    if figures.failure is not None:
-        raise WorkerError(f"at scale {job.scale:.3g}: {figures.failure}")
-    return figures
+def _take_turns(program: str, small_scale: float, large_scale: float, budget_bytes: int) -> dict[str, Any]:
+    """Each large run lies between two stretches of small ones, so that both sizes meet the same host.
+
+    The best of many short runs would beat any long run, which cannot dodge the host's slow moments.
+    """
+    workload = WORKLOADS[program]
+    small, large = workload.inputs(small_scale), workload.inputs(large_scale)
+    jitted = jit_strictly(workload.fn, budget_bytes)
+    reports = [jitted.explain(*inputs) for inputs in (small, large)]
+    flops_growth = reports[1].flops / reports[1].recompute / (reports[0].flops / reports[0].recompute)
+    jitted.compile(*large)
+    jitted(*small)
+
+    def stretch() -> float:
+        runs = [timed(lambda: jitted(*small))[1]]
+        while len(runs) < flops_growth / 2 and sum(runs) < _LONGEST_STRETCH_SECONDS:
+            runs.append(timed(lambda: jitted(*small))[1])
+        return mean(runs)
+
+    stretches, runs, scratch_bytes = [stretch()], [], None
+    while not runs or (len(runs) < _MOST_ROUNDS and sum(runs) < _ENOUGH_SECONDS):
+        meter = None if runs else PeakMeter()
+        runs.append(timed(lambda: jitted(*large))[1])
+        scratch_bytes = meter.scratch_bytes(reports[1].result_bytes) if meter else scratch_bytes
+        stretches.append(stretch())
+    growth = median(seconds / mean(around) for seconds, around in zip(runs, pairwise(stretches), strict=True))
+    return {"seconds": min(runs), "time_growth": growth, "flops_growth": flops_growth, "scratch_bytes": scratch_bytes}
