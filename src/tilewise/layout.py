@@ -87,9 +87,11 @@ def classify(
         known[facts.key] = facts
 
     verdicts: dict[str, Verdict] = {}
+    alignments: dict[str | None, int] = {None: 1}
     for key in known:
         for facts in _unjudged_lineage(key, known, verdicts):
-            verdict = _by_bytes(facts, verdicts)
+            alignments[facts.key] = max(alignments[facts.parent], _own_alignment(facts))
+            verdict = _by_bytes(facts, None if facts.parent is None else verdicts[facts.parent], alignments[facts.key])
             if verdict.reason is None and (names := [repr(f.name) for f in verdict.fields if not renderable(f)]):
                 verdict = _opaque(verdict, "unrenderable-field", f"The target cannot mirror {', '.join(names)}.")
             if verdict.reason is None and facts.key in forced:
@@ -123,8 +125,7 @@ def _unjudged_lineage(key: str, known: Mapping[str, TypeFacts], verdicts: Mappin
     return [*reversed(lineage.values())]
 
 
-def _by_bytes(facts: TypeFacts, verdicts: Mapping[str, Verdict]) -> Verdict:
-    parent = None if facts.parent is None else verdicts[facts.parent]
+def _by_bytes(facts: TypeFacts, parent: Verdict | None, alignment: int) -> Verdict:
     ancestors = [] if parent is None or facts.parent is None else [*parent.ancestors, facts.parent]
     fields = sorted(facts.fields, key=lambda field: (field.offset is None, field.offset or 0, field.size or 0))
     size = facts.total_size
@@ -136,10 +137,9 @@ def _by_bytes(facts: TypeFacts, verdicts: Mapping[str, Verdict]) -> Verdict:
         return _opaque(verdict, "layout-unknown", f"There is no offset, size or alignment for {', '.join(names)}.")
     if parent is not None and parent.reason is not None:
         return _opaque(verdict, "parent-opaque", f"Its parent {facts.parent!r} is opaque: {parent.reason}.")
-    if _is_header(verdict):
+    if _is_header(facts):
         return dataclasses.replace(verdict, own_bytes=[size, size], detail=f"The C ABI owns its {size} bytes.")
     start = 0 if parent is None else parent.total_size or 0
-    alignment = max(map(_own_alignment, [verdict, *(verdicts[key] for key in ancestors)]))
     return _filled(dataclasses.replace(verdict, own_bytes=[start, size]), start, size, alignment)
 
 
@@ -175,14 +175,14 @@ def _has_byte_facts(field: Field) -> bool:
     return known and (field.size or 0) >= 0 and (field.alignment or 0) > 0
 
 
-def _is_header(verdict: Verdict) -> bool:
-    return verdict.parent is None and not verdict.fields
+def _is_header(facts: TypeFacts) -> bool:
+    return facts.parent is None and not facts.fields
 
 
-def _own_alignment(verdict: Verdict) -> int:
-    if _is_header(verdict):
+def _own_alignment(facts: TypeFacts) -> int:
+    if _is_header(facts):
         return _HEADER_ALIGNMENT
-    return max((field.alignment or 1 for field in verdict.fields), default=1)
+    return max((field.alignment or 1 for field in facts.fields), default=1)
 
 
 def _opaque(verdict: Verdict, reason: Reason, detail: str) -> Verdict:
