@@ -95,7 +95,7 @@ class Loaded(Executable[..., Any]):
             wanted, got = (", ".join(names) or "nothing" for names in (self._outlines, bound))
             raise TypeError(f"{self._name} was compiled for the arguments {wanted}, and was given {got}.")
         try:
-            return dict(
+            pairs = list(
                 pair for name, each in self._outlines.items() for pair in outlines.match(each, bound[name], name)
             )
         except (TypeError, ValueError) as error:

@@ -6,8 +6,8 @@ import random
 import sys
 
 import pytest
-from native_tools import build_c, import_bindings, run, run_rust, stubgen
 
+from native_tools import build_c, import_bindings, run, run_rust, stubgen
 from tilewise.cli import main
 from tilewise.export import files
 from tilewise.export.bindings import c, model, python, rust

@@ -210,8 +210,26 @@ def _parse(data: Mapping[str, Json]) -> Manifest:
         raise ValueError(f"its identifier is {data['identifier']!r}")
     if library["file"] not in (f"lib{data['identifier']}.{suffix}" for suffix in ("so", "dylib")):
         raise ValueError(f"its library is {library['file']!r}")
-    interface = Interface(data["name"], tuple(map(_parse_tensor, data["tensors"])), data["parameters"], data["result"])
+    tensors = tuple(map(_parse_tensor, data["tensors"]))
+    for parameter in data["parameters"]:
+        _require(parameter, str, "name", "kind")
+        _require(parameter, bool, "optional")
+    given = {position for each in data["parameters"] if each["value"] for position in _positions(each["value"])}
+    results = {position for position, tensor in enumerate(tensors) if tensor.access == "write"}
+    if set(_positions(data["result"])) != results or given != set(range(len(tensors))) - results:
+        raise ValueError("its parameters and its result do not account for its tensors")
+    interface = Interface(data["name"], tensors, data["parameters"], data["result"])
     return Manifest(interface, data["identifier"], library, plan)
+
+
+def _positions(outline: Json) -> list[int]:
+    """Those of the tensors in the outline of an argument or a result."""
+    if "container" in outline:
+        return [position for key, child in outline["items"] for position in _positions(key) + _positions(child)]
+    if "tensor" in outline:
+        return [outline["tensor"]]
+    _require(outline, str, "type", "text")
+    return []
 
 
 def _require(data: Mapping[str, Json], kind: type | tuple[type, ...], *keys: str) -> None:

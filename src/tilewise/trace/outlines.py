@@ -100,7 +100,9 @@ def match(outline: Outline, value: Any, spelt: str) -> Iterator[tuple[int, Any]]
                 f"`{spelt}` as a {outline['class']} of {keys}, and was given another {type(value).__name__}."
             )
         for key, (text, child) in wanted.items():
-            yield from match(child, children[key], f"{spelt}[{text}]")
+            is_attribute = outline["container"] in ("object", "namedtuple")
+            step = f".{text}" if is_attribute else f"[{text!r}]" if key[0] == "str" else f"[{text}]"
+            yield from match(child, children[key], spelt + step)
 
 
 def _kind(container: Any) -> str:
