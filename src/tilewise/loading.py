@@ -95,11 +95,15 @@ class Loaded(Executable[..., Any]):
             wanted, got = (", ".join(names) or "nothing" for names in (self._outlines, bound))
             raise TypeError(f"{self._name} was compiled for the arguments {wanted}, and was given {got}.")
         try:
-            pairs = list(
-                pair for name, each in self._outlines.items() for pair in outlines.match(each, bound[name], name)
-            )
+            pairs = [pair for name, each in self._outlines.items() for pair in outlines.match(each, bound[name], name)]
         except (TypeError, ValueError) as error:
             raise type(error)(f"{self._name} was compiled for {error}") from None
+        given = dict(pairs)
+        for position, value in pairs:
+            if given[position] is not value:
+                name = self._interface.tensors[position].name
+                raise ValueError(f"{self._name} was compiled for `{name}` in two places, and was given two arrays.")
+        return given
 
     def _conform(self, tensor: Tensor, value: Any) -> Array:
         """The array, or a copy with the strides that the library was compiled for."""
