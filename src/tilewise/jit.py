@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable, Mapping
-from types import MethodType
+from types import FunctionType, MethodType
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, TypeVar, Unpack, overload
 
 import numpy as np
@@ -72,14 +72,40 @@ class Jitted(Generic[P, R]):
         return self if instance is None else _Bound(self, instance)
 
     def __reduce__(self) -> str | tuple[Any, ...]:
+        if _named(self.__module__, getattr(self, "__qualname__", "")) is not self:
+            return Jitted, (self.__wrapped__, dict(self._options))
         # As a decorator it has taken the function's name, so that is the only way that either can be found.
-        found: object = sys.modules.get(self.__module__)
-        for name in getattr(self, "__qualname__", "").split("."):
-            found = getattr(found, name, None)
-        return self.__qualname__ if found is self else (Jitted, (self.__wrapped__, dict(self._options)))
+        if self.__module__ != "__main__" or not isinstance(self.__wrapped__, FunctionType):
+            return self.__qualname__
+        return _from_twin, (self._twin, self.__qualname__, dict(self._options))
+
+    @property
+    def _twin(self) -> FunctionType:
+        """A copy of the function that is named after this attribute.
+
+        joblib's and Dask's workers cannot import a script or a notebook, so cloudpickle must be given a plain
+        function, which it sends whole. pickle must still find that function by its name.
+        """
+        function: Any = self.__wrapped__
+        twin = FunctionType(function.__code__, function.__globals__, None, function.__defaults__, function.__closure__)
+        for name in (*functools.WRAPPER_ASSIGNMENTS, "__kwdefaults__", "__dict__"):
+            setattr(twin, name, getattr(function, name))
+        twin.__qualname__ += "._twin"
+        return vars(self).setdefault("_the_twin", twin)  # type: ignore[no-any-return]
 
     def __repr__(self) -> str:
         return f"<jitted {self.__wrapped__!r}>"
+
+
+def _named(module: str, qualname: str) -> Any:
+    return functools.reduce(lambda found, name: getattr(found, name, None), qualname.split("."), sys.modules.get(module))
+
+
+def _from_twin(twin: FunctionType, qualname: str, options: Mapping[str, object]) -> Any:
+    if getattr(found := _named("__main__", qualname), "_the_twin", None) is twin:
+        return found
+    twin.__qualname__ = qualname
+    return Jitted(twin, options)
 
 
 class _Bound:

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Hashable, Iterator
+from types import CodeType
 from typing import NamedTuple
 
 from tilewise.errors import RecompileWarning
@@ -51,9 +52,9 @@ def note(owner: Hashable, segment: Segment, options: Options) -> None:
         del lines[next(iter(lines))]
     if last.programs >= MOST_PROGRAMS and differences:
         _functions[owner] = None
-        name = getattr(owner, "co_qualname", None) or getattr(owner, "__qualname__", "this function")
+        name = f"`{owner.co_qualname}`" if isinstance(owner, CodeType) else "This function"
         varying = " ".join(f"The {kind} vary: {example}. {_ADVICE[kind]}" for kind, example in differences.items())
-        message = f"`{name}` has needed more than {MOST_PROGRAMS} programs, and each takes time to compile. {varying}"
+        message = f"{name} has needed more than {MOST_PROGRAMS} programs, and each takes time to compile. {varying}"
         warnings.warn_explicit(message, RecompileWarning, *line)
 
 
