@@ -10,6 +10,11 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ["TILEWISE_CACHE_SIZE"] = "0"
 
 
+def pytest_configure(config):
+    # Many tests put one function through many shapes and dtypes on purpose.
+    config.addinivalue_line("filterwarnings", "ignore::tilewise.errors.RecompileWarning")
+
+
 @pytest.fixture(autouse=True)
 def _docstring_names(doctest_namespace):
     import support

@@ -98,7 +98,9 @@ class Jitted(Generic[P, R]):
 
 
 def _named(module: str, qualname: str) -> Any:
-    return functools.reduce(lambda found, name: getattr(found, name, None), qualname.split("."), sys.modules.get(module))
+    return functools.reduce(
+        lambda found, name: getattr(found, name, None), qualname.split("."), sys.modules.get(module)
+    )
 
 
 def _from_twin(twin: FunctionType, qualname: str, options: Mapping[str, object]) -> Any:

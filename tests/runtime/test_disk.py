@@ -16,6 +16,7 @@ from support import integers, plan_of
 from tilewise import cli, pipeline, version
 from tilewise.llvm import machine
 from tilewise.runtime import disk, keys
+from tilewise.runtime.callbacks import Callback
 from tilewise.runtime.image import Image
 from tilewise.trace import cache
 
@@ -119,6 +120,10 @@ def test_an_edit_to_any_module_changes_what_stands_for_the_source(tmp_path):
     assert list(keys._modules(tmp_path)) != before
 
 
+def test_a_program_that_calls_back_into_python_is_not_stored():
+    assert pipeline.make_image(plan_of(body, X))._replace(callbacks=(Callback(np.sort, 1, ()),)).to_bytes() is None
+
+
 def test_a_process_whose_source_was_edited_as_it_ran_stores_nothing(compiles, store, monkeypatch):
     monkeypatch.setattr(keys, "source", lambda: ("edited",))
     assert compiles()
@@ -126,7 +131,22 @@ def test_a_process_whose_source_was_edited_as_it_ran_stores_nothing(compiles, st
 
 
 def test_values_that_are_equal_but_mean_different_things_have_different_keys():
-    values = [1, True, 1.0, np.float32(1), np.int8(1), "1", b"1", (1,), 0.0, -0.0, range(0), range(1, 1), None]
+    values = [
+        1,
+        True,
+        1.0,
+        np.float32(1),
+        np.int8(1),
+        "1",
+        b"1",
+        (1,),
+        0.0,
+        -0.0,
+        range(0),
+        range(1, 1),
+        np.dot,
+        np.matmul,
+    ]
     assert len({keys.spell(value) for value in values}) == len(values)
     with pytest.raises(keys.UnspellableError):
         keys.spell(("opaque", body))
@@ -223,7 +243,10 @@ def test_the_cache_is_private_whatever_the_umask(compiles, store):
         compiles()
     finally:
         os.umask(umask)
-    assert {stat.S_IMODE(path.stat().st_mode) for path in (store.directory, *store.directory.rglob("*"))} == {0o700, 0o600}
+    assert {stat.S_IMODE(path.stat().st_mode) for path in (store.directory, *store.directory.rglob("*"))} == {
+        0o700,
+        0o600,
+    }
     store.directory.chmod(0o777)
     assert not compiles()
     assert stat.S_IMODE(store.directory.stat().st_mode) == 0o700

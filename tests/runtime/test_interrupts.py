@@ -39,7 +39,7 @@ ENDLESS = {
 
 
 def cpu_seconds_to_stop(call):
-    """From a Ctrl-C in mid-call to its exception. Unlike the clock's time, this does not grow with the machine's load."""
+    """From a Ctrl-C in mid-call to its exception. Unlike the time on the clock, this does not grow with load."""
     start, pressed = time.process_time(), []
 
     def press():

@@ -145,7 +145,9 @@ def test_a_function_that_keeps_recompiling_gets_one_warning_that_says_what_varie
     with pytest.warns(tw.RecompileWarning, match=f"`window`.*{complaint}") as caught:  # noqa: PT031
         for n in range(1, 12):
             tw.jit(window, strict=True, **options(n))(*arguments(n))
-    assert [(warning.filename, warning.lineno) for warning in caught] == [(__file__, window.__code__.co_firstlineno + 1)]
+    assert [(warning.filename, warning.lineno) for warning in caught] == [
+        (__file__, window.__code__.co_firstlineno + 1)
+    ]
 
 
 def test_a_changing_scalar_or_a_program_at_each_of_many_lines_is_no_cause_for_a_warning(monkeypatch):
@@ -153,9 +155,11 @@ def test_a_changing_scalar_or_a_program_at_each_of_many_lines_is_no_cause_for_a_
         x = x * step * float((x + 1).sum())
         x = x * float((x * x).max())
         x = x * float((x - 1).min())
+        x = x / float((-x).max())
+        x = x / float(abs(x).max())
         return x * float((x / 2).sum())
 
-    monkeypatch.setattr(recompiles, "MOST_PROGRAMS", 3)
+    monkeypatch.setattr(recompiles, "MOST_PROGRAMS", 5)
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         for step in range(1, 9):

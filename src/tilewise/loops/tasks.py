@@ -17,7 +17,7 @@ from tilewise.graph.index import Index
 from tilewise.graph.nodes import Opaque, Read
 from tilewise.ir.builder import Builder, Operand, Term
 from tilewise.loops import progress
-from tilewise.loops.driver import is_running
+from tilewise.loops.driver import is_running, leave_if_cancelled
 from tilewise.loops.indices import evaluate_index
 from tilewise.loops.kernel import Kernel, coalesce, invocation, lengths
 from tilewise.loops.matrix import SHORT_STRETCH, MatrixRoutine
@@ -167,6 +167,7 @@ class _TaskWriter:
         words += [self.evaluate(end) for span in step.region for end in (span.first, span.last)]
         for each in places:
             words += [self.base(each.base), *map(self.number, each.access.strides)]
+        leave_if_cancelled(b, self.job)  # The steps before it may have left its operands unfinished.
         b.call(b.load(self.job, Job.CALLBACK * WORD_BYTES, "ptr"), self.record(words))
 
     def record(self, words: Sequence[Term]) -> Term:

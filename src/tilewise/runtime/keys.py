@@ -1,5 +1,6 @@
 """Spell what a program was made from, so that two processes spell it alike only if it is the same."""
 
+import builtins
 import contextlib
 import os
 from collections.abc import Iterator
@@ -12,7 +13,7 @@ _SPELT_BY_REPR = (int, bool, str, bytes, range, type(None), type(...))
 
 
 class UnspellableError(Exception):
-    """A value, such as a function, means something only in this process."""
+    """A value, such as a user's function, means something only in this process."""
 
 
 def spell(value: object) -> str:
@@ -23,7 +24,7 @@ def spell(value: object) -> str:
     if type(value) in _SPELT_BY_REPR or isinstance(value, np.dtype):
         return repr(value)
     if isinstance(value, tuple):
-        return f"({','.join(map(spell, value))})"
+        return f"{'' if type(value) is tuple else type(value).__qualname__}({','.join(map(spell, value))})"
     if isinstance(value, frozenset):
         return f"{{{','.join(sorted(map(spell, value)))}}}"
     if isinstance(value, slice):
@@ -31,6 +32,9 @@ def spell(value: object) -> str:
     if isinstance(value, float | complex | np.number | np.bool_):
         number = np.asarray(value)
         return f"{number.dtype.str}:{number.tobytes().hex()}"
+    for module in (np, builtins):
+        if callable(value) and vars(module).get(name := getattr(value, "__name__", "")) is value:
+            return f"{module.__name__}.{name}"
     raise UnspellableError(type(value).__name__)
 
 
