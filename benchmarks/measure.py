@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from benchmarks.systems import SYSTEMS, Call, jit_strictly
+from benchmarks.systems import SYSTEMS, Call, Compile, jit_strictly
 from benchmarks.worker import WorkerError, run_fresh
 from benchmarks.workloads import WORKLOADS
 from tilewise.resident import PeakMeter
@@ -68,11 +68,16 @@ def _run_job(job: Job) -> tuple[Measurement, list[np.ndarray]]:
 
 
 def take_figures(
-    system: str, fn: Callable, inputs: list[np.ndarray], budget_bytes: int, least_warm_runs: int
+    system: str,
+    fn: Callable,
+    inputs: list[np.ndarray],
+    budget_bytes: int,
+    least_warm_runs: int,
+    set_up: Callable[..., Compile] | None = None,
 ) -> tuple[Measurement, list[np.ndarray]]:
-    """Measure in this process, which should be a fresh one."""
+    """Measure in this process, which should be a fresh one. `set_up` takes the place of the system's own."""
     # `inputs` is held to the end: were they freed during a call, the room they left would hide scratch.
-    call, compile_seconds = timed(SYSTEMS[system](fn, inputs, budget_bytes))
+    call, compile_seconds = timed((set_up or SYSTEMS[system])(fn, inputs, budget_bytes))
 
     meter = PeakMeter()
     result, first_run_seconds = timed(call)

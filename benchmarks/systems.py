@@ -6,6 +6,7 @@ returns a `Compile`, which compiles without executing and returns a `Call`. A ca
 
 import contextlib
 import functools
+import operator
 import types
 from collections.abc import Callable
 
@@ -40,11 +41,17 @@ def under_numpy(fn: Callable, inputs: list[np.ndarray], budget_bytes: int | None
 def under_jax(fn: Callable, inputs: list[np.ndarray], budget_bytes: int | None) -> Compile:
     import jax
 
+    return _under_jax_jit(_rebind_np(fn, jax.numpy), inputs)
+
+
+def _under_jax_jit(fn: Callable, inputs: list[np.ndarray]) -> Compile:
+    import jax
+
     jax.config.update("jax_enable_x64", True)
     arrays = jax.block_until_ready(jax.device_put(inputs))
 
     def compile_program() -> Call:
-        executable = jax.jit(_rebind_np(fn, jax.numpy)).lower(*arrays).compile()
+        executable = jax.jit(fn).lower(*arrays).compile()
         return lambda: jax.block_until_ready(executable(*arrays))
 
     return compile_program
@@ -91,6 +98,33 @@ def under_torch(fn: Callable, inputs: list[np.ndarray], budget_bytes: int | None
 def under_torch_eager(fn: Callable, inputs: list[np.ndarray], budget_bytes: int | None) -> Compile:
     tensors = _as_tensors(inputs)
     return lambda: functools.partial(_rebind_np(fn, _torch_as_numpy()), *tensors)
+
+
+def weighted_sum(fn: Callable, count: int) -> Callable:
+    """A loss of the first `count` arguments. The others are weights, one for each of the function's results."""
+
+    def loss(*arguments: np.ndarray) -> object:
+        results = fn(*arguments[:count])
+        pairs = zip(results if isinstance(results, tuple) else (results,), arguments[count:], strict=True)
+        return functools.reduce(operator.add, [(result * weights).sum() for result, weights in pairs])
+
+    return loss
+
+
+def gradient_under_jax(count: int, fn: Callable, inputs: list[np.ndarray], budget_bytes: int | None) -> Compile:
+    """That of `weighted_sum(fn, count)`."""
+    import jax
+
+    return _under_jax_jit(jax.grad(weighted_sum(_rebind_np(fn, jax.numpy), count), tuple(range(count))), inputs)
+
+
+def gradient_under_torch(count: int, fn: Callable, inputs: list[np.ndarray], budget_bytes: int | None) -> Compile:
+    """The same by autograd."""
+    import torch
+
+    loss, tensors = weighted_sum(_rebind_np(fn, _torch_as_numpy()), count), _as_tensors(inputs)
+    sources = [tensor.requires_grad_() for tensor in tensors[:count]]
+    return lambda: torch.enable_grad()(lambda: torch.autograd.grad(loss(*tensors), sources))
 
 
 def _as_tensors(inputs: list[np.ndarray]) -> list:
