@@ -86,6 +86,9 @@ class Product:
         others = tuple(factor for factor in self.factors if not test(factor))
         return replace(self, factors=tuple(filter(test, self.factors))), Product(self.b, self.dtype, others)
 
+    def constant_along(self, label: int) -> tuple[Product, Product]:
+        return self.split(lambda factor: label not in factor.varies)
+
     def window(self, box: Box) -> Product:
         """The elements at a box."""
         factors = []
@@ -143,12 +146,14 @@ class Product:
         step = functools.partial(_elementwise, self.b, self.dtype)
         total, *others = factors
         total = step("divide", Factor(self.b.constant(1, self.dtype), ()), total) if total.inverse else total
-        total = step("negative", total) if self.negative else total
+        # The sign goes on a small factor, or else last, where it fuses with the rest.
+        early = self.negative and any(total.varies < factor.varies for factor in others)
+        total = step("negative", total) if early else total
         for factor in others:
             if factor.inverse and not total.varies <= factor.varies:
                 factor = Product(self.b, self.dtype, (factor,)).evaluated()
             total = step("divide" if factor.inverse else "multiply", total, factor)
-        return total
+        return step("negative", total) if self.negative and not early else total
 
     def settled(self) -> Product:
         """With few enough factors to be passed on."""
@@ -171,12 +176,16 @@ class Product:
             return outside * shorter
         spans = _widest(factor.varies for factor in inside.factors)
         if len(spans) > 1:
-            # The operands of one product get the same cotangent, and can share it only if neither takes it apart.
-            outside, inside = counted.split(lambda f: not (f.varies and any(f.varies <= span for span in spans)))
-        groups: list[list[Factor]] = [[] for _ in spans]
-        for factor in inside.factors:
-            next(group for group, span in zip(groups, spans, strict=True) if factor.varies <= span).append(factor)
-        operands = [Product(self.b, self.dtype, tuple(group)).evaluated() for group in groups]
+            # Both operands of a matrix product get the same cotangent, and share it only if neither takes it apart.
+            # Where it takes a pass anyway, the scalars join it too, and the two sums can be the results themselves.
+            first = [f for f in counted.factors if f.varies and f.varies <= spans[0]]
+            scaled = len(first) > 1 or self.b.steps[first[0].value][0] in OPS
+            outside, inside = counted.split(lambda f: not (any(map(f.varies.issubset, spans)) and (f.varies or scaled)))
+            outside, inside = (replace(outside, negative=False), -inside) if scaled and self.negative else (outside, inside)
+        operands = []
+        for span in spans:
+            own, inside = inside.split(lambda factor: factor.varies <= span)  # noqa: B023
+            operands.append(own.evaluated())
         return outside * Product(self.b, self.dtype, (_contract(self.b, operands, over),))
 
 
@@ -253,7 +262,8 @@ def _contract(b: Builder, operands: Sequence[Factor], over: Collection[int]) -> 
 class Shortcut(NamedTuple):
     """A product is linear in each operand, so `sum(operand * its cotangent)` is `sum(result * its cotangent)`.
 
-    Where the result is the smaller, as in attention, that spares a pass over the operand. All labels are in one frame.
+    Where the result is the smaller and is needed anyway, as in attention within a network, that spares a pass over the
+    operand. All labels are in one frame. The last factor of `smaller` is the result.
     """
 
     cotangent: Factor
@@ -269,7 +279,7 @@ def note_shortcut(cotangent: Product, operand: Product, result_cotangent: Produc
     (own,), (whole,) = operand.factors, result.factors
     if len(made) == 1 and made[0].varies == own.varies and not made[0].inverse and result.size(whole) < result.size(own):
         inside = tuple(factor for factor in result_cotangent.factors if factor not in cotangent.factors)
-        smaller = Product(result.b, result.dtype, (*inside, whole))
+        smaller = Product(result.b, result.dtype, (*inside, whole), cotangent.negative != result_cotangent.negative)
         result.b.shortcuts[made[0].value] = Shortcut(made[0], own, smaller, own.varies & whole.varies)
 
 
@@ -280,7 +290,8 @@ def _by_shortcut(b: Builder, factors: Sequence[Factor], over: frozenset[int]) ->
             continue
         names = dict(zip(known.cotangent.labels, cotangent.labels, strict=True))
         kept = {label for label in known.cotangent.varies if names[label] not in over}
-        if known.operand.renamed(names) == operand and kept <= known.shared:
+        *given, result = (factor.value for factor in known.smaller.factors)
+        if known.operand.renamed(names) == operand and kept <= known.shared and b.depend_on(given, result):
             extents = _extents(b, known.smaller.factors)
             return known.smaller.summed({label: extents[label] for label in extents.keys() - kept}).renamed(names)
     return None

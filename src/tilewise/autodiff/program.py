@@ -5,7 +5,7 @@ contents and no lines, so it is equal for all calls that can share a backward pa
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -44,6 +44,14 @@ class Builder:
 
     def dtype(self, value: int) -> DType:
         return self.steps[value][4]
+
+    def depend_on(self, values: Iterable[int], earlier: int) -> bool:
+        stack, seen = list(values), set[int]()
+        while stack and earlier not in seen:
+            if (value := stack.pop()) >= earlier and value not in seen:
+                seen.add(value)
+                stack += self.steps[value][1]
+        return earlier in seen
 
     def add(self, name: str, operands: Sequence[int], shape: Sequence[int], dtype: DType, **attributes: Any) -> int:
         named: Attributes = tuple(attributes.items())

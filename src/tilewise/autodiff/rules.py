@@ -164,6 +164,25 @@ def _on_diagonal(cotangent: Product, names: Sequence[int], shape: Shape) -> Prod
     return cotangent
 
 
+@_rule(RULES, "window")
+def _window(use: Use, cotangent: Product, axes: Labels) -> Product:
+    """`operand[p]` takes `cotangent[p - w, w]` for every offset `w`: reversed windows of the padded cotangent."""
+    b, shape = use.b, list(use.result_shape)
+    for axis in reversed(axes):
+        offset, width = len(shape) - 1, shape[-1]
+        constant, varying = cotangent.constant_along(axis)
+        needed = [n if each == axis or each in varying.varies else 1 for each, n in enumerate(shape)]
+        terms, box = varying.dense(tuple(needed)), whole(tuple(needed))
+        needed[axis] += 2 * (width - 1)
+        box = program.replaced(box, axis, range(width - 1, width - 1 + shape[axis]))
+        padded = b.update(b.full(0, needed, cotangent.dtype), box, terms)
+        needed[axis] = shape[axis] = shape[axis] + width - 1
+        windows = b.add("window", [padded], (*needed, width), cotangent.dtype, axes=(axis,))
+        flipped = use.read(b.along(windows, len(needed), range(width)[::-1]), (*range(len(needed)), offset))
+        cotangent = (constant * flipped).summed({offset: shape.pop()})
+    return cotangent
+
+
 @_rule(PIECEWISE, "slice")
 def _slice(use: Use, box: Box, cotangent: Product, key: Sequence[int | range | None]) -> Iterator[Piece]:
     result_axes = iter(range(len(box)))
@@ -287,7 +306,7 @@ def _shifted(b: Builder, x: int, axis: int, distance: int, fill: int) -> int:
 def _scan_rule(use: Use, cotangent: Product, reducer: str, axis: int) -> Product:
     b, shape = use.b, use.shape
     if reducer == "sum":
-        constant, varying = cotangent.split(lambda factor: axis not in factor.varies)
+        constant, varying = cotangent.constant_along(axis)
         needed = tuple(n if each == axis or each in varying.varies else 1 for each, n in enumerate(shape))
         return constant * use.read(_scan(b, "sum", varying.dense(needed), axis, backward=True))
     if reducer == "prod":

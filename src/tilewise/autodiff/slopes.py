@@ -55,9 +55,8 @@ def _share(exponential: str) -> Slope:
 
 
 def _over_squares(x: Product, y: Product) -> Product:
-    """`x / (x * x + y * y)`, without overflow. `hypot` would do, but it has no vector code."""
-    scale = f("maximum", f("absolute", x), f("absolute", y))
-    return x / scale / (f("square", x / scale) + f("square", y / scale)) / scale
+    """`x / (x * x + y * y)`, without overflow."""
+    return x / f("hypot", x, y) / f("hypot", x, y)
 
 
 _define("floor ceil trunc rint sign spacing", None)
@@ -93,6 +92,9 @@ _define("log", lambda z, x: 1 / x)
 _define("log2", lambda z, x: (1 / _LN2) / x)
 _define("log10", lambda z, x: (1 / _LN10) / x)
 _define("log1p", lambda z, x: 1 / (1 + x))
+_define("erf", lambda z, x: 2 / math.sqrt(math.pi) * f("exp", -(x * x)))
+_define("erfc", lambda z, x: -2 / math.sqrt(math.pi) * f("exp", -(x * x)))
+_define("expit", lambda z, x: z * (1 - z))
 _symmetric("logaddexp", _share("exp"))
 _symmetric("logaddexp2", _share("exp2"))
 
