@@ -47,3 +47,14 @@ class GraphBreakError(Error):
 
 class ExportError(Error):
     """A native library cannot be made, or an export cannot be read."""
+
+
+class OverwriteError(Error):
+    """A plan is right only if these pairs of a result and an input, by position, are given separate memory.
+
+    It never reaches the user.
+    """
+
+    def __init__(self, conflicts: frozenset[tuple[int, int]]) -> None:
+        super().__init__(f"results would overwrite inputs that are still to be read: {sorted(conflicts)}")
+        self.conflicts = conflicts

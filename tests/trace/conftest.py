@@ -1,5 +1,7 @@
 """Fixtures for the front end's tests."""
 
+import functools
+
 import numpy as np
 import pytest
 
@@ -9,6 +11,13 @@ from tilewise.graph.scalar import OPS
 from tilewise.trace import cache
 
 
+def _evaluate(graph, arguments, destinations, *_):
+    results = evaluate(graph, arguments)
+    for position, destination in (destinations or {}).items():
+        destination[...] = results[position]
+    return results
+
+
 @pytest.fixture
 def reference(monkeypatch):
     """Run graphs in the reference evaluator, so that a test can afford thousands of them."""
@@ -16,7 +25,7 @@ def reference(monkeypatch):
         monkeypatch.setattr(np, name, OPS[name].function, raising=False)
     monkeypatch.setattr("tilewise.programs.settings", lambda: "reference")
     monkeypatch.setattr(pipeline, "make_plan", lambda graph, options: graph)
-    monkeypatch.setattr(pipeline, "make_program", lambda graph: lambda arguments, *_: evaluate(graph, arguments))
+    monkeypatch.setattr(pipeline, "make_program", lambda graph: functools.partial(_evaluate, graph))
 
 
 @pytest.fixture

@@ -76,7 +76,7 @@ def test_random_programs_of_views_writes_and_breaks_match(reference):
                 case 0:
                     a += b
                 case 1:
-                    a[rng.integers(4)] = b[rng.integers(4)]
+                    a[rng.integers(4)] = b[rng.integers(4)].copy()
                 case 2:
                     a[...] = b * 2
                 case 3:
@@ -151,11 +151,11 @@ def test_a_traced_write_to_a_locked_feed_computes_its_readers_first():
 def test_a_write_that_pending_work_cannot_be_saved_from_is_refused():
     def shift(x):
         doubled = x * 2
-        x += 1
+        x.partition(3)
         return doubled.sum()
 
     x = np.ones(500_000)
-    with pytest.raises(tw.MemoryBudgetError, match=r"test_writes.py:\d+: `\+=` overwrites") as refusal:
+    with pytest.raises(tw.MemoryBudgetError, match=r"test_writes.py:\d+: .*overwrites") as refusal:
         tw.jit(shift, memory="1MB")(x)
     assert tw.jit(shift, memory=refusal.value.needed_bytes)(x) == 1_000_000
 

@@ -126,7 +126,10 @@ def scan(reducer: str, operand: View, axis: int, location: Location | None = Non
 
 def output(view: View, order: Sequence[int] | None = None, location: Location | None = None) -> Output:
     """A result whose axes lie in memory in `order`, outermost first. The default is C order."""
-    strides = dense_strides(view.shape, order, np.dtype(view.dtype).itemsize)
+    return strided_output(view, dense_strides(view.shape, order, np.dtype(view.dtype).itemsize), location)
+
+
+def strided_output(view: View, strides: tuple[int, ...], location: Location | None = None) -> Output:
     if not view.size:
         return Output(view.shape, view.dtype, strides, None, ())
     space, (body,) = _tighten(view.shape, (view.element,), keep=range(len(view.shape)))

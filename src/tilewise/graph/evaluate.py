@@ -24,11 +24,14 @@ def evaluate(graph: Graph, arguments: Sequence[Array]) -> list[Array]:
             values[operation] = _operation(operation, values)
     results = []
     for output in graph.outputs:
-        memory = np.empty(output.nbytes, np.uint8)
+        # Its strides may leave gaps, or run backwards.
+        reaches = [stride * max(extent - 1, 0) for stride, extent in zip(output.strides, output.shape, strict=True)]
+        start = -sum(reach for reach in reaches if reach < 0)
+        memory = np.empty(sum(map(abs, reaches)) + np.dtype(output.dtype).itemsize, np.uint8)
         if output.value is not None:
-            target = np.ndarray(output.value.shape, output.dtype, memory, strides=output.value_strides)
+            target = np.ndarray(output.value.shape, output.dtype, memory, start, output.value_strides)
             target[...] = values[output.value][output.part]
-        results.append(np.ndarray(output.shape, output.dtype, memory, strides=output.strides))
+        results.append(np.ndarray(output.shape, output.dtype, memory, start, output.strides))
     return results
 
 

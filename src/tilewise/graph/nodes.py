@@ -259,10 +259,11 @@ class Opaque(Operation):
 
 
 class Output(ir.Node):
-    """A fresh array of `shape` and `strides` that receives one part of `value`.
+    """An array of `shape` and `strides` that receives one part of `value`.
 
     The value's axes may be splits or a permutation of the array's, so it has its own `value_strides` into the same
-    memory. An empty array has no value.
+    memory. An empty array has no value. `overlaps` has the position of each input that shares memory with it, and
+    the distance in bytes from its own first element to that input's.
     """
 
     shape: Shape
@@ -271,6 +272,7 @@ class Output(ir.Node):
     value: Operation | None
     value_strides: tuple[int, ...]
     part: int = 0
+    overlaps: tuple[tuple[int, int], ...] = ()
 
     @property
     def nbytes(self) -> int:

@@ -99,8 +99,12 @@ def run(
     """Trace and compute. `nearby` are arrays that the body can reach without being passed them."""
     lent = Arguments(arguments, keywords, lifter(call, lambda array: any(feeds.overlap(array, n) for n in nearby)))
     try:
-        with call, scope.running(call, function, call.options.modules):
-            result = function(*lent.positional, **lent.keywords)
+        try:
+            with call, scope.running(call, function, call.options.modules):
+                result = function(*lent.positional, **lent.keywords)
+        except BaseException:
+            _save_writes(call)
+            raise
         parts = compute_results(call, (result, lent.reachable()))
     except BaseException:
         _close(call, lent, None, {})
@@ -108,28 +112,40 @@ def run(
     return _close(call, lent, result, parts)
 
 
+def _save_writes(call: Call) -> None:
+    """The body has raised. The writes of the lines before that have happened, as they would have in NumPy."""
+    call.selections.detach()
+    call.evaluator.due.clear()
+    call.evaluator.compute([*call.evaluator.unsaved], scratch=False)
+
+
 def compute_results(call: Call, tree: Any) -> dict[int, Lazy]:
-    """Compute the lazy arrays in a tree, and the cheap ones that outlive the call elsewhere.
+    """Compute the lazy arrays in a tree, the writes to arguments, and the cheap arrays that outlive the call.
 
     Returns what has the value of each of the first, by its `id`.
     """
     evaluator = call.evaluator
+    if call.selections:
+        call.selections.resolve(call)
     leaves = trees.leaves(tree)
     results = {id(leaf): leaf for leaf in leaves if call.owns(leaf)}
     parts = dict(zip(results, evaluator.parts(sorts.set_apart(call, list(results.values()))), strict=True))
     if evaluator.scratch.held_bytes:
-        for memory in (*leaves, *(part._storage.memory for part in parts.values())):
+        for memory in (
+            *leaves,
+            *(memory for part in parts.values() for memory in (part._storage.memory, part._storage.home)),
+        ):
             if isinstance(memory, np.ndarray | Spec) and not call.owns(memory):
                 evaluator.scratch.discard(memory)
         evaluator.collect()
-    wanted = unique(part._storage for part in parts.values() if part._storage.memory is None)
+    wanted = unique([*(part._storage for part in parts.values() if part._storage.memory is None), *evaluator.unsaved])
 
     def survivors() -> list[Storage]:
         live = [array._storage for array in call.live_arrays() if id(array) not in results]
         return evaluator.cheap(storage for storage in unique(live) if storage not in wanted)
 
     kept = survivors()
-    if kept and not evaluator.can_spare(sum(storage.nbytes for storage in kept)):
+    if kept and not evaluator.can_spare(sum(storage.fresh_bytes for storage in kept)):
         gc.collect()  # Only arrays that the user has kept are worth more than the budget.
         kept = survivors()
     evaluator.compute(wanted + kept, scratch=False)
@@ -139,6 +155,8 @@ def compute_results(call: Call, tree: Any) -> dict[int, Lazy]:
 def _close(call: Call, lent: Arguments, result: Any, parts: Mapping[int, Lazy]) -> Any:
     call.closed = True
     call.evaluator.locks.keep(())
+    for storage in [*call.evaluator.unsaved]:  # They were refused.
+        call.evaluator.drop_writes(storage)
     values: dict[int, Any] = {}
 
     def settle(leaf: Any) -> Any:

@@ -147,6 +147,7 @@ def run_in_numpy(
     if why is not None:
         call.note_break(why)
     evaluator, name = call.evaluator, what or name_of(function)
+    call.selections.detach()
     operands = _operands(call, arguments, keywords)
     targets = trees.leaves(written(function, arguments, keywords))
     parts = evaluator.parts(operands, whole={target._storage for target in targets if call.owns(target)})

@@ -6,9 +6,10 @@ An operation goes to its handler, which records it. One that has no handler, or 
 
 from __future__ import annotations
 
+import operator
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -16,13 +17,15 @@ import numpy as np
 from tilewise.errors import Break, GraphBreakError, Location
 from tilewise.options import Options
 from tilewise.trace import breaks, constants, layout
+from tilewise.trace.cuts import Cutter
 from tilewise.trace.evaluator import Evaluator
 from tilewise.trace.layout import Order, Shape
-from tilewise.trace.lazy import Lazy, LazyArray, LazyRecords, LazyScalar, Storage, apply_access
+from tilewise.trace.lazy import Access, Lazy, LazyArray, LazyRecords, LazyScalar, Storage, apply_access
 from tilewise.trace.location import user_line
 from tilewise.trace.primitives import COMPILED_DTYPES, view_dtype
 from tilewise.trace.recorder import Attributes, Op, Tracer
 from tilewise.trace.registry import Handler, UnsupportedError
+from tilewise.trace.selection import Selection, Selections
 from tilewise.trace.spec import Array, DType, Memory, Spec
 
 T = TypeVar("T")
@@ -33,6 +36,8 @@ class Call(Tracer):
 
     computes = True
     """Whether there are values. `explain` and `compile` trace without any."""
+    cuts = True
+    """Whether work may be done early for the sake of speed."""
 
     def __init__(self, options: Options, owner: Hashable) -> None:
         super().__init__()
@@ -53,6 +58,8 @@ class Call(Tracer):
         """The packages in which NumPy's functions are traced without a lazy argument, while the body runs."""
         self.has_constants = False
         self.evaluator = Evaluator(self)
+        self.cutter = Cutter()
+        self.selections = Selections()
         self._arrays: list[weakref.ref[Lazy]] = []
         self._composing = False
         self._lock = threading.RLock()  # The body may share its arrays with other threads.
@@ -68,22 +75,53 @@ class Call(Tracer):
     ) -> Any:
         """The result of `function(*arguments, **keywords)`, lazy if `handler` can make it so."""
         with self._lock:
-            if self.closed:
-                return breaks.run_on_values(self, function, arguments, keywords)
             if self._composing:
                 return self.trace(arguments, keywords, handler)
             self.line = user_line()
-            if self.has_constants:
-                kinds = set(map(constants.holds, constants.lazy_operands(arguments, keywords)))
-                if kinds == {True}:
-                    return constants.run(self, function, arguments, keywords, handler)
-                if True in kinds:
-                    arguments = constants.mixed(self, function, arguments, keywords)
-            try:
-                return self.trace(arguments, keywords, handler)
-            except UnsupportedError as declined:
-                detail = str(declined)
-            return breaks.run_in_numpy(self, function, arguments, keywords, breaks.reason(function, detail))
+            marks = self.cutter.marks
+            marks.append(len(self.tape))
+            if len(marks) >= self.cutter.due and self.cuts and not self.closed:
+                self.cutter.consider(self)
+            result = NotImplemented
+            if self.selections:
+                result = self.selections.intercept(self, function, arguments, keywords, handler)
+            if result is NotImplemented and function is operator.getitem and not self.closed:
+                result = self._select(*arguments)
+            if result is NotImplemented:
+                result = self.carry_out(function, arguments, keywords, handler)
+            if self.evaluator.due:
+                self.evaluator.write_through()
+            return result
+
+    def _select(self, array: Lazy, key: Any) -> Any:
+        for item in key if type(key) is tuple else (key,):
+            if type(item) is LazyArray or type(item) is np.ndarray:
+                if constants.holds(array) and all(map(constants.holds, constants.lazy_operands([key], {}))):
+                    break
+                return self.trace((self, array, constants.with_values(self, key)), {}, self.selections.select)
+        return NotImplemented
+
+    def carry_out(
+        self,
+        function: Callable[..., Any],
+        arguments: tuple[Any, ...],
+        keywords: Mapping[str, Any],
+        handler: Handler | None,
+    ) -> Any:
+        """Trace one of the user's operations, or else break."""
+        if self.closed:
+            return breaks.run_on_values(self, function, arguments, keywords)
+        if self.has_constants:
+            kinds = set(map(constants.holds, constants.lazy_operands(arguments, keywords)))
+            if kinds == {True}:
+                return constants.run(self, function, arguments, keywords, handler)
+            if True in kinds:
+                arguments = constants.mixed(self, function, arguments, keywords)
+        try:
+            return self.trace(arguments, keywords, handler)
+        except UnsupportedError as declined:
+            detail = str(declined)
+        return breaks.run_in_numpy(self, function, arguments, keywords, breaks.reason(function, detail))
 
     def trace(self, arguments: tuple[Any, ...], keywords: Mapping[str, Any], handler: Handler | None) -> Any:
         """Record an operation, or raise `UnsupportedError`."""
@@ -105,7 +143,7 @@ class Call(Tracer):
         with self._lock:
             if constants.holds(array):
                 return function(self.value(array))
-            self.line = user_line()
+            self.line = self.line if self._composing else user_line()
             return breaks.look_at(self, array, function, what)
 
     def text_of(self, array: Lazy, function: Callable[[Any], str]) -> str:
@@ -114,12 +152,19 @@ class Call(Tracer):
     def hand_out(self, array: Lazy, function: Callable[[Any], Any], what: str) -> Any:
         """A break whose result is not lazy, and may be a way to the array's memory."""
         with self._lock:
+            if type(array) is Selection:
+                self.selections.resolve(self)
             if self.closed:
                 return breaks.run_on_values(self, function, (array,), {})
             self.line = user_line()
             if constants.holds(array):
                 return constants.run(self, function, (array,), {}, None, what)
             return breaks.run_in_numpy(self, function, (array,), {}, f"{what} needs the value", what=what)
+
+    def settle(self, storages: Sequence[Storage]) -> bool:
+        """Put storages in memory if they fit. That is no break, since NumPy is not asked to do anything."""
+        with self._lock:
+            return self.evaluator.cut(storages)
 
     def note_break(self, reason: str, line: tuple[str, int] | None = None) -> None:
         met = Break(*(line or self.line), reason)
@@ -152,19 +197,22 @@ class Call(Tracer):
         if array._seen != storage.version:
             if array.dtype not in COMPILED_DTYPES:
                 raise UnsupportedError(f"for {array.dtype}")
-            if storage.volatile:
+            if storage.volatile and storage.memory is not None:
                 return self.evaluator.capture(self.value(array))
-            value, storage.has_readers = storage.version, True
-            if self.breaks and isinstance(storage.memory, np.ndarray) and array.nbytes < storage.nbytes:
-                # Probably a loop that breaks on each round. As a feed, the slice leaves its position out of the key.
-                value = self.evaluator.window(array)
-            else:
-                dtype = storage.dtype
-                for name, attributes, shape in array._access:
-                    dtype = view_dtype(dtype, name, attributes)
-                    value = self.record(name, (value,), attributes, shape, dtype)
-            array._id, array._seen = value, storage.version
+            storage.has_readers = True
+            array._id, array._seen = self.read_through(storage, array._access), storage.version
         return array._id
+
+    def read_through(self, storage: Storage, access: Access) -> int:
+        value, dtype = storage.version, storage.dtype
+        for name, attributes, shape in access:
+            dtype = view_dtype(dtype, name, attributes)
+            value = self.record(name, (value,), attributes, shape, dtype)
+        return value
+
+    def type_of(self, value: int) -> tuple[Shape, DType]:
+        feed = self.external_feeds.get(value)
+        return self.tape[value][3:5] if feed is None else (feed.shape, feed.dtype)
 
     def id_of(self, value: object) -> int | None:
         if isinstance(value, Lazy) and value._call is self and value.dtype in COMPILED_DTYPES:
@@ -186,6 +234,8 @@ class Call(Tracer):
 
     def adopt(self, memory: Memory, *, pinned: bool = True, volatile: bool = False) -> Lazy:
         """A lazy array for one that exists."""
+        if pinned and self.evaluator.unsaved:
+            self.evaluator.save_overlapping(memory)
         order = layout.copy_order(memory.shape, memory.strides, memory.dtype.itemsize, "K")
         storage = Storage(self.fresh_id(), memory.shape, memory.dtype, order)
         storage.pinned, storage.volatile = pinned, volatile
@@ -193,7 +243,12 @@ class Call(Tracer):
         array = cls(self, storage, (), memory.shape, memory.strides)
         if pinned and not isinstance(memory, Spec):
             array._origin, array._writeable = memory, self.evaluator.locks.was_writeable(memory)
-            memory = np.ndarray.view(memory, np.ndarray)  # Its shape stays, whatever is done to the user's object.
+            # The view keeps its shape, whatever is done to the user's object.
+            if array._writeable and not memory.flags.writeable:
+                with self.evaluator.locks.lifted():
+                    memory = np.ndarray.view(memory, np.ndarray)
+            else:
+                memory = np.ndarray.view(memory, np.ndarray)
         storage.memory = self.external_feeds[storage.version] = memory
         return array
 

@@ -21,7 +21,7 @@ from tilewise.graph.nodes import Output
 from tilewise.graph.scalar import DTYPES
 from tilewise.graph.view import View
 from tilewise.trace import layout
-from tilewise.trace.layout import Order, Shape, Strides
+from tilewise.trace.layout import Shape, Strides
 from tilewise.trace.spec import Array, DType
 
 COMPILED_DTYPES: dict[DType, str] = {
@@ -107,11 +107,11 @@ def literal(scalar: Any) -> View | Pair:
     return build.literal(scalar, COMPILED_DTYPES[scalar.dtype])
 
 
-def output(value: View | Pair, dtype: DType, order: Order, location: Location | None) -> Output:
+def output(value: View | Pair, dtype: DType, strides: Strides, location: Location | None) -> Output:
     if isinstance(value, Pair):
-        value, order = value.interleaved(location), (*order, len(order))
+        value, strides = value.interleaved(location), (*strides, dtype.itemsize // 2)
     if dtype.char == "e":
         value = build.apply("to_half", value, location=location)
     if not dtype.isnative:
         value = build.apply("byteswap", value, location=location)
-    return build.output(value, order, location)
+    return build.strided_output(value, strides, location)

@@ -7,9 +7,10 @@ can reach. Whatever it holds is taken off the budget that a plan is made for.
 from __future__ import annotations
 
 import dataclasses
+import functools
 import weakref
 from collections import Counter
-from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
@@ -17,8 +18,8 @@ import numpy as np
 from tilewise import programs
 from tilewise.errors import Location, MemoryBudgetError
 from tilewise.options import Options
-from tilewise.trace import cache, feeds, segment, sorts
-from tilewise.trace.lazy import STALE, Lazy, Storage
+from tilewise.trace import cache, feeds, script, segment, sorts, windows, writeback
+from tilewise.trace.lazy import MOST_WASTE, STALE, Lazy, Storage, Write
 from tilewise.trace.segment import Cost, Segment
 from tilewise.trace.spec import Array, Memory, describe
 from tilewise.units import format_budget, format_bytes
@@ -28,11 +29,11 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-_NEGLIGIBLE_BYTES = 1024
-"""A value this small is always worth keeping."""
-
 _PLAN_RESERVE_BYTES = 2**20
 """Left for tiles when a budget is suggested for a plan that has not been made."""
+
+_SMALL_WRITES = 8
+"""A write is small if this many of them would not fill its storage."""
 
 _OPERATIONS_PER_MIN_WORK = 8
 """Tracing costs time for each operation, so a long tape has to bring more work than a short one."""
@@ -53,12 +54,18 @@ class Evaluator:
         self.call: Call = weakref.proxy(call)  # A cycle would keep the feeds allocated after the call.
         self.scratch = feeds.Scratch()
         self.locks = feeds.Locks()
-        self.cheap_bytes = _NEGLIGIBLE_BYTES
+        self.cheap_bytes = feeds.NEGLIGIBLE_BYTES
         """A value no larger than the largest array given is cheap to store, beside computing it again."""
         self.compiled = False
         """Some work was large enough to be worth tracing."""
         self.has_sorts = False
         """A sort has been recorded, so the tape has to be searched for them."""
+        self.unsaved: dict[Storage, None] = {}
+        """The storages with writes that have to reach their memory, whether or not an array is left to read them."""
+        self.due: dict[Storage, bool] = {}
+        """Those to write when the operation in progress ends: True if they have to be, and False if it is quicker."""
+        self.pieces = 0
+        """How often something has been computed."""
         self._declined_bytes = 0
         self._captured: dict[Hashable, int] = {}  # So that what is read twice is one feed.
 
@@ -76,7 +83,9 @@ class Evaluator:
         wanted_bytes: dict[Storage, int] = {}
         for array in arrays:
             wanted_bytes[array._storage] = wanted_bytes.get(array._storage, 0) + array.nbytes
-        partial = {s for s, count in wanted_bytes.items() if s.memory is None and count < s.nbytes and s not in whole}
+        partial = {
+            s for s, count in wanted_bytes.items() if s.memory is None and count < s.fresh_bytes and s not in whole
+        }
         if not partial:
             return list(arrays)
         views = Counter(array._storage for array in self.call.live_arrays())
@@ -95,58 +104,112 @@ class Evaluator:
         needed = unique(array._storage for array in arrays if array._storage.memory is None)
         if not needed:
             return
-        live = self.collect()
-        needed_bytes = sum(storage.nbytes for storage in needed)
+        needed_bytes = sum(storage.fresh_bytes for storage in needed)
+        self.collect()
         if self.scratch.held_bytes + needed_bytes > self.call.options.memory:
-            raise self.refusal(what, max(needed, key=lambda storage: storage.nbytes), needed_bytes)
-        kept, kept_bytes = [], 0
-        for storage in self.cheap([storage for storage in live if storage not in needed]):
-            if self.can_spare(needed_bytes + kept_bytes + storage.nbytes):
-                kept.append(storage)
-                kept_bytes += storage.nbytes
-            else:
-                self._declined_bytes += storage.nbytes
+            raise self.refusal(what, max(needed, key=lambda storage: storage.fresh_bytes), needed_bytes)
+        self._compute_with_cheap(needed)
+
+    def cut(self, storages: Sequence[Storage]) -> bool:
+        """As `compute_for_break`, unless that would take more than can be spared. Returns whether it was done."""
+        if not self.can_spare(sum(storage.fresh_bytes for storage in storages)):
+            return False
         try:
-            self.compute(needed + kept, scratch=True)
+            self._compute_with_cheap([*storages], optional=True)
         except MemoryBudgetError:
-            if not kept:
-                raise
-            self._declined_bytes += kept_bytes
-            self.compute(needed, scratch=True)
+            return False
+        return True
+
+    def _compute_with_cheap(self, needed: list[Storage], optional: bool = False) -> None:
+        cheap = self.cheap(storage for storage in self.live_storages() if storage not in needed)
+        kept = self.affordable(cheap, sum(storage.fresh_bytes for storage in needed))
+        fresh = [storage for storage in kept if storage.home is None]
+        if (kept and self.try_to_compute(needed + kept)) or (
+            0 < len(fresh) < len(kept) and self.try_to_compute(needed + fresh)
+        ):
+            return
+        self._declined_bytes += sum(storage.nbytes for storage in fresh)
+        self.compute([storage for storage in needed if storage.memory is None], scratch=True, optional=optional)
         self.collect()
 
-    def cheap(self, storages: Iterable[Storage]) -> list[Storage]:
-        return [storage for storage in storages if storage.memory is None and storage.nbytes <= self.cheap_bytes]
+    def affordable(self, storages: Iterable[Storage], taken_bytes: int = 0) -> list[Storage]:
+        """As many as can be spared, in their order."""
+        kept = []
+        for storage in storages:
+            if not storage.fresh_bytes or self.can_spare(taken_bytes + storage.nbytes):
+                kept.append(storage)
+                taken_bytes += storage.fresh_bytes
+            else:
+                self._declined_bytes += storage.nbytes
+        return kept
 
-    def compute(self, storages: Sequence[Storage], scratch: bool) -> None:
-        """Put storages in memory, by one program. Unless they are `scratch`, they are outside the budget."""
+    def try_to_compute(self, storages: Sequence[Storage]) -> bool:
+        try:
+            self.compute(storages, scratch=True, optional=True)
+        except MemoryBudgetError:
+            return False
+        self.collect()
+        return True
+
+    def cheap(self, storages: Iterable[Storage]) -> list[Storage]:
+        return [storage for storage in storages if storage.memory is None and storage.fresh_bytes <= self.cheap_bytes]
+
+    def compute(self, storages: Sequence[Storage], scratch: bool, optional: bool = False) -> None:
+        """Put storages in memory. Unless they are `scratch`, they are outside the budget."""
         if self.has_sorts:
-            sorts.settle(self.call, [storage.version for storage in storages])
+            sorts.settle(self.call, [value for storage in storages for value in storage.roots])
             for storage in storages:
                 if storage.memory is not None and not scratch:
                     self.scratch.discard(storage.memory)
             storages = [storage for storage in storages if storage.memory is None]
         if not storages:
             return
-        call = self.call
-        piece = segment.cut(call.tape, call.external_feeds, [(storage.version, storage.order) for storage in storages])
+        self.pieces += 1
+        if any(map(writeback.is_needed, storages)):
+            writeback.commit(self, storages, scratch, optional)
+            return
+        tape, known = self.call.tape, self.call.external_feeds
+        if self.pieces > 1 or self.call.breaks:  # Probably a loop.
+            read = windows.read_by(tape, known, [storage.version for storage in storages])[0]
+            known = {value: window.memory for value, window in read.items()}
+        piece = segment.cut(tape, known, [(storage.version, storage.order) for storage in storages])
         held_bytes = self.scratch.held_bytes + (sum(storage.nbytes for storage in storages) if scratch else 0)
         for storage, memory in zip(storages, self.execute(piece, held_bytes), strict=True):
-            storage.memory = call.external_feeds[storage.version] = memory
-            if scratch:
-                self.scratch.add(memory)
+            self.settle(storage, memory, scratch)
+
+    def settle(self, storage: Storage, memory: Memory, scratch: bool) -> None:
+        """Note that a storage's version is in memory."""
+        storage.memory = self.call.external_feeds[storage.version] = memory
+        if storage.writes:
+            storage.home, storage.writes = None, ()
+            self.unsaved.pop(storage, None)
+        if scratch:
+            self.scratch.add(memory)
 
     def execute(self, piece: Segment, held_bytes: int) -> Sequence[Memory]:
+        """A segment's results, in fresh memory."""
+        code = self.prepare(piece, held_bytes)
+        if self.call.computes:
+            return code(piece.feeds, piece.scalars)  # type: ignore[no-any-return]
+        typed = zip(segment.result_types(piece.structure), piece.structure.results, strict=True)
+        results = [script.fresh(shape, dtype, order) for (shape, dtype), (_, order) in typed]
+        return self.perform([script.Run(piece, code, results)], results, held_bytes)
+
+    def prepare(self, piece: Segment, held_bytes: int) -> Any:
+        """What runs a segment, as `script.Run` calls it."""
         call, options = self.call, self.call.options
-        if self.note_obstacle():
-            return segment.run_in_numpy(piece)
         cost = cache.cost(piece)
-        if not cost.work or (is_small(cost, options) and not always_compiles(options)):
-            return segment.run_in_numpy(piece)
+        if self.note_obstacle() or not cost.work or (is_small(cost, options) and not always_compiles(options)):
+            return functools.partial(segment.run_in_numpy, piece.structure)
         self.compiled = True
-        code = self.within_budget(lambda left: cache.compiled(piece, left, call.owner), held_bytes)
-        arrays: Any = piece.feeds
-        return code(arrays, piece.scalars)
+        return self.within_budget(lambda left: cache.compiled(piece, left, call.owner), held_bytes)
+
+    def perform(self, actions: script.Script, wanted: Sequence[Memory], held_bytes: int) -> Sequence[Memory]:
+        """Run a script, which holds up to `held_bytes`, and return what some of its names have come to stand for."""
+        arrays: dict[int, Array] = {}
+        with self.locks.lifted():
+            script.perform(actions, arrays, set(map(id, wanted)))
+        return [script.bound(memory, arrays) for memory in wanted]
 
     def note_obstacle(self) -> bool:
         """Whether another front end recorded something that keeps the tape from being compiled."""
@@ -188,13 +251,60 @@ class Evaluator:
 
     # Keeping pending work safe.
 
-    def window(self, array: Lazy) -> int:
-        """A feed that is a view of a storage's memory."""
-        key = array._storage.version, array._access
-        if key not in self._captured:
-            self._captured[key] = self.call.fresh_id()
-            self.call.external_feeds[self._captured[key]] = self.call.view_of(array)
-        return self._captured[key]
+    def note_write(self, storage: Storage, write: Write, share: float) -> None:
+        """A write to that `share` of a storage's elements has made its next version."""
+        call = self.call
+        if not storage.writes:
+            storage.writes, storage.unwritten = [], storage.version
+            # Without values, memory that the body has made for itself has to stay as it is for each run.
+            if storage.pinned or call.computes or not isinstance(storage.memory, np.ndarray):
+                storage.home = storage.memory
+            if storage.pinned:
+                self.unsaved[storage] = None
+                if storage.volatile or any(self._sharing(storage)):
+                    self.due[storage] = True
+        storage.memory, storage.version = None, write.version
+        storage.waste = min(max(storage.waste + 1 - _SMALL_WRITES * share, 0), MOST_WASTE + 1)
+        if not (write.access or write.positions or storage.pinned):
+            storage.home, storage.writes, storage.waste = None, (), 0
+        else:
+            storage.writes.append(write)  # type: ignore[union-attr]
+            if storage.is_patchwork and call.cuts:
+                self.due.setdefault(storage, False)
+
+    def _sharing(self, storage: Storage) -> Iterator[bool]:
+        for other in self.live_storages():
+            if other is not storage and other.pinned:
+                yield feeds.overlap(storage.home, other.home if other.memory is None else other.memory)  # type: ignore[arg-type]
+
+    def write_through(self) -> None:
+        due, self.due = self.due, {}
+        if required := [storage for storage, must in due.items() if must]:
+            try:
+                self.compute_for_write(required)
+            except MemoryBudgetError:
+                for storage in required:
+                    self.drop_writes(storage)
+                raise
+        for storage in due:
+            # One that was refused is tried again only when its writes have doubled.
+            count = len(storage.writes)
+            if storage.memory is None and (count <= 2 * MOST_WASTE or not count & (count - 1)):
+                self.cut([storage])
+
+    def compute_for_write(self, storages: Sequence[Storage]) -> None:
+        self._compute_with_cheap([storage for storage in storages if storage.memory is None])
+
+    def save_overlapping(self, memory: Memory) -> None:
+        """Another way to some memory has turned up, so the writes to it can wait no longer."""
+        if found := [s for s in self.unsaved if s.home is not None and feeds.overlap(s.home, memory)]:
+            self.compute_for_write(found)
+
+    def drop_writes(self, storage: Storage) -> None:
+        """Let a storage be what its memory holds."""
+        if storage.home is not None:
+            storage.version = self.call.fresh_id()
+            self.settle(storage, storage.home, scratch=False)
 
     def capture(self, array: Array) -> int:
         """A feed with the present contents of an array that untraced code can write to."""
@@ -208,7 +318,7 @@ class Evaluator:
         known[feed] = plain.view()
         count_bytes = feeds.snapshot_bytes(plain)
         self.cheap_bytes = max(self.cheap_bytes, count_bytes)
-        if feeds.can_change(plain) and (count_bytes <= _NEGLIGIBLE_BYTES or self.can_spare(count_bytes)):
+        if feeds.can_change(plain) and (count_bytes <= feeds.NEGLIGIBLE_BYTES or self.can_spare(count_bytes)):
             known[feed] = self._snapshot(plain)
         else:
             self._declined_bytes += count_bytes
@@ -225,18 +335,18 @@ class Evaluator:
         live = self.collect()
         pending = [storage for storage in live if storage.memory is None]
         known = call.external_feeds
-        read = sorted(segment.reachable(call.tape, known, [s.version for s in pending]) & known.keys())
+        read = sorted(segment.reachable(call.tape, known, [v for s in pending for v in s.roots]) & known.keys())
         at_risk = [feed for feed in read if targets is None or any(feeds.overlap(known[feed], t) for t in targets)]
         self._captured = {key: feed for key, feed in self._captured.items() if feed not in at_risk}
         if not at_risk:
             return []
         readers = self._readers(pending, at_risk)
         copy_bytes = sum(feeds.snapshot_bytes(known[feed]) for feed in at_risk)
-        reader_bytes = sum(storage.nbytes for storage in readers)
+        reader_bytes = sum(storage.fresh_bytes for storage in readers)
         # A copy is preferred while it is affordable, since it needs no program and leaves the readers to be fused.
         room_bytes = call.options.memory - self.scratch.held_bytes
         if self.can_spare(copy_bytes) or copy_bytes <= min(reader_bytes, room_bytes):
-            self._replace_by_snapshots(at_risk, live)
+            self.replace_feeds({feed: feeds.snapshot(known[feed]) for feed in at_risk}, live)
         elif reader_bytes <= room_bytes and not call.closed:
             self.compute(readers, scratch=True)
             self.collect()
@@ -255,17 +365,22 @@ class Evaluator:
         for value, entry in self.call.tape.items():
             if value not in self.call.external_feeds and not tainted.isdisjoint(entry[1]):
                 tainted.add(value)
-        return [storage for storage in pending if storage.version in tainted]
+        return [storage for storage in pending if not tainted.isdisjoint(storage.roots)]
 
-    def _replace_by_snapshots(self, at_risk: Collection[int], live: Iterable[Storage]) -> None:
+    def replace_feeds(self, snapshots: Mapping[int, Memory], live: Iterable[Storage]) -> None:
+        """Give pending work copies to read. The storages whose memory was copied move on to new versions."""
         known = self.call.external_feeds
         for storage in live:
-            if storage.version in at_risk:
+            if storage.version in snapshots and storage.memory is not None:
                 storage.version = self.call.fresh_id()
                 known[storage.version] = storage.memory
-        for feed in at_risk:
-            known[feed] = self._snapshot(known[feed])
+        for feed, copied in snapshots.items():
+            known[feed] = copied
+            self.scratch.add(copied)
             self.locks.discard(feed)
+
+    def live_storages(self) -> list[Storage]:
+        return unique([*(array._storage for array in self.call.live_arrays()), *self.unsaved])
 
     def _snapshot(self, memory: Memory) -> Memory:
         copied = feeds.snapshot(memory)
@@ -278,8 +393,9 @@ class Evaluator:
         arrays = call.live_arrays()
         for array in arrays:
             array._seen = STALE
-        live = unique(array._storage for array in arrays)
-        needed = segment.reachable(call.tape, call.external_feeds, [storage.version for storage in live])
+        call.cutter.restart()
+        live = unique([*(array._storage for array in arrays), *self.unsaved])
+        needed = segment.reachable(call.tape, call.external_feeds, [value for s in live for value in s.roots])
         call.external_feeds = {feed: memory for feed, memory in call.external_feeds.items() if feed in needed}
         needed -= call.external_feeds.keys()
         call.tape = {value: entry for value, entry in call.tape.items() if value in needed or value in call.entered}

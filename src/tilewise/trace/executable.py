@@ -11,7 +11,7 @@ import numpy as np
 
 from tilewise.errors import GraphBreakError, Location
 from tilewise.options import Options
-from tilewise.trace import boundary, cache, constants, feeds, kinds, preview, routing, trees
+from tilewise.trace import boundary, cache, constants, feeds, kinds, preview, routing, script, trees
 from tilewise.trace.call import Call
 from tilewise.trace.evaluator import Evaluator
 from tilewise.trace.lazy import Access, Lazy, LazyScalar, apply_access
@@ -37,18 +37,32 @@ class _Result:
 
 
 class _Compiler(Evaluator):
-    piece: Segment | None = None
-    results: Sequence[Memory] = ()
+    """Keeps the work instead of doing it."""
 
-    def execute(self, piece: Segment, held_bytes: int) -> Sequence[Memory]:
+    def __init__(self, call: Call) -> None:
+        super().__init__(call)
+        self._copies: dict[Hashable, Any] = {}
+        self.script: list[script.Action] = []
+
+    def prepare(self, piece: Segment, held_bytes: int) -> cache.Compiled:
         self.note_obstacle()
+        return self.within_budget(lambda left: cache.compiled(piece, left, self.call.owner), held_bytes)
 
-        def compile_within(left: Options) -> tuple[cache.Compiled, Options]:
-            return cache.compiled(piece, left, self.call.owner), left
+    def perform(self, actions: script.Script, wanted: Sequence[Memory], held_bytes: int) -> Sequence[Memory]:
+        for action in actions:
+            if not all(type(memory) is Spec for memory in action.destinations):
+                self.call.note_break("the function writes to an array that is neither an argument nor its own")
+            self.script.append(action.reading(self._kept))
+        return wanted
 
-        self.code, self.options = self.within_budget(compile_within, held_bytes)
-        self.piece, self.results = piece, preview.described_results(piece)
-        return self.results
+    def _kept(self, feed: Memory) -> Memory:
+        """An array that was only locked is the user's to change again, and a constant is the body's."""
+        if isinstance(feed, Spec) or not feeds.can_change(feed):
+            return feed
+        key = feeds.address(feed), feed.shape, feed.strides, feed.dtype
+        if key not in self._copies or not feeds.same_bits(self._copies[key], feed):
+            self._copies[key] = feeds.snapshot(feed)
+        return self._copies[key]
 
 
 class _Compilation(Call):
@@ -107,13 +121,10 @@ class Executable(Generic[P, R]):
 
         recipes = {key: _Result(part) for key, part in parts.items()}
         self._result = trees.map_leaves(lambda leaf: recipes.get(id(leaf)) or _fresh(leaf), result, trees.copied)
-        self._piece, self._made = call.evaluator.piece, call.evaluator.results
-        if self._piece is not None:
-            self._code, self._planned_options = call.evaluator.code, call.evaluator.options
-            # A feed that was only locked is the user's to change again.
-            owned = call.evaluator.scratch.holds
-            kept = [f if type(f) is Spec or owned(f) else _frozen(f) for f in self._piece.feeds]  # type: ignore[arg-type]
-            self._piece = self._piece._replace(feeds=kept)
+        self._script = call.evaluator.script
+        self._returned = {id(recipe.source) for recipe in recipes.values()}
+        written = {id(feeds.owner(memory)) for action in self._script for memory in action.destinations}
+        self._written = [path for path, expected in self._expected.items() if id(expected) in written]
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         given = self._leaves(args, kwargs)
@@ -125,12 +136,11 @@ class Executable(Generic[P, R]):
             for path, expected in self._expected.items()
             if type(expected) is Spec
         }
-        if self._piece is not None:
-            arrays = [np.asarray(memory.get(id(feed), feed)) for feed in self._piece.feeds]
-            piece = self._piece.fed(arrays)
-            same_strides = piece.structure.feeds == self._piece.structure.feeds
-            code = self._code if same_strides else cache.compiled(piece, self._planned_options, self._router.owner)
-            memory |= zip(map(id, self._made), code(arrays, piece.scalars), strict=True)
+        arrays = {key: np.asarray(array) for key, array in memory.items()}
+        if not self._suits(arrays):
+            return self._router(self._options, args, kwargs)  # type: ignore[no-any-return]
+        script.perform(self._script, arrays, self._returned)
+        memory = arrays | memory
         values: dict[int, Any] = {}
 
         def make(leaf: Any) -> Any:
@@ -140,6 +150,20 @@ class Executable(Generic[P, R]):
             return values[id(leaf)] if type(leaf) is _Result else _fresh(leaf)
 
         return trees.map_leaves(make, self._result, trees.copied)  # type: ignore[no-any-return]
+
+    def _suits(self, arrays: Mapping[int, Array]) -> bool:
+        """Whether the arguments lie as the work takes for granted. A program adapts to the strides of what it reads."""
+        described = [expected for expected in self._expected.values() if type(expected) is Spec]
+        for path in self._written:
+            target = self._expected[path]
+            array = arrays[id(target)]
+            if not array.flags.writeable:
+                raise ValueError(f"{self._name} writes to `{trees.spell(path)}`, which is read-only.")
+            if any(other is not target and feeds.overlap(arrays[id(other)], array) for other in described):
+                return False
+        if len(self._script) <= 1 and not self._written:
+            return True
+        return all(arrays[id(expected)].strides == expected.strides for expected in described)
 
     def explain(self) -> Report:
         """The plan. The Python body is traced again to make it."""
@@ -185,10 +209,6 @@ def _described(leaf: Any) -> Any:
 
 def _fresh(leaf: Any) -> Any:
     return copy.copy(leaf) if issubclass(type(leaf), np.ndarray) else leaf
-
-
-def _frozen(feed: Array) -> Memory:
-    return feeds.snapshot(feed) if feeds.can_change(feed) else feed
 
 
 def _same_constant(value: Any, expected: Any) -> bool:

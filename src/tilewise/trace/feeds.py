@@ -7,27 +7,64 @@ until nothing pending reads it.
 import contextlib
 import weakref
 from collections.abc import Iterable, Iterator
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from tilewise.trace.spec import Array, Memory, Spec
 
+NEGLIGIBLE_BYTES = 1024
+"""A value this small is always worth keeping."""
+
+ADDRESSABLE_BYTES = 2**60
+
 _COMPARED_AT_ONCE = 8192
+_OVERLAP_EFFORT = 1000
 
 
 def owner(memory: Memory) -> Memory:
     """The array whose life keeps this one's memory allocated."""
-    while isinstance(base := getattr(memory, "base", None), np.ndarray):
+    while isinstance(base := getattr(memory, "base", None), (np.ndarray, Spec)):
         memory = base
     return memory
 
 
+def address(memory: Memory) -> int:
+    """Of the first element. That of a description counts from its owner's."""
+    return memory.offset_bytes if isinstance(memory, Spec) else memory.__array_interface__["data"][0]  # type: ignore[no-any-return]
+
+
+def phantom(described: Spec) -> Array:
+    """An array at an address that has no memory, so that NumPy works out views and overlaps. It must not be read."""
+    data = 2 * ADDRESSABLE_BYTES + described.offset_bytes, True
+    face = {"shape": described.shape, "strides": described.strides, "data": data, "version": 3}
+    raw = SimpleNamespace(__array_interface__=face | {"typestr": f"|V{described.dtype.itemsize}"})
+    return np.asarray(raw).view(described.dtype)
+
+
 def overlap(first: Memory, second: Memory) -> bool:
-    """Whether two arrays may share memory."""
+    """Whether two arrays may share memory. It is exact unless their strides make that hard to tell."""
     if isinstance(first, Spec) or isinstance(second, Spec):
-        return first is second
-    return bool(np.may_share_memory(first, second))
+        if owner(first) is not owner(second):
+            return False
+        if first.base is None or second.base is None:
+            return True
+        first, second = phantom(first), phantom(second)  # type: ignore[arg-type]
+    try:
+        return bool(np.shares_memory(first, second, _OVERLAP_EFFORT))  # type: ignore[arg-type]
+    except np.exceptions.TooHardError:
+        return True
+
+
+def overlaps_itself(memory: Memory) -> bool:
+    """Whether several of an array's elements may be the same bytes."""
+    needed_bytes = memory.dtype.itemsize
+    for stride, extent in sorted(zip(map(abs, memory.strides), memory.shape, strict=True)):
+        if extent > 1 and stride < needed_bytes:
+            return 0 not in memory.shape
+        needed_bytes += stride * (extent - 1)
+    return False
 
 
 def distinct(array: Array) -> Array:
@@ -99,6 +136,9 @@ class Locks:
     def was_writeable(self, array: Array) -> bool:
         """Whether the user may write to an array, but for a lock."""
         return array.flags.writeable or any(array is locked for locked in self._locked)
+
+    def __bool__(self) -> bool:
+        return bool(self._feeds)
 
     def keep(self, feeds: Iterable[int]) -> None:
         """Release every feed but these."""

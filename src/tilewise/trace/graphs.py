@@ -11,20 +11,27 @@ from tilewise.options import resolve
 from tilewise.trace import boundary, preview, segment
 from tilewise.trace.call import Call
 from tilewise.trace.evaluator import Evaluator
+from tilewise.trace.script import Script
 from tilewise.trace.spec import Memory
 
 
 class _Keeper(Evaluator):
     graph = Graph((), ())
 
-    def execute(self, piece: segment.Segment, held_bytes: int) -> Sequence[Memory]:
+    def prepare(self, piece: segment.Segment, held_bytes: int) -> None:
         self.note_obstacle()
         self.graph = segment.to_graph(piece)
-        return preview.described_results(piece)
+
+    def perform(self, actions: Script, wanted: Sequence[Memory], held_bytes: int) -> Sequence[Memory]:
+        if len(actions) > 1 or self.pieces > 1:
+            raise GraphBreakError(
+                f"{Location(*self.call.line)}: these writes take several programs, and no one forest."
+            )
+        return wanted
 
 
 class _Recording(Call):
-    computes = False
+    computes = cuts = False
 
     def note_break(self, reason: str, line: tuple[str, int] | None = None) -> NoReturn:
         raise GraphBreakError(f"{Location(*(line or self.line))}: {reason}. A function with a break has no one forest.")

@@ -12,7 +12,7 @@ import math
 import operator
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -37,6 +37,23 @@ STALE = -2
 _FLAG_LETTERS = {"C": "c_contiguous", "F": "f_contiguous", "W": "writeable", "O": "owndata", "A": "aligned"}
 
 
+MOST_WASTE = 16
+"""After so many small writes to a storage, each of which would be a pass over all of it, they go straight to memory."""
+
+
+class Write(NamedTuple):
+    """`value` was stored in the view `access` of a storage, which made `version`.
+
+    With `positions`, it was stored only there, along the view's first axes; or combined, if there is a `ufunc`.
+    """
+
+    access: Access
+    value: int
+    version: int
+    positions: tuple[int, ...] = ()
+    ufunc: np.ufunc | None = None
+
+
 class Storage:
     """The elements that an array and its views share."""
 
@@ -44,12 +61,16 @@ class Storage:
         "constant_version",
         "dtype",
         "has_readers",
+        "home",
         "memory",
         "order",
         "pinned",
         "shape",
+        "unwritten",
         "version",
         "volatile",
+        "waste",
+        "writes",
     )
 
     def __init__(self, version: int, shape: Shape, dtype: DType, order: Order) -> None:
@@ -69,6 +90,30 @@ class Storage:
         """The version that is in memory and owes nothing to the arguments. See `constants`."""
         self.has_readers = False
         """Something on the tape may read it."""
+        self.writes: list[Write] | tuple[()] = ()
+        """Those that have yet to reach memory."""
+        self.unwritten = version
+        """The version before those."""
+        self.home: Memory | None = None
+        """The memory that has that version, and that the writes will go to."""
+        self.waste = 0.0
+        """Each small write adds nearly one, and a large one takes several off."""
+
+    @property
+    def is_patchwork(self) -> bool:
+        return self.waste >= MOST_WASTE and bool(self.writes)
+
+    @property
+    def roots(self) -> list[int]:
+        """The ids that putting it in memory may need."""
+        if not self.writes:
+            return [self.version]
+        return [self.version, self.unwritten, *(v for write in self.writes for v in (write.value, *write.positions))]
+
+    @property
+    def fresh_bytes(self) -> int:
+        """What putting it in memory allocates."""
+        return self.nbytes if self.home is None else 0
 
     @property
     def nbytes(self) -> int:
@@ -293,7 +338,7 @@ class LazyArray(Lazy):
 
     def __setitem__(self, key: Any, value: Any) -> None:
         memory = elements.memory_for(self, key)
-        if memory is not None and not self._call.tape and not isinstance(value, Lazy):  # Nothing has yet to read it.
+        if memory is not None and not isinstance(value, Lazy) and elements.is_unread(self._call):
             memory[key] = value
             return
         if type(key) is int and type(value) is LazyArray and value._storage is self._storage:

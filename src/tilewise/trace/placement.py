@@ -4,6 +4,9 @@
 | --- | --- | --- | --- |
 | `iota` | any scalar, unused | `start`, `step`: ints | `start + step * arange(n)`, in int64 |
 | `update` | old, new | `box`: a range for each axis | old, with new at the box, whose shape it has |
+| `update_diagonal` | old, new | `axes`, as of `diagonal` | old, with new on that diagonal |
+| `update_part` | old, new | `part`: `real` or `imag` | complex old, with new for that part |
+| `update_field` | old, new | `name` | the records old, with new for that field |
 | `concatenate` | the pieces | `axis` | |
 | `gather` | table, positions... | | `table[positions]`; the positions have one shape and take the leading axes |
 | `scatter` | positions, values | `reducer` | `result[j, ...]` takes `values[i, ...]` if `positions[i, ...] == j` |
@@ -17,6 +20,7 @@ A reducer is `sum`, `prod`, `max` or `min`. Positions are int64, count from zero
 `scatter` have the shape of its values, and may be a broadcast. A bin with no terms has the reducer's initial value.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -24,10 +28,10 @@ from typing import Any
 
 import numpy as np
 
-from tilewise.graph import build, lookup, opaque, pieces
+from tilewise.graph import build, lookup, nodes, opaque, pieces
 from tilewise.graph import index as ix
 from tilewise.graph.complex import Pair
-from tilewise.graph.nodes import Iota
+from tilewise.graph.nodes import Apply, Iota
 from tilewise.graph.reducers import REDUCERS
 from tilewise.graph.view import View
 from tilewise.trace.layout import Shape
@@ -52,6 +56,33 @@ def _run_update(site: Site, old: Any, new: Any, box: tuple[range, ...]) -> Any:
     result = np.array(old)
     PRIMITIVES["slice"].run(site, result, box)[...] = new
     return result
+
+
+def _lower_update_diagonal(site: Site, old: View, new: View, axes: tuple[int, ...]) -> View:
+    if not new.size:
+        return old
+    variables = ix.axes(site.shape)
+    body = new.reindex(site.shape, [variables[axes.index(axis)] for axis in range(len(new.shape))]).element
+    for variable, axis in zip(variables, axes, strict=True):
+        if variable is not (first := variables[axes.index(axis)]):
+            body = Apply("where", (nodes.within(variable - first, 1), body, old.element), old.dtype)
+    return build.tabulate(View(site.shape, body), site.location)
+
+
+def _run_update_view(name: str, site: Site, old: Any, new: Any, **attributes: Any) -> Any:
+    result = np.array(old)
+    PRIMITIVES[name].run(Site(new.shape, new.dtype), result, **attributes)[...] = new
+    return result
+
+
+def _run_update_field(old: Any, new: Any, name: str) -> Any:
+    result = np.array(old)
+    result[name] = new
+    return result
+
+
+def _lower_update_part(site: Site, old: Pair, new: View, part: str) -> Pair:
+    return Pair(new, old.stored, old.conjugated) if part == "real" else Pair(old.real, new)
 
 
 def _lower_concatenate(site: Site, *views: View, axis: int) -> View:
@@ -135,6 +166,16 @@ def _by_parts(lower: Any, run: Any, **others: Any) -> Primitive:
 PRIMITIVES.update(
     iota=Primitive(_lower_iota, _run_iota),
     update=_by_parts(_lower_update, _run_update),
+    update_diagonal=_by_parts(_lower_update_diagonal, functools.partial(_run_update_view, "diagonal")),
+    update_part=Primitive(
+        lambda site, old, new, part: new,
+        lambda site, old, new, part: _run_update_view(part, site, old, new),
+        lower_complex=_lower_update_part,
+    ),
+    update_field=Primitive(
+        lambda site, old, new, name: old | {name: new},
+        lambda site, old, new, name: _run_update_field(old, new, name),
+    ),
     concatenate=_by_parts(_lower_concatenate, lambda site, *arrays, axis: np.concatenate(arrays, axis)),
     gather=_by_parts(_lower_gather, _run_gather),
     scatter=_by_parts(_lower_scatter, _run_scatter, work=_scatter_work),

@@ -14,12 +14,13 @@ from tilewise import programs
 from tilewise.errors import Break, Location
 from tilewise.options import Options
 from tilewise.runtime import locks
-from tilewise.trace import boundary, breaks, constants, inference, kinds, layout, routing, segment, trees
+from tilewise.trace import boundary, breaks, constants, inference, kinds, routing, segment, trees
 from tilewise.trace.call import Call
 from tilewise.trace.evaluator import Evaluator
 from tilewise.trace.lazy import Lazy, LazyRecords
 from tilewise.trace.location import user_line
 from tilewise.trace.reach import scope
+from tilewise.trace.script import Run, Script
 from tilewise.trace.segment import Segment
 from tilewise.trace.spec import Memory, Spec, describe
 
@@ -30,12 +31,6 @@ if TYPE_CHECKING:
 
 class _Stop(BaseException):
     """Python needs a value. It is no `Exception`, so that the body does not catch it and carry on."""
-
-
-def described_results(piece: Segment) -> list[Memory]:
-    feeds, scalars, steps, results = piece.structure
-    made = [(steps[value - len(feeds) - len(scalars)], order) for value, order in results]
-    return [Spec(shape, dtype, layout.dense(shape, order, dtype.itemsize)) for (*_, shape, dtype), order in made]
 
 
 def lift_description(call: Call, leaf: Any) -> Any:
@@ -57,13 +52,22 @@ class _Planner(Evaluator):
         super().__init__(call)
         self.plans: list[Plan] = []
         self.peak_held_bytes = 0
+        self._made: dict[Hashable, Plan] = {}
 
-    def execute(self, piece: Segment, held_bytes: int) -> Sequence[Memory]:
-        if not self.note_obstacle():
-            graph = functools.cache(lambda: segment.to_graph(piece))
-            self.plans.append(self.within_budget(lambda left: programs.make_plan(graph, left), held_bytes))
+    def prepare(self, piece: Segment, held_bytes: int) -> Plan | None:
+        def plan(left: Options) -> Plan:
+            """The rounds of a loop share a plan, which shows the scalars of the first."""
+            if (key := (piece.structure, left.memory)) not in self._made:
+                self._made[key] = programs.make_plan(graph, left)
+            return self._made[key]
+
+        graph = functools.cache(lambda: segment.to_graph(piece))
+        return None if self.note_obstacle() else self.within_budget(plan, held_bytes)
+
+    def perform(self, actions: Script, wanted: Sequence[Memory], held_bytes: int) -> Sequence[Memory]:
+        self.plans += [action.code for action in actions if isinstance(action, Run) and action.code is not None]
         self.peak_held_bytes = max(self.peak_held_bytes, held_bytes)
-        return described_results(piece)
+        return wanted
 
 
 class _Preview(Call):

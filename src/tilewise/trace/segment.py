@@ -4,15 +4,18 @@ A segment's structure is flat tuples, numbered from zero. It holds no contents, 
 for all calls that can share code.
 """
 
+import itertools
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from tilewise import ir
 from tilewise.errors import Location
 from tilewise.graph import build
 from tilewise.graph.nodes import Graph, Input
 from tilewise.trace import encoding, layout
+from tilewise.trace.feeds import address, overlap
 from tilewise.trace.layout import Order, Shape
 from tilewise.trace.limits import Limits
 from tilewise.trace.primitives import PRIMITIVES, Site, lower
@@ -29,6 +32,8 @@ class Structure(NamedTuple):
     scalars: tuple[DType, ...]
     steps: tuple[Step, ...]
     results: tuple[tuple[int, Order], ...]
+    destinations: tuple[tuple[layout.Strides, tuple[tuple[int, int], ...]], ...] = ()
+    """For results that go into given memory: its strides, and each feed that it overlaps, with the distance to it."""
 
 
 class Segment(NamedTuple):
@@ -41,6 +46,16 @@ class Segment(NamedTuple):
     def fed(self, feeds: Sequence[Memory]) -> "Segment":
         """The same work on other arrays."""
         return self._replace(structure=self.structure._replace(feeds=_layouts(feeds)), feeds=feeds)
+
+    def into(self, memories: Sequence[Memory]) -> "Segment":
+        """The same work, with its results written to these arrays."""
+        destinations = []
+        for memory in memories:
+            shared = [
+                (n, address(feed) - address(memory)) for n, feed in enumerate(self.feeds) if overlap(feed, memory)
+            ]
+            destinations.append((memory.strides, tuple(shared)))
+        return self._replace(structure=self.structure._replace(destinations=tuple(destinations)))
 
 
 class Cost(NamedTuple):
@@ -71,8 +86,11 @@ def cut(tape: Mapping[int, Entry], feeds: Mapping[int, Memory], results: Sequenc
     computed: list[int] = []
     for value in sorted(reachable(tape, feeds, [value for value, _ in results])):
         (fed if value in feeds else computed if tape[value][1] else constants).append(value)
-    number = {value: position for position, value in enumerate(fed + constants + computed)}.__getitem__
-    arrays = [feeds[value] for value in fed]
+    arrays = [*{id(feeds[value]): feeds[value] for value in fed}.values()]  # Several ids may name one window.
+    places = {id(array): position for position, array in enumerate(arrays)}
+    numbers = {value: places[id(feeds[value])] for value in fed}
+    numbers.update(zip(constants + computed, itertools.count(len(arrays))))
+    number = numbers.__getitem__
     entries = [tape[value] for value in computed]
     structure = Structure(
         _layouts(arrays),
@@ -105,7 +123,7 @@ def to_graph(segment: Segment, parameters: Sequence[int] = ()) -> Graph:
     It takes and gives arrays as `encoding` says, so a feed of records is several inputs. After the results comes
     the offender of each of the `checks`.
     """
-    feeds, scalars, steps, results = segment.structure
+    feeds, scalars, steps, results, destinations = segment.structure
     layouts = [*feeds, *(((), scalars[position], ()) for position in parameters)]
     pieces = [piece for each in layouts for piece in encoding.pieces(*each)]
     inputs = [Input(piece.shape, piece.dtype, piece.strides, position) for position, piece in enumerate(pieces)]
@@ -122,8 +140,18 @@ def to_graph(segment: Segment, parameters: Sequence[int] = ()) -> Graph:
         views.append(lower(name, site, [views[i] for i in operands], dict(attributes)))
         if name == "within":
             offenders.append(build.output(attributes[0][1].offender(views[-1], site.location), None, site.location))
-    typed = zip(results, result_dtypes(segment.structure), strict=True)
-    outputs = [encoding.output(views[i], dtype, order, locations[i]) for (i, order), dtype in typed]
+    outputs = []
+    for (i, order), (shape, dtype) in zip(results, result_types(segment.structure), strict=True):
+        strides, shared = (
+            destinations[len(outputs)] if destinations else (layout.dense(shape, order, dtype.itemsize), ())
+        )
+        output = encoding.output(views[i], dtype, strides, locations[i])
+        if shared:
+            distances = dict(shared)
+            owned = enumerate(zip(_owners(segment.structure), pieces, strict=False))
+            overlaps = ((n, distances[feed] + piece.offset_bytes) for n, (feed, piece) in owned if feed in distances)
+            output = ir.replace(output, overlaps=tuple(overlaps))
+        outputs.append(output)
     return Graph(tuple(inputs), (*outputs, *offenders))
 
 
@@ -131,19 +159,42 @@ def checks(structure: Structure) -> tuple[Limits, ...]:
     return tuple(attributes[0][1] for name, _, attributes, _, _ in structure.steps if name == "within")
 
 
+def _owners(structure: Structure) -> list[int]:
+    return [feed for feed, each in enumerate(structure.feeds) for _ in encoding.pieces(*each)]
+
+
+def feed_of(structure: Structure, position: int) -> int:
+    """The feed that an input of the graph belongs to."""
+    return _owners(structure)[position]
+
+
+def result_types(structure: Structure) -> list[tuple[Shape, DType]]:
+    types = [*(feed[:2] for feed in structure.feeds), *(((), dtype) for dtype in structure.scalars)]
+    types += [step[3:] for step in structure.steps]
+    return [types[value] for value, _ in structure.results]
+
+
 def result_dtypes(structure: Structure) -> tuple[DType, ...]:
-    dtypes = [*(dtype for _, dtype, _ in structure.feeds), *structure.scalars, *(step[4] for step in structure.steps)]
-    return tuple(dtypes[value] for value, _ in structure.results)
+    return tuple(dtype for _, dtype in result_types(structure))
 
 
-def run_in_numpy(segment: Segment) -> list[Array]:
-    """The results, each fresh and in its order."""
-    values: list[Any] = [*segment.feeds, *segment.scalars]
+def run_in_numpy(
+    structure: Structure,
+    feeds: Sequence[Array],
+    scalars: Sequence[np.generic],
+    destinations: Mapping[int, Array] | None = None,
+) -> list[Array]:
+    """The results, each fresh and in its order, or else all in their `destinations`."""
+    values: list[Any] = [*feeds, *scalars]
     # The error state that the user chose for these operations may have ended, so they are as silent as compiled ones.
     with np.errstate(all="ignore"):
-        for name, operands, attributes, shape, dtype in segment.structure.steps:
+        for name, operands, attributes, shape, dtype in structure.steps:
             values.append(PRIMITIVES[name].run(Site(shape, dtype), *(values[i] for i in operands), **dict(attributes)))
-    return [in_order(np.asarray(values[i]), order) for i, order in segment.structure.results]
+    if not destinations:
+        return [in_order(np.asarray(values[i]), order) for i, order in structure.results]
+    for position, (i, _) in enumerate(structure.results):
+        destinations[position][...] = values[i]
+    return [*destinations.values()]
 
 
 def in_order(array: Array, order: Order) -> Array:

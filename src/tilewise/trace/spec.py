@@ -20,12 +20,16 @@ DType = np.dtype[Any]
 class Spec:
     """The shape, dtype and strides of an array. Make one with `tw.spec`."""
 
-    __slots__ = ("__weakref__", "dtype", "shape", "strides")
+    __slots__ = ("__weakref__", "access", "base", "dtype", "offset_bytes", "shape", "strides")
 
     def __init__(self, shape: Shape, dtype: DType, strides: Strides) -> None:
         self.shape = shape
         self.dtype = dtype
         self.strides = strides
+        # The description of a view has the whole, the steps from there, and where its first element lies.
+        self.base: Spec | None = None
+        self.access: tuple[Any, ...] = ()
+        self.offset_bytes = 0
 
     @property
     def ndim(self) -> int:

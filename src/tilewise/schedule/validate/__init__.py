@@ -8,7 +8,8 @@ Proved for all iterations, from the form of the plan:
   follows a `Clear` that lies outside all loops over its terms, and panels were packed for the very tile at hand.
 - Those writes, over their own loops, cover one box, with each point and each term of a reduction exactly once, orbits
   included. For a result the box is the whole array. All partial results are cleared, and all are merged.
-- No two tasks of a phase write the same shared bytes, and nothing writes to an argument.
+- No two tasks of a phase write the same shared bytes, and nothing writes to an argument. Where a result shares memory
+  with one, no byte is read after it has been written.
 - Each buffer's elements are distinct and lie within its bytes. Storages that are live together do not overlap. They
   lie within their thread's area or the arena, and the arena within the budget.
 
@@ -26,11 +27,13 @@ from tilewise.schedule.plan import Plan
 from tilewise.schedule.validate.faults import InvalidPlanError
 from tilewise.schedule.validate.flow import check_flow
 from tilewise.schedule.validate.memory import check_arena
+from tilewise.schedule.validate.overwrites import check_overwrites
 
 __all__ = ["InvalidPlanError", "validate"]
 
 
 def validate(plan: Plan) -> None:
-    """Raise `InvalidPlanError` for the first fault found."""
+    """Raise `InvalidPlanError` for the first fault found, or `OverwriteError` if results need memory of their own."""
     check_flow(plan)
     check_arena(plan)
+    check_overwrites(plan)

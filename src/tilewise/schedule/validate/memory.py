@@ -47,11 +47,11 @@ def check_layout(buffer: Buffer, plan: Plan) -> None:
             raise InvalidPlanError(f"{name} is not laid out as argument {buffer.position}")
         return
     needed_bytes = buffer.itemsize
-    for stride, extent in sorted(zip(buffer.strides, buffer.extents, strict=True)):
+    for stride, extent in sorted(zip(map(abs, buffer.strides), buffer.extents, strict=True)):
         if extent > 1 and stride < needed_bytes:
             raise InvalidPlanError(f"strides {buffer.strides} make elements of {name}{list(buffer.extents)} overlap")
         needed_bytes += stride * (extent - 1)
-    if needed_bytes > buffer.nbytes:
+    if buffer.space is not Space.RESULT and (needed_bytes > buffer.nbytes or min(buffer.strides, default=0) < 0):
         raise InvalidPlanError(f"{name}{list(buffer.extents)} spans {needed_bytes} bytes, but has {buffer.nbytes}")
     if buffer.space is Space.RESULT and not (
         whole

@@ -1,0 +1,111 @@
+"""Check that a plan reads no byte of an argument after it has written a result that lies in the same memory.
+
+A read is safe if it ends in an earlier phase than the first write, if it stays clear of the result's bytes, if the
+map that writes an element is the one that reads it, or if an earlier step of the same tile reads only that tile.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from tilewise.errors import OverwriteError
+from tilewise.graph import index as ix
+from tilewise.graph.index import Index
+from tilewise.graph.nodes import Map, Read
+from tilewise.schedule.plan import Buffer, Compute, Multiply, Pack, Plan, Space, Step
+from tilewise.schedule.validate.iterations import Path, common_depth, placed_steps, tile_depth
+
+
+class _Use(NamedTuple):
+    """A step's use of a buffer. Steps are numbered by `time` in the order in which they are written."""
+
+    phase: int
+    time: int
+    step: Step
+    path: Path
+    buffer: Buffer
+    index: tuple[Index, ...]
+
+    def address(self, offset_bytes: int = 0) -> Index:
+        return ix.combine(zip(self.index, self.buffer.strides, strict=True), offset_bytes)
+
+
+def check_overwrites(plan: Plan) -> None:
+    if not any(output.overlaps for output in plan.graph.outputs):
+        return
+    reads: dict[int, list[_Use]] = {}
+    writes: dict[int, list[_Use]] = {}
+    for number, phase in enumerate(plan.phases):
+        for time, (step, path) in enumerate(placed_steps(phase.body)):
+            for buffer, read in _sources(step):
+                if buffer.space is Space.ARGUMENT:
+                    reads.setdefault(buffer.position, []).append(_Use(number, time, step, path, buffer, read.index))
+            for buffer in getattr(step, "results", ()):
+                if buffer.space is Space.RESULT:
+                    use = _Use(number, time, step, path, buffer, ix.axes(buffer.extents))
+                    writes.setdefault(buffer.position, []).append(use)
+    conflicts = frozenset(
+        (result, argument)
+        for result, output in enumerate(plan.graph.outputs)
+        for argument, offset_bytes in output.overlaps
+        for write in writes.get(result, ())
+        for read in reads.get(argument, ())
+        if not _is_safe(read, offset_bytes, write, plan.phases[write.phase].parallel)
+    )
+    if conflicts:
+        raise OverwriteError(conflicts)
+
+
+def _sources(step: Step) -> Iterator[tuple[Buffer, Read]]:
+    """Any other kind of step is taken to read its sources anywhere."""
+    match step:
+        case Compute():
+            yield from zip(step.sources, step.reads, strict=True)
+        case Pack():
+            yield step.source, step.axes.column_operand(step.value)
+        case Multiply():
+            yield step.rows, step.axes.row_operand(step.value)
+        case _:
+            for buffer in getattr(step, "sources", ()):
+                anywhere = tuple(ix.axis(len(step.region) + axis, n) for axis, n in enumerate(buffer.extents))
+                yield buffer, Read(buffer.value, anywhere)
+
+
+def _is_safe(read: _Use, offset_bytes: int, write: _Use, parallel: int) -> bool:
+    if read.phase < write.phase:
+        return True
+    address = read.address(offset_bytes)
+    (low, high), (first, last) = ix.bounds(address), ix.bounds(write.address())
+    if high + read.buffer.itemsize <= first or last + write.buffer.itemsize <= low:
+        return True
+    if read.phase > write.phase or read.time > write.time or read.buffer.itemsize > write.buffer.itemsize:
+        return False
+    if read.step is write.step:
+        # What is read while a clamp holds is discarded.
+        return isinstance(write.step.value, Map) and ix.unclamped(address)[0] is write.address()
+    # Steps between the parallel loops are repeated by each thread, while others may be writing already.
+    shared = common_depth(read.path, write.path)
+    if shared < parallel or (place := _coordinates(address, write.buffer)) is None:
+        return False
+    region = read.step.region
+    own_tiles = {
+        tile_depth(span)
+        for index, span in zip(place, write.step.region, strict=False)
+        if index.axis and index.axis.position < len(region) and region[index.axis.position] is span
+    }
+    return own_tiles >= set(range(shared))
+
+
+def _coordinates(address: Index, result: Buffer) -> Sequence[Index] | None:
+    """The index of the element of `result` that lies at an address, if there is always one."""
+    strides = result.strides
+    axes = sorted((axis for axis, n in enumerate(result.extents) if n > 1), key=lambda axis: -abs(strides[axis]))
+    place = [ix.constant(0)] * len(strides)
+    for atom, factor in address.terms:
+        if (axis := next((axis for axis in axes if factor % strides[axis] == 0), None)) is not None:
+            place[axis] += Index(((atom, factor // strides[axis]),), 0)
+    left = address.offset
+    for axis in axes:
+        count = int(left / strides[axis])
+        place[axis], left = place[axis] + count, left - count * strides[axis]
+    inside = all(low >= 0 and high < n for (low, high), n in zip(map(ix.bounds, place), result.extents, strict=True))
+    return place if inside and ix.combine(zip(place, strides, strict=True)) is address else None
