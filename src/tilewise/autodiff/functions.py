@@ -155,7 +155,9 @@ def _saved(call: Call, value: int, shape: Shape, dtype: DType) -> Any:
     if value not in call.external_feeds and call.tape[value][0] == "constant":
         return call.tape[value][2][0][1]
     memory = call.external_feeds.get(source)
-    order = layout.c_order(len(shape)) if memory is None else layout.copy_order(shape, memory.strides, dtype.itemsize, "K")
+    order = (
+        layout.c_order(len(shape)) if memory is None else layout.copy_order(shape, memory.strides, dtype.itemsize, "K")
+    )
     return call.new(call.record("copy", (value,), (("order", order),), shape, dtype), shape, dtype, order)
 
 
@@ -230,7 +232,9 @@ def _lazy(call: Call, leaf: Any) -> Lazy | None:
     return None
 
 
-def _map(function: Callable[[trees.Path, Any], Any], tree: Any, path: trees.Path = (), above: Sequence[int] = ()) -> Any:
+def _map(
+    function: Callable[[trees.Path, Any], Any], tree: Any, path: trees.Path = (), above: Sequence[int] = ()
+) -> Any:
     """A copy of a tree, in which None stays. A container that occurs twice is copied twice, as JAX would."""
     if (before := trees.items(tree)) is None:
         return None if tree is None else function(path, tree)

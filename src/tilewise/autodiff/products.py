@@ -181,7 +181,9 @@ class Product:
             first = [f for f in counted.factors if f.varies and f.varies <= spans[0]]
             scaled = len(first) > 1 or self.b.steps[first[0].value][0] in OPS
             outside, inside = counted.split(lambda f: not (any(map(f.varies.issubset, spans)) and (f.varies or scaled)))
-            outside, inside = (replace(outside, negative=False), -inside) if scaled and self.negative else (outside, inside)
+            outside, inside = (
+                (replace(outside, negative=False), -inside) if scaled and self.negative else (outside, inside)
+            )
         operands = []
         for span in spans:
             own, inside = inside.split(lambda factor: factor.varies <= span)  # noqa: B023
@@ -277,7 +279,12 @@ def note_shortcut(cotangent: Product, operand: Product, result_cotangent: Produc
     """`cotangent` is that of an `operand` of the product `result`."""
     made = [factor for factor in cotangent.factors if factor not in result_cotangent.factors]
     (own,), (whole,) = operand.factors, result.factors
-    if len(made) == 1 and made[0].varies == own.varies and not made[0].inverse and result.size(whole) < result.size(own):
+    if (
+        len(made) == 1
+        and made[0].varies == own.varies
+        and not made[0].inverse
+        and result.size(whole) < result.size(own)
+    ):
         inside = tuple(factor for factor in result_cotangent.factors if factor not in cotangent.factors)
         smaller = Product(result.b, result.dtype, (*inside, whole), cotangent.negative != result_cotangent.negative)
         result.b.shortcuts[made[0].value] = Shortcut(made[0], own, smaller, own.varies & whole.varies)
@@ -295,5 +302,3 @@ def _by_shortcut(b: Builder, factors: Sequence[Factor], over: frozenset[int]) ->
             extents = _extents(b, known.smaller.factors)
             return known.smaller.summed({label: extents[label] for label in extents.keys() - kept}).renamed(names)
     return None
-
-

@@ -338,7 +338,9 @@ def _sent_along(axis: int, positions: Product, terms: Product, shape: Shape, ext
     """Each term added at its position along `axis`, which in the result has this extent."""
     others = {each: n for each, n in enumerate(shape) if each != axis}
     names = [len(shape) if each == axis else each for each in range(len(shape))]
-    return _scattered({axis: (positions.renamed(names), extent)}, terms.renamed(names), {len(shape): shape[axis]}, others)
+    return _scattered(
+        {axis: (positions.renamed(names), extent)}, terms.renamed(names), {len(shape): shape[axis]}, others
+    )
 
 
 def _scattered(bins: Mapping[int, tuple[Product, int]], terms: Product, over: Extents, others: Extents) -> Product:

@@ -6,10 +6,11 @@ other map, and the code skips the pieces that a vector does not touch.
 
 from collections.abc import Sequence
 
+from tilewise import ir
 from tilewise.errors import Location
 from tilewise.graph import build, nodes
 from tilewise.graph import index as ix
-from tilewise.graph.nodes import Apply, Element, Literal
+from tilewise.graph.nodes import Apply, Element, Iota, Literal
 from tilewise.graph.view import View
 
 
@@ -48,6 +49,29 @@ def concatenate(views: Sequence[View], axis: int, location: Location | None = No
     split = first.shape[axis]
     body = _choose(nodes.within(variables[axis], split), placed(first, 0), placed(second, split))
     return build.tabulate(View(shape, body), location)
+
+
+def shares(elements: tuple[Element, ...], vector: int | None = None, lanes: int = 1) -> dict[ir.Node, float]:
+    """About how much of the iteration space needs each node of some formulas, if not all of it.
+
+    With `lanes` along the axis `vector`, a piece is needed by every vector that touches it.
+    """
+    formula = list(nodes.formula(elements))
+    if not any(type(node) is Iota and node.dtype[0] == "u" for node in formula):
+        return {}
+    found: dict[ir.Node, float] = dict.fromkeys(elements, 1.0)
+    for node in reversed(formula):
+        match node:
+            case Apply("where", (Apply("less", (Iota(position, "uint32" | "uint64"), Literal(extent))), _, _) as args):
+                low, high = ix.bounds(position)
+                inside, total = max(min(high + 1, extent) - max(low, 0), 0), high - low + 1
+                spread = (lanes - 1) * (vector in ix.positions(position))
+                found[args[0]] = max(found.get(args[0], 0), found[node])
+                for arm, count in zip(args[1:], (inside, total - inside), strict=True):
+                    found[arm] = min(found.get(arm, 0) + found[node] * min((count + spread) / total, 1), 1)
+            case Apply(_, args):
+                found.update({arg: max(found.get(arg, 0), found[node]) for arg in args})
+    return found
 
 
 def _choose(test: Element, inside: Element, outside: Element) -> Element:

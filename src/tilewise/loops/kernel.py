@@ -160,7 +160,8 @@ def invocation(step: Compute | Clear, target: Target) -> Invocation:
         return Address(tuple(arguments), apart)
 
     running = isinstance(value, Scan)
-    flush = None if running else shaping.flush(inner, copies)
+    # A tile with few terms needs no blocks, unless a step with other tiles must give the same bits.
+    flush = None if running else (shaping if repeated else shaping._replace(whole=step.extents)).flush(inner, copies)
     kernel = Kernel(
         len(outer),
         len(inner),

@@ -5,7 +5,7 @@ where that repeats no work, or next to none. Each result then owns the value tha
 """
 
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 from tilewise import ir
 from tilewise.errors import Location
@@ -13,6 +13,7 @@ from tilewise.graph import index as ix
 from tilewise.graph import nodes
 from tilewise.graph.index import Index
 from tilewise.graph.nodes import Contract, Element, Graph, Map, Operation, Read, Reduce, Scan, Value
+from tilewise.graph.pieces import shares
 from tilewise.graph.results import assign_results
 from tilewise.graph.scalar import formula_cost
 
@@ -35,7 +36,7 @@ def fuse(graph: Graph, budget_bytes: int = 0, inline: Collection[Value] = ()) ->
     steps: set[Value | None] = {output.value for output in graph.outputs}
     costs = {operation: formula_cost(operation.elements) for operation in operations}
     chain_costs = _chain_costs(operations, costs)
-    sites: dict[Value, dict[_Site, None]] = defaultdict(dict)
+    sites: dict[Value, dict[_Site, float]] = defaultdict(dict)
     sizes: dict[Operation, float] = defaultdict(float)
     products: dict[Operation, int] = defaultdict(int)
     locations: dict[Operation, set[Location]] = defaultdict(set)
@@ -55,13 +56,15 @@ def fuse(graph: Graph, budget_bytes: int = 0, inline: Collection[Value] = ()) ->
         ):
             inlined.add(operation)
         else:
-            own = {(operation, ix.axes(operation.extents)): None}
-        for step, index in own:
+            own = {(operation, ix.axes(operation.extents)): 1.0}
+        needed = shares(operation.elements)
+        for (step, index), share in own.items():
             sizes[step] += size
             products[step] += sum(isinstance(r.source, Contract) and r.source.size >= step.size for r in reads)
             locations[step].update(operation.locations)
             for read in reads:
-                sites[read.source][step, tuple(ix.substitute(i, index) for i in read.index)] = None
+                site, theirs = (step, tuple(ix.substitute(i, index) for i in read.index)), sites[read.source]
+                theirs[site] = max(theirs.get(site, 0), share * needed.get(read, 1))
     return assign_results(_Inline(inlined, locations).apply(graph))
 
 
@@ -93,8 +96,9 @@ def _joins(operation: Map) -> bool:
     return sum(isinstance(read.source, Operation) for read in nodes.reads(operation)) > 1
 
 
-def _repeats_little(operation: Map, sites: Collection[_Site], cost: float) -> bool:
-    points = sum(step.points if all(i.is_affine for i in index) else _picked(step, index) for step, index in sites)
+def _repeats_little(operation: Map, sites: Mapping[_Site, float], cost: float) -> bool:
+    """`sites` have the share of each step's points that need the map: a step skips the pieces that it is not in."""
+    points = sum(step.points if share == 1 else int(step.points * (share - 1e-9)) for (step, _), share in sites.items())
     if points <= operation.size:
         return True
     if len(sites) > _MOST_REPEATS:
@@ -102,12 +106,6 @@ def _repeats_little(operation: Map, sites: Collection[_Site], cost: float) -> bo
     # A scalar is hoisted out of the loops again.
     trivial = points <= _TRIVIAL_POINTS or (operation.size == 1 and cost <= 4 * _CHEAP_COST)
     return trivial or (cost <= _CHEAP_COST and points <= len(sites) * operation.size)
-
-
-def _picked(step: Operation, index: tuple[Index, ...]) -> int:
-    """How often a step needs a piece. It skips the points that lie in the others."""
-    share = ix.share_unclamped(index)
-    return step.points if share == 1 else int(step.points * share * (1 - 1e-9))
 
 
 class _Inline(ir.Mutator):
