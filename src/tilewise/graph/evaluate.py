@@ -76,6 +76,8 @@ def _operation(operation: Operation, values: dict[Value, list[Array]]) -> list[A
             parts.append(np.asarray(getattr(np, _numpy_name(reducer.op)).reduce(first, axis=-1, dtype=first.dtype)))
         elif reducer.insert:
             parts += _end_of_sort(list(map(terms, fold.terms)), 1 + reducer.positional, "largest" in fold.reducer)
+        elif fold.reducer == "moments":
+            parts += _moments(*map(terms, fold.terms))
         elif not reducer.positional:
             parts += _exp_sums(list(map(terms, fold.terms)), linear=fold.reducer == "exp_sums_linear")
         else:
@@ -98,6 +100,12 @@ def _exp_sums(state: list[Array], linear: bool) -> list[Array]:
     if linear:
         sums[1] = sums[1] + gap * sums[0]
     return [top.max(axis=-1), *((np.exp(gap) * part).sum(axis=-1) for part in sums)]
+
+
+def _moments(counts: Array, anchors: Array, offsets: Array, squares: Array) -> list[Array]:
+    count, means = counts.sum(axis=-1), anchors - anchors[..., :1] + offsets
+    offset = (counts * means).sum(axis=-1) / count
+    return [count, anchors[..., 0], offset, (squares + counts * (means - offset[..., None]) ** 2).sum(axis=-1)]
 
 
 def _numpy_name(op: str) -> str:

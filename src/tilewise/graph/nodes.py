@@ -18,6 +18,7 @@ from tilewise import ir
 from tilewise.errors import Location
 from tilewise.graph import index as ix
 from tilewise.graph.index import Index
+from tilewise.transfer import Transfer
 
 Shape = tuple[int, ...]
 T = TypeVar("T")
@@ -255,7 +256,8 @@ class Opaque(Operation):
         return sum(math.prod(extents[axis] for axis in axes) * np.dtype(dtype).itemsize for axes, dtype in arrays)
 
     def spare_bytes(self, extents: Shape) -> int:
-        return math.ceil(self.spare * self.tile_bytes(extents))
+        staged_bytes = self.function.medium.spare_bytes if isinstance(self.function, Transfer) else 0
+        return math.ceil(self.spare * self.tile_bytes(extents)) + staged_bytes
 
 
 class Output(ir.Node):

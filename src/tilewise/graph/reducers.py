@@ -152,6 +152,14 @@ def _exp_sums(linear: bool) -> Reducer:
     return Reducer(lambda _, *sums: (-np.inf, *[0] * len(sums)), merge, merge, cost=OPS["exp"].cost + 12, rounds=True)
 
 
+def _merge_moments(b: Builder, first: Sequence[Term], second: Sequence[Term]) -> tuple[Term, ...]:
+    """A count, one of the elements, the mean's offset from it, and the squares about the mean: see `moments`."""
+    count, anchor = first[0] + second[0], b.select(first[0] > 0, first[1], second[1])
+    gap = (second[1] - anchor) + (second[2] - first[2])
+    shift = gap * (second[0] / b.maximum(count, 1))
+    return count, anchor, first[2] + shift, b.muladd(shift * first[0], gap, first[3] + second[3])
+
+
 REDUCERS = {
     "sum": _by("accumulate", lambda _: 0, rounds=True),
     "prod": _by("multiply", lambda _: 1, rounds=True),
@@ -165,4 +173,5 @@ REDUCERS = {
     "arglargest": _end_of_sort(largest=True, positional=True),
     "exp_sums": _exp_sums(linear=False),
     "exp_sums_linear": _exp_sums(linear=True),
+    "moments": Reducer(lambda *dtypes: (0,) * 4, _merge_moments, _merge_moments, cost=14, rounds=True),
 }

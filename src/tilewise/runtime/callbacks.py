@@ -12,6 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from tilewise.runtime.files import File, Reader, Writer
+from tilewise.transfer import Transfer
+
 _ENTRY = ctypes.CFUNCTYPE(None, ctypes.POINTER(ctypes.c_int64))
 
 
@@ -26,8 +29,12 @@ class Callback(NamedTuple):
 class Callbacks:
     """Those of one call. The first exception stops the call, and is kept for its caller to raise."""
 
-    def __init__(self, callbacks: Sequence[Callback], stop: Callable[[], None]) -> None:
+    def __init__(
+        self, callbacks: Sequence[Callback], stop: Callable[[], None], arguments: Sequence[Any], results: Sequence[Any]
+    ) -> None:
         errors: list[BaseException] = []
+        callbacks = [each._replace(function=_bound(each.function, arguments, results)) for each in callbacks]
+        self._writers = [each.function for each in callbacks if isinstance(each.function, Writer)]
 
         def enter(record: Any) -> None:
             try:
@@ -40,9 +47,19 @@ class Callbacks:
         self._errors, self._entry = errors, _ENTRY(enter)
         self.address = ctypes.cast(self._entry, ctypes.c_void_p).value or 0
 
-    def raise_any(self) -> None:
+    def finish(self) -> None:
         if self._errors:
             raise self._errors[0]
+        for writer in self._writers:
+            writer.finish()
+
+
+def _bound(function: Callable[..., None], arguments: Sequence[Any], results: Sequence[Any]) -> Callable[..., None]:
+    """A transfer is done by this call's file."""
+    if not isinstance(function, Transfer):
+        return function
+    file = (results if function.writes else arguments)[function.position]
+    return function if not isinstance(file, File) else Writer(file) if function.writes else Reader(file)
 
 
 def _run(callback: Callback, record: Any) -> None:
@@ -51,6 +68,8 @@ def _run(callback: Callback, record: Any) -> None:
     tile = tuple(range(words[2 * axis], words[2 * axis + 1] + 1) for axis in range(rank))
     arrays = []
     for number, dtype in enumerate(dtypes):
+        if isinstance(function, (Reader, Writer)[bool(number)]):  # The file has no memory.
+            continue
         address, *strides = words[2 * rank + number * (1 + rank) :][: 1 + rank]
         arrays.append(_array(address, tuple(map(len, tile)), tuple(strides), dtype, number < len(dtypes) - 1))
     with np.errstate(all="ignore"):  # As silent as the compiled code around it.

@@ -3,6 +3,7 @@
 An image holds no address, so it can be stored, sent to another process, or linked into a native library.
 """
 
+import dataclasses
 import io
 import json
 from collections.abc import Sequence
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple
 
 from tilewise.runtime.abi import PhaseRow
 from tilewise.runtime.callbacks import Callback
+from tilewise.transfer import Transfer
 
 
 class Unit(NamedTuple):
@@ -90,15 +92,16 @@ class Image(NamedTuple):
 
     def to_bytes(self) -> bytes | None:
         """A line of JSON and then the object files; or None if it refers to something in this process."""
-        if self.callbacks:
+        if not all(isinstance(callback.function, Transfer) for callback in self.callbacks):
             return None
         tables = self._replace(units=()), [(len(unit.code), unit.names) for unit in self.units]
-        return b"".join([json.dumps(tables, separators=(",", ":")).encode(), b"\n", *(u.code for u in self.units)])
+        text = json.dumps(tables, separators=(",", ":"), default=dataclasses.astuple)
+        return b"".join([text.encode(), b"\n", *(u.code for u in self.units)])
 
     @classmethod
     def from_bytes(cls, data: bytes) -> "Image":
         file = io.BytesIO(data)
-        (_, drive, phases, results, arena_bytes, seconds, _), units = json.loads(file.readline())
+        (_, drive, phases, results, arena_bytes, seconds, transfers), units = json.loads(file.readline())
 
         def word(stored: Any) -> Word:
             return Reference(*stored) if isinstance(stored, list) else int(stored)
@@ -110,4 +113,5 @@ class Image(NamedTuple):
             tuple(Result(tuple(shape), dtype, tuple(strides)) for shape, dtype, strides in results),
             arena_bytes,
             seconds,
+            tuple(Callback(Transfer.from_lists(moved), rank, tuple(dtypes)) for moved, rank, dtypes in transfers),
         )

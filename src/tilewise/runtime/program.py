@@ -13,7 +13,8 @@ from tilewise.runtime import arena, arrays, pool, progress, thread_limit
 from tilewise.runtime.abi import WORD_BYTES, Job
 from tilewise.runtime.arrays import Array
 from tilewise.runtime.callbacks import Callbacks
-from tilewise.runtime.image import Image, Unit, Word
+from tilewise.runtime.files import File
+from tilewise.runtime.image import Image, Result, Unit, Word
 
 _DRIVE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)
 
@@ -69,7 +70,8 @@ class Program:
         """The results. Those whose positions are in `destinations` are written there, and the others are fresh.
 
         A result with gaps or reversed axes needs a destination. Whether one may overlap an argument is the caller's
-        to know. `options` say what is shared with other calls, and whether to show progress.
+        to know. `options` say what is shared with other calls, and whether to show progress. A `files.File` may stand
+        for an array that the plan touches only by transfers.
         """
         claim = scratch = results = callbacks = None
         try:
@@ -84,14 +86,14 @@ class Program:
                 words[self._arena_word] = scratch.address
             if self.image.callbacks:
                 cancel = functools.partial(words.__setitem__, self._start + Job.CANCELLED, 1)
-                callbacks = Callbacks(self.image.callbacks, cancel)
+                callbacks = Callbacks(self.image.callbacks, cancel, arguments, results)
                 words[self._start + Job.CALLBACK] = callbacks.address
             if self._brief:
                 self._drive(address + self._start * WORD_BYTES, 0)
             else:
                 _Run(self, words, (arguments, results, scratch, claim, callbacks)).finish(options)
             if callbacks is not None:
-                callbacks.raise_any()
+                callbacks.finish()
             if scratch is not None:
                 scratch.give_back()
             return results
@@ -101,7 +103,7 @@ class Program:
 
     def _results(self, destinations: Mapping[int, Array]) -> list[Array]:
         return [
-            arrays.checked(destinations[position], result) if position in destinations else make()
+            _checked(destinations[position], result) if position in destinations else make()
             for position, (result, make) in enumerate(zip(self.image.results, self._allocators, strict=True))
         ]
 
@@ -140,6 +142,10 @@ class _Run:
 
     def _done(self) -> float:
         return self._program.image.share_done(self._words, self._words[self._program._start + Job.PROGRESS])
+
+
+def _checked(destination: Array, result: Result) -> Array:
+    return destination if isinstance(destination, File) else arrays.checked(destination, result)
 
 
 def _address(words: "array.array[int]") -> int:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from tilewise.graph import nodes
 from tilewise.graph.nodes import Operation
 from tilewise.schedule.arena import ALIGNMENT
+from tilewise.schedule.grain import grains
 from tilewise.schedule.layout import Layouts
 from tilewise.schedule.nest import Kind, Scope, Skeleton, Store
 from tilewise.schedule.sizing import Sizing, TileLayouts, Tiling
@@ -44,6 +45,7 @@ class CostModel:
     def __init__(self, layouts: Layouts, target: Target) -> None:
         self.layouts, self.target = layouts, target
         self.reads = {operation: nodes.reads(operation) for operation in nodes.operations(layouts.graph)}
+        self.grains = grains(self.reads)
         self.tiles = TileLayouts(layouts, target)
         self.caches = Caches(target)
         self.effort = 0

@@ -13,6 +13,7 @@ from typing import NamedTuple, TypeVar
 
 from tilewise.errors import Location
 from tilewise.graph import nodes
+from tilewise.graph.files import is_load, transfer
 from tilewise.graph.nodes import Apply, Graph, Map, Opaque, Operation, Read, Reduce, Scan, Value
 from tilewise.schedule.plan import Compute, Loop, Multiply, Partials, Phase, Plan, Space, Step
 from tilewise.schedule.validate.iterations import depths, followed_depth, placed_steps, trips
@@ -76,7 +77,7 @@ def describe(title: str, plan: Plan, work: Work) -> Section:
             if isinstance(step, Compute | Multiply):
                 steps[step.results[0].value].append(step)
     operations = nodes.operations(plan.graph)
-    tables = [_values(plan, work, operations, steps), _lines(plan, work, operations)]
+    tables = [_files(plan, work), _values(plan, work, operations, steps), _lines(plan, work, operations)]
     return Section(title, _loop_tree(plan), [table for table in tables if table.rows])
 
 
@@ -142,6 +143,8 @@ def _step(step: Compute | Multiply, plan: Plan) -> str:
     operands = f" ({_brief([plan.names[source] for source in sources])})" if sources else ""
     if isinstance(step, Multiply):
         return f"{head} matrix product{over}{operands}"
+    if transfer(value):
+        return f"{head} {'read from a file' if is_load(value) else 'written to a file'}{operands}"
     if isinstance(value, Opaque):
         return f"{head} run by its library on the tile{operands}"
     applied = [node.op for node in nodes.formula(value.elements) if isinstance(node, Apply)]
@@ -160,6 +163,23 @@ def _brief(words: Iterable[str]) -> str:
 
 
 # The tables
+
+
+def _files(plan: Plan, work: Work) -> Table:
+    rows: list[tuple[str, ...]] = [
+        (
+            plan.names[nodes.reads(value)[0].source if is_load(value) else value],
+            f"{value.dtypes[0]}{list(value.shape)}",
+            "none" if moved.medium.flat else str(list(moved.medium.chunks)),
+            f"{format_bytes(work.file_bytes[value])} {'written' if moved.writes else 'read'}",
+            f"{work.file_bytes[value] / moved.medium.pass_bytes:,.2f}",
+        )
+        for value in heaviest(list(work.file_bytes), _MOST_VALUES, work.file_bytes.__getitem__)
+        if (moved := transfer(value))
+    ]
+    hidden = len(work.file_bytes) - len(rows)
+    note = f"... and {counted(hidden, 'smaller one')}" if hidden else ""
+    return Table("Files", ("name", "array", "chunks", "bytes", "passes"), rows, note)
 
 
 def _values(plan: Plan, work: Work, operations: list[Operation], steps: dict[Value, list[Compute | Multiply]]) -> Table:
@@ -185,7 +205,7 @@ def _values(plan: Plan, work: Work, operations: list[Operation], steps: dict[Val
 
 def _held(steps: Sequence[Compute | Multiply]) -> str:
     if any(buffer.space is Space.RESULT for step in steps for buffer in step.results):
-        return "result"
+        return "file" if (moved := transfer(steps[0].value)) and moved.writes else "result"
     if not steps:
         return "nowhere"
     largest = max((step.results for step in steps), key=lambda buffers: buffers[0].nbytes)

@@ -15,6 +15,7 @@ import numpy as np
 from tilewise import ir
 from tilewise.graph import index as ix
 from tilewise.graph import nodes
+from tilewise.graph.files import is_load
 from tilewise.graph.nodes import (
     Contract,
     Element,
@@ -203,7 +204,9 @@ class _Chooser(ir.Mutator):
         if isinstance(node, Contract):
             strategy = self._matrix_axes(node, self.wishes.get(old), fixed)
         elif isinstance(node, Opaque):
-            kept = _outermost_first(range(len(node.shape)), fixed or [0] * len(node.shape))
+            # A tile that is laid out as its file is can be read straight into place.
+            natural = self.layouts.strides(nodes.reads(node)[0].source) if is_load(node) else [0] * len(node.shape)
+            kept = _outermost_first(range(len(node.shape)), fixed or natural)
             strategy = LoopOrder((*kept, *range(len(kept), len(node.extents))), None, 1)
             node = ir.replace(node, operands=tuple(self._as_array(each, node) for each in node.operands))
         elif isinstance(node, Scan):

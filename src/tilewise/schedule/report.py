@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 
 from tilewise.errors import Break, Location
+from tilewise.graph.files import is_in_memory, is_load
 from tilewise.schedule import explain, html
 from tilewise.schedule.explain import Level, Section, Table, counted
 from tilewise.schedule.plan import Plan
@@ -48,7 +49,21 @@ class Report:
 
     @cached_property
     def result_bytes(self) -> int:
-        return sum(output.nbytes for plan in self.plans[-1:] for output in plan.graph.outputs)
+        outputs = (output for plan in self.plans[-1:] for output in plan.graph.outputs)
+        return sum(output.nbytes for output in outputs if is_in_memory(output))
+
+    @cached_property
+    def read_bytes(self) -> int:
+        """What the plans read from files, in whole chunks and before compression. Each pass counts."""
+        return self._file_bytes(loads=True)
+
+    @cached_property
+    def written_bytes(self) -> int:
+        return self._file_bytes(loads=False)
+
+    def _file_bytes(self, loads: bool) -> int:
+        moved = (item for plan in self.plans for item in self._work[plan].file_bytes.items())
+        return sum(count for value, count in moved if is_load(value) == loads)
 
     @cached_property
     def flops(self) -> int:
@@ -118,6 +133,8 @@ class Report:
                 ("Work", f"{_flops(self.flops)}, {self.recompute:,.2f} times that of the program as written"),
                 ("Time", f"{_duration(self.seconds)} on {counted(threads, 'thread')}"),
             ]
+        if self.read_bytes or self.written_bytes:
+            rows.append(("Files", f"{format_bytes(self.read_bytes)} read, {format_bytes(self.written_bytes)} written"))
         rows.append(("Breaks", f"{len(self.breaks):,}, whose work and time are not counted" if self.breaks else "none"))
         return rows + ([("Stopped", self.stopped)] if self.stopped else [])
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from tilewise import ir
 from tilewise.graph import listing, nodes
 from tilewise.graph.einsum import Pairwise, has_order_to_choose
+from tilewise.graph.moments import merge_moments
 from tilewise.graph.nodes import Contract, Graph, Map, Operation, Value
 from tilewise.graph.pushdown import push_slices
 from tilewise.graph.siblings import share_passes
@@ -73,7 +74,11 @@ def _programs(graph: Graph) -> list[_Program]:
     sliced = push_slices(graph)
     orders = [Pairwise(smallest).apply(sliced) for smallest in (False, True)[: 1 + has_order_to_choose(graph)]]
     distinct = {tuple(output.value for output in source.outputs): source for source in orders}
-    return [_Program(source, share_passes(Simplify().apply(stream(source)))) for source in distinct.values()]
+    return [_Program(source, share_passes(Simplify().apply(_streamed(source)))) for source in distinct.values()]
+
+
+def _streamed(graph: Graph) -> Graph:
+    return merge_moments(stream(graph))
 
 
 def _forest(fused: Graph, threads: int, target: Target) -> Forest:

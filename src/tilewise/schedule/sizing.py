@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tilewise.graph.files import is_load
 from tilewise.graph.nodes import Operation, Shape
 from tilewise.schedule.arena import ALIGNMENT, aligned
 from tilewise.schedule.blocking import blocking
@@ -92,7 +93,8 @@ class TileLayouts:
         strides, stride = [0] * len(extents), np.dtype(dtype).itemsize
         for axis in reversed(self._layouts.memory_order(value)):
             # Rows a large power of two apart would fall into the same few sets of the cache.
-            if stride % 1024 == 0 and extents[axis] > 1:
+            # But a file fills only a tile without gaps directly.
+            if stride % 1024 == 0 and extents[axis] > 1 and not is_load(value):
                 stride += ALIGNMENT
             strides[axis] = stride
             stride *= extents[axis]

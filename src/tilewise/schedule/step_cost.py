@@ -9,6 +9,7 @@ import math
 from typing import NamedTuple
 
 from tilewise.graph import nodes
+from tilewise.graph.files import transfer
 from tilewise.graph.nodes import Contract, Opaque, Operation, Read, Reduce, Shape
 from tilewise.graph.reducers import REDUCERS
 from tilewise.graph.scalar import formula_cost
@@ -17,6 +18,7 @@ from tilewise.schedule.layout import Access, Layouts, LoopOrder, MatrixAxes, con
 from tilewise.schedule.nest import Kind
 from tilewise.schedule.sizing import product
 from tilewise.target import Target
+from tilewise.transfer import Transfer
 
 _INSTRUCTIONS_PER_CYCLE = 2.5
 _CALLBACK_CYCLES = 150_000
@@ -130,6 +132,8 @@ class StepModel:
         if (found := self._known.get((kind, extents))) is None:
             if kind is Kind.CLEAR:
                 found = StepCost(0, [Traffic(math.prod(extents) * self._element_bytes, 0)])
+            elif (moved := transfer(self.value)) is not None:
+                found = self._transfer(moved, extents)
             elif isinstance(self.value, Opaque):
                 cycles = _CALLBACK_CYCLES + _OPAQUE_CYCLES_PER_BYTE * self.value.tile_bytes(extents)
                 found = StepCost(cycles, [stream.traffic(extents) for stream in (self._result, *self._sources)])
@@ -139,6 +143,11 @@ class StepModel:
                 found = (self._pack if kind is Kind.PACK else self._multiply)(self.strategy, extents)
             self._known[kind, extents] = found
         return found
+
+    def _transfer(self, moved: Transfer, extents: Shape) -> StepCost:
+        cycles = _CALLBACK_CYCLES + moved.medium.cycles(self._whole, extents)
+        result, source = (stream.traffic(extents) for stream in (self._result, *self._sources))
+        return StepCost(cycles, [_NO_TRAFFIC, source] if moved.writes else [result, _NO_TRAFFIC])
 
     def _pack(self, axes: MatrixAxes, extents: Shape) -> StepCost:
         block, source = self._block, self._sources[1]

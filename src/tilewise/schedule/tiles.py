@@ -15,6 +15,7 @@ from tilewise.graph import index as ix
 from tilewise.graph import nodes
 from tilewise.graph.nodes import Contract, Opaque, Operation
 from tilewise.graph.symmetry import mirror
+from tilewise.schedule import grain
 from tilewise.schedule.cost import CostModel, Estimate
 from tilewise.schedule.layout import MatrixAxes
 from tilewise.schedule.nest import Key, Nest, Skeleton, Structure, TooManyInstancesError
@@ -125,7 +126,7 @@ class TileSearch:
             wanted = _TASKS_PER_THREAD * self.threads
             for axis in (shared[position] for position in order if position in shared):
                 if wanted > 1:
-                    sizes[axis] = _shrunk(nest.extent(axis), None, wanted)
+                    sizes[axis] = _shrunk(nest.extent(axis), self._grain(axis), None, wanted)
                     wanted //= -(-nest.extent(axis) // sizes[axis])
             yield Tiling(sizes, self.threads)
 
@@ -261,8 +262,14 @@ class TileSearch:
     def _moved(self, tiling: Tiling, move: _Move, factor: int) -> Tiling:
         if move is None:
             return tiling._replace(threads=tiling.threads // 2)
-        sizes = {key: _shrunk(self.nest.extent(key), tiling.sizes.get(key), factor) for key in move}
+        sizes = {key: _shrunk(self.nest.extent(key), self._grain(key), tiling.sizes.get(key), factor) for key in move}
         return tiling._replace(sizes={**tiling.sizes, **{k: n for k, n in sizes.items() if n < self.nest.extent(k)}})
+
+    def _grain(self, key: Key) -> int:
+        if not (known := self.model.grains):
+            return 1
+        axes = zip(self.nest.roots, self.nest.axes[key], strict=True) if isinstance(key, int) else [key]
+        return functools.reduce(grain.common, (known.get(value, {}).get(axis, 1) for value, axis in axes))
 
     def _with_split(self, choice: Choice, allowance_bytes: int) -> Choice:
         """The same tiles, with a reduction split among threads if the kept axes give them too little to do."""
@@ -300,7 +307,7 @@ class TileSearch:
         return best
 
     def _neighbour(self, best: Choice, key: Key, direction: int, allowance_bytes: int, reach: int) -> Choice | None:
-        ladder = _ladder(self.nest.extent(key))
+        ladder = _ladder(self.nest.extent(key), self._grain(key))
         position = ladder.index(min(ladder, key=lambda size: abs(size - best.tiling.sizes[key])))
         for rung in range(position + direction, position + direction * (reach + 1), direction):
             if not 0 <= rung < len(ladder) - (key in best.tiling.orbit):
@@ -324,8 +331,13 @@ def _price(current: Estimate, option: Estimate) -> float:
 
 
 @functools.lru_cache(maxsize=1024)
-def _ladder(extent: int) -> list[int]:
-    """The tile sizes worth trying: those that fill vectors and matrix panels, and those that cut the axis evenly."""
+def _ladder(extent: int, chunk: int = 1) -> list[int]:
+    """The tile sizes worth trying: those that fill vectors and matrix panels, and those that cut the axis evenly.
+
+    From the length of a file's chunk upward, they are its multiples.
+    """
+    if 1 < chunk < extent:
+        return [*_ladder(chunk)[:-1], *(min(count * chunk, extent) for count in _ladder(-(-extent // chunk)))]
     round_sizes = {base << shift for base in (1, 3) for shift in range(extent.bit_length())}
     even = {-(-extent // parts) for parts in (1, 2, 4)}
     # Rounded up to whole panels, so that the last of a few tiles is nearly full.
@@ -334,6 +346,8 @@ def _ladder(extent: int) -> list[int]:
 
 
 @functools.lru_cache(maxsize=4096)
-def _shrunk(extent: int, size: int | None, factor: int) -> int:
+def _shrunk(extent: int, chunk: int, size: int | None, factor: int) -> int:
     wanted = -(-(size or extent) // factor)
-    return max(rung for rung in _ladder(extent) if rung <= wanted)
+    # A step does not go past one chunk, which may be the best size by far.
+    wanted = max(wanted, chunk) if chunk < (size or extent) else wanted
+    return max(rung for rung in _ladder(extent, chunk) if rung <= wanted)

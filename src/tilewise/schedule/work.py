@@ -19,6 +19,7 @@ from typing import NamedTuple
 from tilewise import ir
 from tilewise.graph import index as ix
 from tilewise.graph import nodes
+from tilewise.graph.files import transfer
 from tilewise.graph.nodes import Apply, Contract, Graph, Iota, Opaque, Operation, Read, Reduce, Scan, Value
 from tilewise.schedule.plan import Compute, Multiply, Partials, Plan
 from tilewise.schedule.regions import Region, Span
@@ -40,11 +41,13 @@ class Work(NamedTuple):
     """What a plan does, beside the `needed_flops` of the program as written.
 
     `points` counts the visits to points of each value's iteration space, and `flops_of` their arithmetic.
+    `file_bytes` has what each transfer moves.
     """
 
     needed_flops: int
     flops_of: Counter[Value]
     points: Counter[Value]
+    file_bytes: Counter[Operation]
 
     @property
     def flops(self) -> int:
@@ -59,7 +62,7 @@ def recompute(flops: int, needed_flops: int) -> float:
 
 
 def count_work(plan: Plan) -> Work:
-    work = Work(graph_flops(plan.source), Counter(), Counter())
+    work = Work(graph_flops(plan.source), Counter(), Counter(), Counter())
     rates: dict[Operation, tuple[float, int]] = {}
     sums: dict[tuple[Path, tuple[Span, ...]], int] = {}
     for phase in plan.phases:
@@ -71,6 +74,9 @@ def count_work(plan: Plan) -> Work:
             points = _points(step.region, path, sums) * min(phase.threads, tasks_below)
             if binning := nodes.bins(step.value):
                 points //= step.value.shape[binning.axis]
+            if moved := transfer(step.value):
+                passes = points / step.value.size * moved.medium.passes(step.value.shape, step.extents)
+                work.file_bytes[step.value] += round(passes * moved.medium.pass_bytes)
             if step.value not in rates:
                 rates[step.value] = _rates(step.value)
             each, once = rates[step.value]
