@@ -15,6 +15,7 @@ from tilewise.export import abi
 from tilewise.export.abi import Status
 from tilewise.export.checks import first_element
 from tilewise.export.module import NUMBER, Module, c_call, int32, is_null, null, pass_on_failure, word
+from tilewise.export.puts import Put
 from tilewise.ir.builder import Builder, Term
 from tilewise.llvm import data
 from tilewise.runtime.abi import WORD_BYTES, Job, PhaseRow
@@ -49,9 +50,9 @@ class Check(NamedTuple):
 
 
 class Stage(NamedTuple):
-    """One program. `places` are those of its inputs and then its outputs, and its own scratch starts on a page."""
+    """One program. `places` are those of its inputs and then its outputs. Its scratch is the rest of the arena."""
 
-    plan: Plan
+    work: Plan | Put
     places: Sequence[Place]
     checks: Sequence[Check]
     scratch_offset: int
@@ -99,7 +100,7 @@ class _CheckRow(enum.IntEnum):
 
 
 def arena_bytes(stages: Sequence[Stage]) -> int:
-    return max(stage.scratch_offset + stage.plan.peak_bytes for stage in stages)
+    return max(stage.scratch_offset + stage.work.peak_bytes for stage in stages)
 
 
 def write_entries(module: Module, identifier: str, stages: Sequence[Stage], images: Sequence[Image]) -> None:

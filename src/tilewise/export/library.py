@@ -18,8 +18,10 @@ from tilewise.export import abi, checks, launch, link, manifest, names, publishi
 from tilewise.export.launch import Stage
 from tilewise.export.manifest import Interface, Manifest
 from tilewise.export.module import Module
+from tilewise.export.puts import Put, write_put
 from tilewise.llvm import data, machine
 from tilewise.runtime.image import Image
+from tilewise.schedule.plan import Plan
 from tilewise.schedule.report import Report
 from tilewise.target import Target
 from tilewise.units import format_bytes
@@ -29,7 +31,7 @@ _MOST_CONSTANT_BYTES = 1_900_000_000
 
 
 class Function(NamedTuple):
-    """What is exported. It has at least one stage."""
+    """What is exported. It has at least one plan among its stages."""
 
     interface: Interface
     budget_bytes: int
@@ -46,17 +48,13 @@ def write(function: Function, processor: Target, directory: Path) -> Path:
             f"{function.interface.name} reads {format_bytes(constant_bytes)} of arrays that are not its arguments, and "
             f"a library can hold {format_bytes(_MOST_CONSTANT_BYTES)}. Pass them as arguments."
         )
-    plans = {id(stage.plan): stage.plan for stage in function.stages}  # The rounds of a loop share a plan.
-    made = pipeline.make_standalone_images(
-        [*plans.values()], lambda text, _: machine.compile_portable_object(text, processor)
-    )
-    by_plan = dict(zip(plans, made, strict=True))
-    images = [by_plan[id(stage.plan)] for stage in function.stages]
+    module = Module(function.interface.name)
+    images = _images(function.stages, processor, module)
     identifier = names.library_identifier(function.interface.name)
 
     with tempfile.TemporaryDirectory(prefix="tilewise-") as workshop:
         library = Path(workshop, f"lib{identifier}.{link.SUFFIX}")
-        entries, build = _entries(function, identifier, images, processor, library.parent)
+        entries, build = _entries(module, function, identifier, images, processor, library.parent)
         link.link(linker, [entries, images[0].units[0].code], library, ["tilewise_", tvm_entry.PREFIX])
         facts = {
             "file": library.name,
@@ -93,11 +91,22 @@ def _is_x86(target: Target) -> bool:
     return target.level != "neon"
 
 
+def _images(stages: Sequence[Stage], processor: Target, module: Module) -> list[Image]:
+    """One for each stage. The rounds of a loop share theirs."""
+    plans = {id(stage.work): stage.work for stage in stages if isinstance(stage.work, Plan)}
+    made = pipeline.make_standalone_images(
+        [*plans.values()], lambda text, _: machine.compile_portable_object(text, processor)
+    )
+    images: dict[int | Put, Image] = dict(zip(plans, made, strict=True))
+    for work in dict.fromkeys(stage.work for stage in stages if isinstance(stage.work, Put)):
+        images[work] = write_put(module, work, made[0])
+    return [images[stage.work if isinstance(stage.work, Put) else id(stage.work)] for stage in stages]
+
+
 def _entries(
-    function: Function, identifier: str, images: Sequence[Image], processor: Target, workshop: Path
+    module: Module, function: Function, identifier: str, images: Sequence[Image], processor: Target, workshop: Path
 ) -> tuple[bytes, str]:
     """The object file with all but the plan's code, and a digest of all that is in the library."""
-    module = Module(function.interface.name)
     checks.write_processor_check(module, processor.level)
     checks.write_tensor_checks(module, function.interface.tensors)
     launch.write_entries(module, identifier, function.stages, images)
@@ -116,7 +125,7 @@ def _entries(
 
 
 def _figures(function: Function, images: Sequence[Image]) -> dict[str, Any]:
-    plans = [stage.plan for stage in function.stages]
+    plans = [stage.work for stage in function.stages if isinstance(stage.work, Plan)]
     held_bytes = launch.arena_bytes(function.stages) - max(plan.peak_bytes for plan in plans)
     report = Report(plans, [], held_bytes=held_bytes, budget_bytes=function.budget_bytes)
     threads = max(image.threads for image in images)

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import copy
 import inspect
+import os
 from collections.abc import Hashable, Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, ParamSpec, TypeVar
 
 import numpy as np
 
 from tilewise.errors import GraphBreakError, Location
 from tilewise.options import Options
+from tilewise.runtime import locks
 from tilewise.trace import boundary, cache, constants, feeds, kinds, preview, routing, script, trees
 from tilewise.trace.call import Call
 from tilewise.trace.evaluator import Evaluator
@@ -168,6 +171,24 @@ class Executable(Generic[P, R]):
     def explain(self) -> Report:
         """The plan. The Python body is traced again to make it."""
         return preview.explain(self._router, self._options, *self._examples)
+
+    def export(self, directory: str | os.PathLike[str], *, cpu: str | None = None, name: str | None = None) -> Path:
+        """Write a native library, its C header and its manifest, which `tw.load` reads. Returns the library's path.
+
+        `cpu` is a level or a processor, such as "x86-64-v3". The defaults are this machine and the function's name.
+        """
+        with locks.compiler:
+            from tilewise.trace import exporting
+
+            def described(leaf: Any) -> Any:
+                return exporting.Returned(leaf.source, leaf.access, leaf.scalar) if type(leaf) is _Result else leaf
+
+            name = self._name.rpartition(".")[2] if name is None else name
+            result = trees.map_leaves(described, self._result, trees.copied)
+            source = exporting.Source(
+                name, self._signature, self._examples, self._expected, self._script, result, self._options
+            )
+            return exporting.export(source, Path(directory), cpu)
 
     def __repr__(self) -> str:
         arguments = (f"{trees.spell(path)}: {_spell(leaf)}" for path, leaf in self._expected.items())

@@ -6,7 +6,7 @@ as those of a jitted function are.
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -25,12 +25,18 @@ from tilewise.trace.spec import describe
 class _Eager(Executable[..., Any]):
     """A recording that cannot be compiled whole, so its operations are dispatched one by one on every call."""
 
+    obstacle: str
+    """The break, with its line."""
+
     def _compile(self, arguments: Any, keywords: Any) -> None:
         self._expected = self._leaves(*self._examples)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         self._check(self._leaves(args, kwargs))
         return self._router(self._options, args, kwargs)
+
+    def export(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise GraphBreakError(self.obstacle)
 
 
 def compile_recording(tracer: Tracer, outputs: Any, options: Mapping[str, object]) -> Executable[..., Any]:
@@ -64,10 +70,12 @@ def compile_recording(tracer: Tracer, outputs: Any, options: Mapping[str, object
     arguments = tuple(np.asarray(feed) if _is_foreign(feed) else feed for feed in feeds.values())
     try:
         return Executable(Router(recording), settled, arguments, {})
-    except GraphBreakError:
+    except GraphBreakError as error:
         if settled.strict:
             raise
-    return _Eager(Router(recording), settled, arguments, {})
+        eager = _Eager(Router(recording), settled, arguments, {})
+        eager.obstacle = str(error)
+    return eager
 
 
 def _is_foreign(value: Any) -> bool:
