@@ -8,6 +8,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from tilewise.errors import Error, ExportError, GraphBreakError, MemoryBudgetError, RecompileWarning
+from tilewise.gradients import grad, value_and_grad, vjp
 from tilewise.jit import einsum, jit
 from tilewise.options import options
 from tilewise.runtime import locks as _locks
@@ -64,6 +65,7 @@ __all__ = [
     "__version__",
     "einsum",
     "formula",
+    "grad",
     "ir",
     "jit",
     "layout",
@@ -72,6 +74,8 @@ __all__ = [
     "schedule",
     "spec",
     "trace",
+    "value_and_grad",
+    "vjp",
 ]
 
 _thread_limit.register()

@@ -43,8 +43,6 @@ class _Kind:
 
 
 class _Wrapper(Differentiating):
-    __wrapped__: Callable[..., Any]
-
     def __init__(self, function: Callable[..., Any], name: str, has_aux: bool) -> None:
         functools.update_wrapper(self, function, updated=())
         self._name, self._has_aux = name, has_aux
@@ -227,7 +225,7 @@ def _lazy(call: Call, leaf: Any) -> Lazy | None:
     if kinds.is_plain(leaf):
         return call.adopt(leaf, volatile=True)
     if isinstance(leaf, int | float | complex | np.number | np.bool_) and np.asarray(leaf).dtype in COMPILED_DTYPES:
-        number = np.asarray(leaf)[()]
+        number: Any = np.asarray(leaf)[()]
         return call.new(call.constant(number), (), number.dtype, (), scalar=True)
     return None
 

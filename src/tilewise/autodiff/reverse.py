@@ -1,14 +1,14 @@
 """The reverse pass: from a program to the further steps that pull its results' cotangents back to its inputs."""
 
-import math
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from tilewise.autodiff.cotangents import Cotangent, Piece
 from tilewise.autodiff.invariance import idle_values
-from tilewise.autodiff.program import INPUT, Builder, Program, whole
 from tilewise.autodiff.products import Product
+from tilewise.autodiff.program import INPUT, Builder, Program, whole
 from tilewise.autodiff.rules import PIECEWISE, RULES, Use, is_flat
+from tilewise.trace.activity import VARYING_KINDS
 from tilewise.trace.segment import Step
 
 
@@ -83,7 +83,7 @@ def _active(forward: Program, wanted: Collection[int], results: Collection[int])
     varied, sources = set[int](), set(wanted)
     for value, (name, operands, _, shape, dtype) in enumerate(forward):
         moved = any(operand in varied and not is_flat(name, place) for place, operand in enumerate(operands))
-        if (moved or value in sources) and dtype.kind in "fc" and math.prod(shape):
+        if (moved or value in sources) and dtype.kind in VARYING_KINDS and 0 not in shape:
             varied.add(value)
     return sorted(varied & _needed(forward, results))
 

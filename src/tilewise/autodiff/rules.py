@@ -7,7 +7,7 @@ given a single piece, and returns pieces.
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -17,6 +17,8 @@ from tilewise.autodiff.products import Extents, Product, apply, note_shortcut
 from tilewise.autodiff.program import POSITION, UNIT, Box, Builder, Labels, labelled, shape_of, whole
 from tilewise.autodiff.slopes import SLOPES, Slope, indicator
 from tilewise.trace.layout import Shape
+
+T = TypeVar("T")
 
 _MOST_COMPARED = 4
 """So few terms for each row are placed by comparing positions, which fuses with its readers as a scatter does not."""
@@ -68,8 +70,8 @@ RULES: dict[str, Callable[..., Product]] = {}
 PIECEWISE: dict[str, Callable[..., Iterator[Piece]]] = {}
 
 
-def _rule(table: dict[str, Any], *names: str) -> Callable[[Any], Any]:
-    def register(function: Any) -> Any:
+def _rule(table: dict[str, Any], *names: str) -> Callable[[T], T]:
+    def register(function: T) -> T:
         table.update(dict.fromkeys(names, function))
         return function
 
@@ -117,6 +119,20 @@ def _imag(use: Use, cotangent: Product) -> Product:
     return _cast(use, cotangent) * (-1j if use.b.dtype(use.operand).kind == "c" else 0)
 
 
+@_rule(RULES, "complex")
+def _complex(use: Use, cotangent: Product) -> Product:
+    return use.unbroadcast(_cast(use, cotangent * (1j if use.place else 1)))
+
+
+@_rule(RULES, "update_part")
+def _update_part(use: Use, cotangent: Product, part: str) -> Product:
+    if use.place == 1:
+        return _cast(use, cotangent * (1 if part == "real" else 1j))
+    shape, part_dtype = use.shape, use.b.dtype(use.operands[1])
+    operands = cotangent.dense(shape), use.b.full(0, shape, part_dtype)
+    return use.read(use.b.add("update_part", operands, shape, cotangent.dtype, part=part))
+
+
 @_rule(RULES, "conjugate")
 def _conjugate(use: Use, cotangent: Product) -> Product:
     return _conjugated(cotangent)
@@ -126,7 +142,7 @@ def _conjugate(use: Use, cotangent: Product) -> Product:
 def _absolute(use: Use, cotangent: Product) -> Product:
     z, x = use.broadcast()
     if x.dtype.kind != "c":
-        return _by_slope(SLOPES["absolute"], use, cotangent)  # type: ignore[arg-type]
+        return RULES["fabs"](use, cotangent)
     return _cast(use, cotangent / apply("where", apply("equal", z, 0), 1, z)) * _conjugated(x)
 
 
@@ -153,6 +169,14 @@ def _reshape(use: Use, cotangent: Product) -> Product:
 @_rule(RULES, "diagonal")
 def _diagonal(use: Use, cotangent: Product, axes: Labels) -> Product:
     return _on_diagonal(cotangent.renamed({axis: axes.index(axis) for axis in axes}), axes, use.shape)
+
+
+@_rule(RULES, "update_diagonal")
+def _update_diagonal(use: Use, cotangent: Product, axes: Labels) -> Product:
+    if use.place == 1:
+        return use.read(cotangent.dense(use.result_shape), axes)
+    off = apply("equal", _on_diagonal(cotangent.number(1), axes, use.shape), 0)
+    return apply("where", off, cotangent, 0)
 
 
 def _on_diagonal(cotangent: Product, names: Sequence[int], shape: Shape) -> Product:

@@ -23,11 +23,17 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+VARYING_KINDS = "fcV"
+"""Of dtypes. Records have no derivative, but what passes through one must not be taken for a constant."""
+
 _DISCRETE = (type(None), bool, int, str, np.bool_, np.integer, np.dtype)
 
 
 class Differentiating:
     """The base of functions that have to be traced however small they are. `__wrapped__` leads to the user's own."""
+
+    __wrapped__: Callable[..., Any]
+    __call__: Callable[..., Any]
 
 
 class Activity:
@@ -45,7 +51,7 @@ class Activity:
         for value in reversed(fresh):
             _, operands, _, _, dtype, _ = call.tape[value]
             reads = not self._values.isdisjoint(operands) and value not in self.detached
-            if value in self.barriers or (reads and getattr(dtype, "kind", "f") in "fc"):
+            if value in self.barriers or (reads and getattr(dtype, "kind", "f") in VARYING_KINDS):
                 self._values.add(value)
         self._scanned = max([self._scanned, *fresh[:1]])
         return self._values
@@ -53,8 +59,10 @@ class Activity:
 
 def holders(call: Call, storages: Iterable[Storage]) -> list[Activity]:
     """The open differentiations in which any of these is active."""
-    versions = [storage.version for storage in storages]
-    return [each for each in call.activities if not each.values(call).isdisjoint(versions)]
+    if not call.activities:
+        return []
+    roots = [value for storage in storages for value in storage.roots]
+    return [each for each in call.activities if not each.values(call).isdisjoint(roots)]
 
 
 def refusal(line: tuple[str, int], reason: str) -> GraphBreakError:
@@ -80,7 +88,7 @@ def look_at(call: Call, array: Lazy, look: Callable[[Lazy], T], what: str) -> T:
 
 def run_detached(
     call: Call,
-    run: Callable[[tuple[Any, ...], Mapping[str, Any]], Any],
+    run: Callable[[tuple[Any, ...], Mapping[str, Any], str], Any],
     arguments: tuple[Any, ...],
     keywords: Mapping[str, Any],
     why: str,
@@ -92,7 +100,7 @@ def run_detached(
 
     def bar(leaf: Any) -> Any:
         if isinstance(leaf, float | complex | np.inexact) and not call.owns(leaf):
-            number = np.asarray(leaf)[()]
+            number: Any = np.asarray(leaf)[()]
             leaf = call.new(call.constant(number), (), number.dtype, (), scalar=True)
         if call.owns(leaf) and leaf.dtype.kind in "fc":
             leaf = call.copy(leaf, scalar=type(leaf) is LazyScalar)
@@ -102,7 +110,8 @@ def run_detached(
             raise error
         return leaf
 
-    return trees.map_leaves(bar, run(*trees.map_leaves(lambda x: copies.get(id(x), x), (arguments, keywords))))
+    arguments, keywords = trees.map_leaves(lambda leaf: copies.get(id(leaf), leaf), (arguments, keywords))
+    return trees.map_leaves(bar, run(arguments, keywords, why))
 
 
 def _detached(call: Call, array: Lazy) -> Lazy:

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 
 from tilewise.errors import Error
-from tilewise.trace import feeds, kinds, trees
+from tilewise.trace import activity, feeds, kinds, trees
 from tilewise.trace.lazy import Lazy, Method
 from tilewise.trace.recorder import current_tracer, set_current_tracer
 from tilewise.trace.registry import Handler
@@ -109,6 +109,8 @@ def unknown_arguments(handler: Handler, keywords: Mapping[str, Any]) -> str:
 def look_at(call: Call, array: Lazy, function: Callable[[Any], T], what: str) -> T:
     if call.closed:
         return run_on_values(call, function, (array,), {})  # type: ignore[no-any-return]
+    if activity.holders(call, [array._storage]):
+        return activity.look_at(call, array, lambda copy: look_at(call, copy, function, what), what)
     call.note_break(f"{what} needs the value")
     (part,) = call.evaluator.parts([array], share=False)
     call.evaluator.compute_for_break([part], what)
@@ -144,12 +146,16 @@ def run_in_numpy(
 
     Without a `why` the operands are constants. Then it is no break, and it runs even where nothing else has values.
     """
+    operands = _operands(call, arguments, keywords)
+    targets = trees.leaves(written(function, arguments, keywords))
+    if why is not None and activity.holders(call, (array._storage for array in operands)):
+        if what is not None or any(target is not None for target in targets):
+            raise activity.refusal(call.line, why)
+        return activity.run_detached(call, functools.partial(run_in_numpy, call, function), arguments, keywords, why)
     if why is not None:
         call.note_break(why)
     evaluator, name = call.evaluator, what or name_of(function)
     call.selections.detach()
-    operands = _operands(call, arguments, keywords)
-    targets = trees.leaves(written(function, arguments, keywords))
     parts = evaluator.parts(operands, whole={target._storage for target in targets if call.owns(target)})
     evaluator.compute_for_break(parts, name)
     memories = [t._storage.memory if call.owns(t) else t for t in targets if call.owns(t) or _is_array(t)]

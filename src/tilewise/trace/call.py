@@ -17,6 +17,7 @@ import numpy as np
 from tilewise.errors import Break, GraphBreakError, Location
 from tilewise.options import Options
 from tilewise.trace import breaks, constants, layout
+from tilewise.trace.activity import Activity
 from tilewise.trace.cuts import Cutter
 from tilewise.trace.evaluator import Evaluator
 from tilewise.trace.layout import Order, Shape
@@ -57,6 +58,8 @@ class Call(Tracer):
         self.scope: Any = None
         """The packages in which NumPy's functions are traced without a lazy argument, while the body runs."""
         self.has_constants = False
+        self.activities: list[Activity] = []
+        """The differentiations that are being traced, outermost first."""
         self.evaluator = Evaluator(self)
         self.cutter = Cutter()
         self.selections = Selections()
@@ -78,10 +81,11 @@ class Call(Tracer):
             if self._composing:
                 return self.trace(arguments, keywords, handler)
             self.line = user_line()
-            marks = self.cutter.marks
-            marks.append(len(self.tape))
-            if len(marks) >= self.cutter.due and self.cuts and not self.closed:
-                self.cutter.consider(self)
+            if not self.activities:  # A function is differentiated whole, so a loop around it sees one operation.
+                marks = self.cutter.marks
+                marks.append(len(self.tape))
+                if len(marks) >= self.cutter.due and self.cuts and not self.closed:
+                    self.cutter.consider(self)
             result = NotImplemented
             if self.selections:
                 result = self.selections.intercept(self, function, arguments, keywords, handler)

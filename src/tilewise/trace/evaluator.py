@@ -18,7 +18,7 @@ import numpy as np
 from tilewise import programs
 from tilewise.errors import Location, MemoryBudgetError
 from tilewise.options import Options
-from tilewise.trace import cache, feeds, script, segment, sorts, windows, writeback
+from tilewise.trace import activity, cache, feeds, script, segment, sorts, windows, writeback
 from tilewise.trace.lazy import MOST_WASTE, STALE, Lazy, Storage, Write
 from tilewise.trace.segment import Cost, Segment
 from tilewise.trace.spec import Array, Memory, describe
@@ -112,7 +112,9 @@ class Evaluator:
 
     def cut(self, storages: Sequence[Storage]) -> bool:
         """As `compute_for_break`, unless that would take more than can be spared. Returns whether it was done."""
-        if not self.can_spare(sum(storage.fresh_bytes for storage in storages)):
+        if not self.can_spare(sum(storage.fresh_bytes for storage in storages)) or activity.holders(
+            self.call, storages
+        ):
             return False
         try:
             self._compute_with_cheap([*storages], optional=True)
@@ -152,10 +154,12 @@ class Evaluator:
         return True
 
     def cheap(self, storages: Iterable[Storage]) -> list[Storage]:
-        return [storage for storage in storages if storage.memory is None and storage.fresh_bytes <= self.cheap_bytes]
+        small = [storage for storage in storages if storage.memory is None and storage.fresh_bytes <= self.cheap_bytes]
+        return [storage for storage in small if not activity.holders(self.call, [storage])]
 
     def compute(self, storages: Sequence[Storage], scratch: bool, optional: bool = False) -> None:
         """Put storages in memory. Unless they are `scratch`, they are outside the budget."""
+        activity.forbid(self.call, storages)
         if self.has_sorts:
             sorts.settle(self.call, [value for storage in storages for value in storage.roots])
             for storage in storages:

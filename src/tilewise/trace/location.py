@@ -10,6 +10,8 @@ _HERE = Path(__file__).parent
 _NOT_THE_USERS = (
     f"{_HERE}{os.sep}",
     str(_HERE.parent / "jit.py"),
+    str(_HERE.parent / "gradients.py"),
+    f"{_HERE.parent / 'autodiff'}{os.sep}",
     f"{_HERE.parent / 'interop'}{os.sep}",
     f"{Path(np.__file__).parent}{os.sep}",
 )

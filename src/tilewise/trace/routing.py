@@ -4,6 +4,7 @@ How much work a call does is known only from tracing it. So the first call with 
 turns out to be small, later ones go straight to the body.
 """
 
+import inspect
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from types import CodeType
@@ -14,6 +15,7 @@ import numpy as np
 from tilewise.errors import GraphBreakError, Location
 from tilewise.options import Options
 from tilewise.trace import boundary, kinds, trees
+from tilewise.trace.activity import Differentiating
 from tilewise.trace.call import Call
 from tilewise.trace.elements import LOOP_LENGTH
 from tilewise.trace.evaluator import always_compiles
@@ -46,8 +48,10 @@ class Router:
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
-        code = getattr(function, "__code__", None)
-        self.owner: Any = code or type(function)
+        self._differentiates = isinstance(function, Differentiating)
+        self._body = inspect.unwrap(function) if self._differentiates else function
+        code = getattr(self._body, "__code__", None)
+        self.owner: Any = code or type(self._body)
         """The same for every closure of one definition."""
         self._names = _names(code) if isinstance(code, CodeType) else ()
         self._small: set[Hashable] = set()
@@ -58,7 +62,7 @@ class Router:
             return boundary.run_nested(outer, self.function, arguments, keywords, options.modules)
         nearby = self._nearby(leaves)
         signature = None
-        if not always_compiles(options):
+        if not (always_compiles(options) or self._differentiates):
             signature = (
                 options.memory,
                 options.min_work,
@@ -69,7 +73,7 @@ class Router:
             )
             if signature in self._small:
                 return self.function(*arguments, **keywords)
-        if (reason := foreign_reason(leaves)) is not None:
+        if not self._differentiates and (reason := foreign_reason(leaves)) is not None:
             if options.strict:
                 raise GraphBreakError(f"{Location(*user_line())}: {reason}. strict=True forbids that.")
             arguments, keywords = trees.map_leaves(boundary.settled, (arguments, keywords))
@@ -84,7 +88,7 @@ class Router:
 
     def _nearby(self, leaves: Sequence[Any]) -> list[Array]:
         """The arrays among the function's globals and closure, and among the attributes of its arguments."""
-        function = self.function
+        function = self._body
         scope = getattr(function, "__globals__", {})
         values = [scope[name] for name in self._names if name in scope]
         for cell in getattr(function, "__closure__", None) or ():
