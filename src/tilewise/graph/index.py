@@ -180,15 +180,6 @@ def unclamped(index: Index) -> tuple[Index, tuple[Clamp, ...]]:
     return opened, (*clamps, *others)
 
 
-def share_unclamped(indices: Iterable[Index]) -> float:
-    """About how much of the iteration space has none of the indices held by a clamp."""
-    share = 1.0
-    for held in {each for index in indices for each in unclamped(index)[1]}:
-        low, high = bounds(held.position)
-        share *= max(min(high + 1, held.extent) - max(low, 0), 1) / (high - low + 1)
-    return share
-
-
 def combine(weighted: Iterable[tuple[Index, int]], offset: int = 0) -> Index:
     """The sum of indices times their weights."""
     factors: dict[Atom, int] = {}

@@ -11,6 +11,7 @@ from tilewise.errors import Location
 from tilewise.graph import build, nodes
 from tilewise.graph import index as ix
 from tilewise.graph.nodes import Apply, Element, Iota, Literal
+from tilewise.graph.scalar import OPS
 from tilewise.graph.view import View
 
 
@@ -49,6 +50,19 @@ def concatenate(views: Sequence[View], axis: int, location: Location | None = No
     split = first.shape[axis]
     body = _choose(nodes.within(variables[axis], split), placed(first, 0), placed(second, split))
     return build.tabulate(View(shape, body), location)
+
+
+def is_test(element: Element) -> bool:
+    """Whether `nodes.within` made it."""
+    match element:
+        case Apply("less", (Iota(_, "uint32" | "uint64"), Literal())):
+            return True
+    return False
+
+
+def weighted_cost(elements: tuple[Element, ...], needed: dict[ir.Node, float]) -> float:
+    """`scalar.formula_cost`, with each operation counted for its share of the points."""
+    return sum(OPS[node.op].cost * needed.get(node, 1) for node in nodes.formula(elements) if type(node) is Apply)
 
 
 def shares(elements: tuple[Element, ...], vector: int | None = None, lanes: int = 1) -> dict[ir.Node, float]:

@@ -30,6 +30,7 @@ from tilewise.graph.nodes import (
     Scan,
     Value,
 )
+from tilewise.graph.pieces import shares, weighted_cost
 from tilewise.graph.reducers import REDUCERS
 from tilewise.graph.scalar import formula_cost
 from tilewise.graph.view import dense_strides
@@ -260,10 +261,11 @@ class _Chooser(ir.Mutator):
         if not extents:
             return LoopOrder((), None, 1)
         reduced = range(len(node.shape), len(extents))
-        accesses = [self.layouts.access(read, len(extents)) for read in nodes.reads(node)]
+        reads = nodes.reads(node)
+        accesses = [self.layouts.access(read, len(extents)) for read in reads]
         dtypes = [element.dtype for element in nodes.formula(node.elements) if isinstance(element, Element)]
         lanes = vector_lanes(self.target, dtypes)
-        arithmetic = formula_cost(node.elements) / 2.5
+        cost, has_pieces = formula_cost(node.elements), bool(shares(node.elements))
         terms = math.prod(extents[len(kept) :])
         merges = sum(REDUCERS[fold.reducer].cost for fold in node.folds) if isinstance(node, Reduce) else 0
         result = [Access(fixed + (0,) * len(reduced), frozenset(), 0)] if fixed else []
@@ -277,7 +279,11 @@ class _Chooser(ir.Mutator):
 
         def cycles_per_point(axis: int) -> float:
             length = math.prod(extents[a] for a in run(axis))
-            per_vector = arithmetic + merges / 2.5 + sum(load_cycles(each, axis) for each in accesses)
+            needed = shares(node.elements, axis, lanes) if has_pieces else {}
+            per_vector = ((weighted_cost(node.elements, needed) if has_pieces else cost) + merges) / 2.5
+            per_vector += sum(
+                load_cycles(each, axis) * needed.get(r, 1) for each, r in zip(accesses, reads, strict=True)
+            )
             if axis in reduced:
                 finish = 10.0 + 6 * merges
             else:

@@ -11,8 +11,8 @@ from typing import NamedTuple
 from tilewise.graph import nodes
 from tilewise.graph.files import transfer
 from tilewise.graph.nodes import Contract, Opaque, Operation, Read, Reduce, Shape
+from tilewise.graph.pieces import shares, weighted_cost
 from tilewise.graph.reducers import REDUCERS
-from tilewise.graph.scalar import formula_cost
 from tilewise.schedule.blocking import blocking
 from tilewise.schedule.layout import Access, Layouts, LoopOrder, MatrixAxes, contiguous_run
 from tilewise.schedule.nest import Kind
@@ -105,14 +105,19 @@ class StepModel:
         self._bins = nodes.bins(value)
         self._known: dict[tuple[Kind, Shape], StepCost] = {}
         if isinstance(order := self.strategy, LoopOrder):
-            # Several reads of one array, as in a stencil, bring it in once.
-            self._first = [read.source not in [other.source for other in reads[:n]] for n, read in enumerate(reads)]
+            needed = shares(value.elements, order.vector, order.lanes)
+            # Shifted reads of one array, as in a stencil, bring it in once. Permuted ones touch other parts of it.
+            walks = [(read.source, each.strides) for read, each in zip(reads, accesses, strict=True)]
+            self._weights = [0.0] * len(reads)
+            for read, walk in zip(reads, walks, strict=True):
+                self._weights[walks.index(walk)] = min(self._weights[walks.index(walk)] + needed.get(read, 1), 1)
             merges = sum(REDUCERS[fold.reducer].cost for fold in value.folds) if isinstance(value, Reduce) else 0
-            self._vector_cycles = (formula_cost(value.elements) + merges) / _INSTRUCTIONS_PER_CYCLE + 0.2
+            self._vector_cycles = (weighted_cost(value.elements, needed) + merges) / _INSTRUCTIONS_PER_CYCLE + 0.2
             self._run: list[int] = []
             self._finish_cycles = 1.0
             if (vector := order.vector) is not None:
-                self._vector_cycles += sum(each.load_cycles(vector, order.lanes) for each in accesses) * 0.8
+                for read, each in zip(reads, accesses, strict=True):
+                    self._vector_cycles += each.load_cycles(vector, order.lanes) * needed.get(read, 1) * 0.8
                 same_kind = [axis for axis in order.axes if (axis < self._kept) == (vector < self._kept)]
                 self._run = contiguous_run(vector, same_kind, self._whole, accesses)
                 self._finish_cycles = (1 + merges) / order.lanes if vector < self._kept else 15 + 6 * merges
@@ -197,7 +202,7 @@ class StepModel:
         cycles = points / length * ((-(-length // order.lanes) + 0.5) * self._vector_cycles + row_cycles)
         cycles += math.prod(extents[:kept]) * self._finish_cycles
         traffic = [self._result.traffic(extents)]
-        for first, stream in zip(self._first, self._sources, strict=True):
+        for weight, stream in zip(self._weights, self._sources, strict=True):
             count, slowdown = product(extents, stream.axes), 1.0
             if order.vector in stream.axes and order.vector is not None:
                 if stream.axes[0] != order.vector:
@@ -209,7 +214,7 @@ class StepModel:
                     slowdown += min(3, math.log2(max(rows, 16) / 16))
                 if points > count:
                     cycles += (points - count) * stream.itemsize / 3 * byte_cycles(2 * count * stream.itemsize)
-            traffic.append(stream.traffic(extents, outside_times=slowdown) if first else _NO_TRAFFIC)
+            traffic.append(stream.traffic(extents, weight, slowdown) if weight else _NO_TRAFFIC)
         return StepCost(cycles, traffic)
 
 

@@ -21,6 +21,7 @@ from tilewise.graph import index as ix
 from tilewise.graph import nodes
 from tilewise.graph.files import transfer
 from tilewise.graph.nodes import Apply, Contract, Graph, Iota, Opaque, Operation, Read, Reduce, Scan, Value
+from tilewise.graph.pieces import is_test, shares
 from tilewise.schedule.plan import Compute, Multiply, Partials, Plan
 from tilewise.schedule.regions import Region, Span
 from tilewise.schedule.validate.iterations import (
@@ -102,22 +103,22 @@ def _rates(operation: Operation) -> tuple[float, int]:
         return 2, 0
     if isinstance(operation, Opaque):
         return 0, 0
-    varying: dict[ir.Node, float] = {}  # With the share of the points at which each is needed.
+    varying: set[ir.Node] = set()
     each: float = len(operation.folds) if isinstance(operation, Reduce) and operation.reduced else 0
     each += isinstance(operation, Scan)
-    once = 0
+    once, needed = 0, shares(operation.elements)
     for node in nodes.formula(operation.elements):
         if isinstance(node, Read | Iota):
-            indices = node.index if isinstance(node, Read) else (node.index,)
-            if any(index.terms for index in indices):
-                varying[node] = 1 if all(index.is_affine for index in indices) else ix.share_unclamped(indices)
+            if any(index.terms for index in (node.index if isinstance(node, Read) else (node.index,))):
+                varying.add(node)
         elif isinstance(node, Apply):
-            if varying.keys().isdisjoint(node.args):
-                once += node.op != "cast"
+            # Finding the piece that a point lies in is addressing, not arithmetic.
+            counts = node.op != "cast" and not is_test(node.args[0] if node.op == "where" else node)
+            if varying.isdisjoint(node.args):
+                once += counts
             else:
-                shares = [varying[arg] for arg in node.args if arg in varying]
-                varying[node] = shares[0] if node.op == "where" else min(shares)
-                each += (node.op != "cast") * varying[node]
+                varying.add(node)
+                each += counts * needed.get(node, 1)
     return each, once
 
 
