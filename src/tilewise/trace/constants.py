@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 import operator
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -24,7 +25,10 @@ if TYPE_CHECKING:
 Function = Callable[..., Any]
 
 TINY_SIZE = 16
-"""An array of so few elements is a shape, a point or some coefficients. It is not made lazy."""
+"""An array of so few elements is a shape, a point or some coefficients. It is lazy only so that it can be written."""
+
+_MOST_TINY_ARRAYS = 256
+"""A call that makes more is looping over points, and gets the rest as NumPy's own, which are much quicker."""
 
 SMALL_WORK = 2**16
 """NumPy does so many element operations in about the time that it takes to trace one."""
@@ -33,6 +37,17 @@ SMALL_WORK = 2**16
 def holds(value: Any) -> bool:
     """Whether a value is a constant."""
     return isinstance(value, Lazy) and value._storage.constant_version == value._storage.version
+
+
+def stays_plain(call: Call, size: int) -> bool:
+    """Whether an array that is about to be made is better not lazy."""
+    if size > TINY_SIZE or call.options.strict:
+        return False
+    _tiny_arrays[call] = count = _tiny_arrays.get(call, 0) + 1
+    return count > _MOST_TINY_ARRAYS
+
+
+_tiny_arrays: weakref.WeakKeyDictionary[Call, int] = weakref.WeakKeyDictionary()
 
 
 def borrow(call: Call, array: Any) -> Lazy:
@@ -101,9 +116,20 @@ def run(
     def settle(leaf: Any) -> Any:
         if not call.owns(leaf) or leaf._storage in given:
             return leaf
-        return call.value(leaf) if leaf.size <= TINY_SIZE and not leaf._storage.pinned else _mark(leaf)
+        if leaf is result and _is_rearranged(leaf, operands):
+            leaf = keep(call, call.value(leaf))
+        return call.value(leaf) if not leaf._storage.pinned and stays_plain(call, leaf.size) else _mark(leaf)
 
     return trees.map_leaves(settle, result)
+
+
+def _is_rearranged(result: Lazy, operands: Sequence[Lazy]) -> bool:
+    """Whether a result is fresh, and was taken for another's memory only because it is in neither C's order nor F's."""
+    made = result._origin
+    if type(made) is not np.ndarray or not made.flags.writeable or made.flags.forc:
+        return False
+    shared = any(np.may_share_memory(made, array._storage.memory) for array in operands)  # type: ignore[arg-type]
+    return not shared and made.transpose(result._storage.order).flags.c_contiguous
 
 
 def _is_unread(array: Any) -> bool:
@@ -132,14 +158,19 @@ def _is_small(call: Call, results: Sequence[Lazy]) -> bool:
 def mixed(call: Call, function: Function, arguments: tuple[Any, ...], keywords: Mapping[str, Any]) -> tuple[Any, ...]:
     """The arguments of an operation on constants and other lazy arrays.
 
-    An index gets its value, so that it is checked at its own line and a mask has a known shape.
+    Integers and masks get their values, so that an index is checked at its own line, and shapes that depend on them
+    are known.
     """
     for target in trees.leaves(breaks.written(function, arguments, keywords)):
         if holds(target):
             target._storage.constant_version = STALE
-    if function is operator.getitem or function is operator.setitem:
-        return arguments[0], with_values(call, arguments[1]), *arguments[2:]
-    return arguments
+    if isinstance(function, np.ufunc) or breaks.is_arithmetic(function):
+        return arguments
+
+    def shown(leaf: Any) -> Any:
+        return call.value(leaf) if holds(leaf) and leaf.dtype.kind in "biu" else leaf
+
+    return arguments[:1] + trees.map_leaves(shown, arguments[1:])  # type: ignore[no-any-return]
 
 
 def with_values(call: Call, tree: Any) -> Any:

@@ -31,8 +31,6 @@ class Recipe(NamedTuple):
     shape: Shape
     dtype: DType
     make: Callable[[Call], Any]
-    buffer: bool = False
-    """It is likely to be written to, and only a lazy array can take lazy values without a break."""
 
 
 def create(
@@ -53,10 +51,10 @@ def create(
     if min(recipe.shape, default=0) < 0 or count_bytes > np.iinfo(np.intp).max:
         return NotImplemented
     if not any(call.owns(x) and not constants.holds(x) for x in (*arguments, *named.values())):
-        if not size or (size <= constants.TINY_SIZE and not recipe.buffer):
+        if not size or constants.stays_plain(call, size):
             return NotImplemented
-        fits = call.evaluator.can_spare(count_bytes)
-        if (fits or size <= constants.TINY_SIZE) and feeds_routine():
+        fits = size <= constants.TINY_SIZE or call.evaluator.can_spare(count_bytes)
+        if fits and feeds_routine():
             return constants.counted(call, function(*arguments, **keywords))
         if fits and size <= constants.SMALL_WORK and function is not np.fromfunction:
             return trees.map_leaves(lambda leaf: constants.keep(call, leaf), function(*arguments, **keywords))
@@ -101,7 +99,7 @@ def _full(shape: Any, fill_value: Any, dtype: Any = None, order: Any = "C") -> R
         np.copyto(result, given, "unsafe")
         return result  # type: ignore[no-any-return]
 
-    return Recipe(extents, element, make, buffer=True)
+    return Recipe(extents, element, make)
 
 
 def _zeros(shape: Any, dtype: Any = None, order: Any = "C") -> Recipe:
@@ -289,18 +287,16 @@ def convert(
         return NotImplemented
     source = wanted.source
     if kinds.is_plain(source):
-        if source.size <= constants.TINY_SIZE or feeds_routine():
+        if constants.stays_plain(call, source.size) or feeds_routine():
             return NotImplemented
         return _conform(constants.borrow(call, source), wanted)
     lazy = [source] if call.owns(source) else [leaf for leaf in _items(source) if call.owns(leaf)]
     if not lazy:
         result = function(*arguments, **keywords)
-        if type(result) is not np.ndarray or not kinds.is_plain(result) or result.size <= constants.TINY_SIZE:
+        if not kinds.is_plain(result) or constants.stays_plain(call, result.size) or feeds_routine():
             return result
-        if feeds_routine():
-            return result
-        # What any other object gives may be its own memory.
-        return constants.keep(call, result) if type(source) in (list, tuple, range) else constants.borrow(call, result)
+        fresh = type(source) in (list, tuple, range) or np.isscalar(source)  # Any other object may give its own memory.
+        return constants.keep(call, result) if fresh else constants.borrow(call, result)
     pending_bytes = sum(array.nbytes for array in lazy if array._storage.memory is None)
     may_break = not call.options.strict or all(map(constants.holds, lazy))
     if may_break and call.evaluator.can_spare(pending_bytes) and feeds_routine():

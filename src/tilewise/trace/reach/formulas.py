@@ -102,7 +102,7 @@ def _by_formula(
     if any(not isinstance(leaf, Lazy) and kinds.has_own_semantics(leaf) for leaf in leaves):
         return NotImplemented
     lazy = any(call.owns(leaf) for leaf in leaves)
-    large = {id(leaf): leaf for leaf in leaves if kinds.is_plain(leaf) and leaf.size > constants.TINY_SIZE}
+    large = {id(leaf): leaf for leaf in leaves if kinds.is_plain(leaf) and not constants.stays_plain(call, leaf.size)}
     if not (lazy or large) or any(caller.f_code is _code(known) for caller in call.scope.callers(frame)):
         return _as_break(call, routine, arguments, keywords) if lazy else NotImplemented
     borrowed = {key: constants.borrow(call, leaf) for key, leaf in large.items()}

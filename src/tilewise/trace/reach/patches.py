@@ -18,7 +18,7 @@ import numpy as np
 
 from tilewise.runtime import locks
 from tilewise.trace.cache import Recent
-from tilewise.trace.reach.stand_ins import STAND_INS, StandIn, current_scope, package_of, register_numpy
+from tilewise.trace.reach.stand_ins import STAND_INS, StandIn, current_scope, is_numpys, package_of, register_numpy
 
 _NUMPY_MODULES = ("numpy", "numpy.linalg", "numpy.fft", "numpy.lib.stride_tricks")
 _LOADS = frozenset({"LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM"})
@@ -85,7 +85,7 @@ class _Cell(_Patch):
 
 
 class _Attribute:
-    """One function of one of NumPy's modules."""
+    """One function of a module."""
 
     __slots__ = ("_name", "_namespace")
 
@@ -117,16 +117,20 @@ _FRONT_END = frozenset({"tilewise.trace", "tilewise.trace.functions"})
 
 
 class _Module(_Patch):
-    """One of NumPy's modules."""
+    """One of NumPy's modules, or a compiled one that has a routine with a formula."""
 
     def __init__(self, module: ModuleType) -> None:
-        namespace = vars(module)
-        attributes = {name: _Attribute(namespace, name) for name, value in namespace.items() if id(value) in STAND_INS}
         self._module, self._plain = module, type(module)
         # With a `__getattr__`, the interpreter stops reading the module's dictionary directly.
-        self._watchful = type("module", (self._plain,), {**attributes, "__getattr__": _missing, "__slots__": ()})
+        self._watchful = type("module", (self._plain,), {"__getattr__": _missing, "__slots__": ()})
+        self._scanned = -1
 
     def apply(self) -> None:
+        if self._scanned != len(STAND_INS):
+            self._scanned, namespace = len(STAND_INS), vars(self._module)
+            for name, value in namespace.copy().items():
+                if id(value) in STAND_INS:
+                    setattr(self._watchful, name, _Attribute(namespace, name))
         self._module.__class__ = self._watchful
 
     def undo(self) -> None:
@@ -139,7 +143,8 @@ def _missing(module: ModuleType, name: str) -> Any:
 
 _lock = locks.table_lock()
 _namespaces: dict[int, _Names] = {}
-_packages: dict[str, tuple[object, list[_Names]]] = {}
+_packages: dict[str, tuple[object, list[_Patch]]] = {}
+_compiled_modules: dict[ModuleType, _Module] = {}
 _cells: dict[int, _Cell] = {}
 _loads: Recent[tuple[CodeType, dict[int, str]]] = Recent(_MAX_CODES)
 
@@ -192,27 +197,30 @@ def _forget_idle_namespaces() -> None:
                 del _namespaces[key]
 
 
-def _package(package: str) -> list[_Names]:
+def _package(package: str) -> list[_Patch]:
     """The modules that have something to patch. They are sought again after any import."""
     state = len(sys.modules), len(STAND_INS), id(sys.modules.get(package))
     known = _packages.get(package)
     if known is None or known[0] != state:
-        found = []
-        for name, module in sys.modules.copy().items():
-            if package_of(name) == package and isinstance(module, ModuleType) and _is_python(module, package):
-                names = _namespaces.get(id(vars(module))) or _Names(vars(module))
-                names.scan()
-                if names.sites:
-                    found.append(_namespaces.setdefault(id(names.namespace), names))
-        known = _packages[package] = state, found
+        modules = (module for name, module in sys.modules.copy().items() if package_of(name) == package)
+        found = (_patch_for(module, package) for module in modules if isinstance(module, ModuleType))
+        known = _packages[package] = state, [patch for patch in found if patch is not None]
     return known[1]
 
 
-def _is_python(module: ModuleType, package: str) -> bool:
-    """Cython code takes what `empty` returns for an array without checking, so it must keep the real one."""
+def _patch_for(module: ModuleType, package: str) -> _Patch | None:
     namespace = object.__getattribute__(module, "__dict__")
-    compiled = str(namespace.get("__file__")).endswith(tuple(EXTENSION_SUFFIXES))
-    return not compiled and package_of(namespace.get("__name__")) == package
+    if package_of(namespace.get("__name__")) != package:  # Another package's module, under a second name.
+        return None
+    names = _namespaces.get(id(namespace)) or _Names(namespace)
+    names.scan()
+    file = str(namespace.get("__file__"))
+    if not (file.endswith(tuple(EXTENSION_SUFFIXES)) or namespace["__name__"] in sys.builtin_module_names):
+        return _namespaces.setdefault(id(namespace), names) if names.sites else None
+    # Cython code takes what `empty` returns for an array without checking, so its own globals must stay real.
+    if all(is_numpys(original) for _, original, _ in names.sites):
+        return None
+    return _compiled_modules.setdefault(module, _Module(module))
 
 
 def _stand_in_for(value: Any) -> StandIn | None:

@@ -99,15 +99,17 @@ STAND_INS: dict[int, StandIn] = {}
 
 def register_numpy() -> None:
     """Give a stand-in to each of NumPy's functions that can stay lazy."""
-    functions = [key for key in HANDLERS if callable(key) and not isinstance(key, type) and _is_numpys(key)]
+    functions = [key for key in HANDLERS if callable(key) and not isinstance(key, type) and is_numpys(key)]
     routes: dict[Any, Route] = dict.fromkeys(functions, _lifted)
     routes |= dict.fromkeys(creation.CREATORS, _created) | dict.fromkeys(creation.CONVERTERS, _converted)
     for function, route in routes.items():
         STAND_INS.setdefault(id(function), StandIn(function, route))
 
 
-def _is_numpys(function: Function) -> bool:
-    return isinstance(function, np.ufunc) or package_of(getattr(function, "__module__", None)) == "numpy"
+def is_numpys(function: Function) -> bool:
+    if isinstance(function, np.ufunc):
+        return getattr(np, function.__name__, None) is function
+    return package_of(getattr(function, "__module__", None)) == "numpy"
 
 
 def is_importing(call: Call, frame: FrameType) -> bool:
@@ -155,7 +157,7 @@ def _lifted(
                 return NotImplemented
             elif issubclass(cls, np.ndarray):
                 first, bound = item if first is None else first, bound * item.size
-    if first is None or bound <= constants.TINY_SIZE or is_importing(call, frame) or _feeds_routine(call, frame):
+    if first is None or constants.stays_plain(call, bound) or is_importing(call, frame) or _feeds_routine(call, frame):
         return NotImplemented
     if any(target is not None for target in breaks.written(function, arguments, keywords)) or _has_out(
         function, arguments
