@@ -111,7 +111,9 @@ def _watched(rng):
     with contextlib.ExitStack() as stack:
         stack.enter_context(np.errstate(all="ignore"))
         stack.enter_context(warnings.catch_warnings(action="ignore"))
-        stack.enter_context(mock.patch.object(pipeline, "make_program", lambda plan: plans.append(plan) or make_program(plan)))
+        stack.enter_context(
+            mock.patch.object(pipeline, "make_program", lambda plan: plans.append(plan) or make_program(plan))
+        )
         if rng:
             stack.enter_context(mock.patch.object(TileSearch, "_search", random_search))
             stack.enter_context(mock.patch("tilewise.schedule.cost._WAKE_CYCLES", 0))

@@ -12,7 +12,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-DTYPES = ("f8",) * 6 + ("f4",) * 4 + ("i8", "i8", "i4", "i4", "i2", "i1", "u1", "u4", "u8", "?", "f2", "c8", "c16", ">f8")
+DTYPES = (
+    ("f8",) * 6 + ("f4",) * 4 + ("i8", "i8", "i4", "i4", "i2", "i1", "u1", "u4", "u8", "?", "f2", "c8", "c16", ">f8")
+)
 EXTENTS = (3, 4, 5, 6, 7, 8, 9, 12, 13, 16, 17, 19, 24, 31, 33, 37, 48, 67)
 SHAPES = ("n", "m", "nm", "nm", "nm", "nn", "nn", "mk", "mn", "nmk", "nnk", "")
 LARGEST = 40_000
@@ -77,7 +79,9 @@ def plain(*arrays):
 
 def apart(target, source):
     """In one dimension, NumPy's assignment may read what it has just written."""
-    return np.ndim(target) > 1 or not np.shares_memory(target, source) or target.strides == np.asarray(source).strides[-1:]
+    return (
+        np.ndim(target) > 1 or not np.shares_memory(target, source) or target.strides == np.asarray(source).strides[-1:]
+    )
 
 
 def positions(x, extent, count=None):
@@ -171,7 +175,9 @@ class _Writer:
         self.scope = run_in_numpy([], make_arguments(self.program, rng.getrandbits(30))[0])
         self.names, self.statements = [f"v{number}" for number in range(len(arguments))], []
         values = [self.unary, self.cast, self.view, self.view, self.gather, self.scan, self.join, self.pattern]
-        values += [self.binary, self.reduction] * 3 + [self.contraction] * 2 + [self.interruption] * 4 * self.program.breaks
+        values += (
+            [self.binary, self.reduction] * 3 + [self.contraction] * 2 + [self.interruption] * 4 * self.program.breaks
+        )
         writes = [self.assignment, self.update] * 2 + [self.masked, self.scatter, self.special_write, self.loop]
         length = self.pick([2, 3, 3, 4, 4, 5, 7])
         for _ in range(60):
@@ -243,7 +249,15 @@ class _Writer:
     def unary(self):
         x = self.operand()
         forms = ["-{}", "abs({})", "~{}", "np.sign({})", "{} ** 2", "{} + 1", "{} / 3", "np.floor({} / 2)", "{} > 1"]
-        forms += ["np.sqrt(abs({}))", "np.conj({})", "np.clip({}, 1, 3)", "{} * 1j", "np.isnan({})", "{} << 3", "1 / {}"]
+        forms += [
+            "np.sqrt(abs({}))",
+            "np.conj({})",
+            "np.clip({}, 1, 3)",
+            "{} * 1j",
+            "np.isnan({})",
+            "{} << 3",
+            "1 / {}",
+        ]
         form = self.pick(forms)
         complex_ = np.iscomplexobj(self.value(x))
         if complex_ and any(part in form for part in ("abs", "/", "sign", "clip")):
@@ -261,7 +275,12 @@ class _Writer:
     def binary(self):
         x = self.pick([self.operand()] * 3 + [f"{self.operand()}[..., None]", self.viewed(self.operand())])
         y = self.operand() if x.endswith("None]") else self.fitting(x)
-        forms = ["{} + {}", "{} - {}", "{} * {}"] * 3 + ["np.maximum({}, {})", "np.minimum({}, {})", "{} < {}", "{} == {}"]
+        forms = ["{} + {}", "{} - {}", "{} * {}"] * 3 + [
+            "np.maximum({}, {})",
+            "np.minimum({}, {})",
+            "{} < {}",
+            "{} == {}",
+        ]
         forms += ["{} & {}", "{} ^ {}", "np.where({0} != 0, {1}, {0})", "{} // (abs({}) + 1)", "{} % (abs({}) + 2)"]
         return f"= {self.pick(forms).format(x, y)}", f"plain({x}, {y}) and np.size({x}) * np.size({y}) < 4e7"
 
@@ -282,7 +301,9 @@ class _Writer:
         for extent in shapes[1]:
             same = [letter for letter, n in zip(left, shapes[0], strict=True) if n == extent and letter not in right]
             right.append(self.pick(same) if same and self.rng.random() < 0.7 else next(letters))
-        kept = [c for c in dict.fromkeys(left + right) if self.rng.random() < (0.2 if c in left and c in right else 0.9)]
+        kept = [
+            c for c in dict.fromkeys(left + right) if self.rng.random() < (0.2 if c in left and c in right else 0.9)
+        ]
         self.rng.shuffle(kept)
         einsum = f"np.einsum('{''.join(left)},{''.join(right)}->{''.join(kept)}', {x}, {y})"
         form = self.pick([einsum, einsum, f"({x} @ {y})", f"({x} @ {y}.T)", f"({x}.T @ {y})"])
@@ -293,7 +314,9 @@ class _Writer:
         rank, axis, y = np.ndim(self.value(x)), self.axis(x), self.operand()
         count = self.pick([None, None, 3, 11])
         lazy = f"positions({y}, {x}.shape[{axis}], {count})"
-        index = self.pick([lazy] * 4 + [f"{lazy} - {x}.shape[{axis}]", "[2, 0, 2, -1]", f"np.arange({x}.shape[{axis}])[::-1]"])
+        index = self.pick(
+            [lazy] * 4 + [f"{lazy} - {x}.shape[{axis}]", "[2, 0, 2, -1]", f"np.arange({x}.shape[{axis}])[::-1]"]
+        )
         items = [":"] * axis + [index]
         if axis + 1 < rank and self.rng.random() < 0.3:
             other = self.pick([axis + 1, rank - 1])
@@ -321,7 +344,10 @@ class _Writer:
     def pattern(self):
         x = self.operand()
         mode = self.pick(["constant", "constant", "edge", "wrap", "reflect", "symmetric"])
-        forms = [f"np.pad({x}, {self.pick([1, (2, 0), (1, 3)])}, {mode!r})", f"np.roll({x}, {self.pick([1, -2])}, -1)"] * 2
+        forms = [
+            f"np.pad({x}, {self.pick([1, (2, 0), (1, 3)])}, {mode!r})",
+            f"np.roll({x}, {self.pick([1, -2])}, -1)",
+        ] * 2
         forms += [f"np.tile({x}, 2)", f"np.repeat({x}, 2, {self.axis(x)})", f"np.triu({x}, 1)", f"np.diag({x})"]
         forms += [f"np.lib.stride_tricks.sliding_window_view({x}, 3, -1)", f"np.zeros({x}.shape, {x}.dtype)"]
         return f"= {self.pick(forms)}", "True"

@@ -242,7 +242,9 @@ class _Writer:
             if fold.reducer == "sum":
                 updated.append(self.accumulate(parts[0], fold.terms[0], known))
             else:
-                merge = reducer.way_to_fold(fold.terms, in_order=self.kernel.reduced == 1)
+                # Positions that are loaded are those of partial results, whose ranges may interleave.
+                loaded = isinstance(last := fold.terms[-1], Fetch) and last.memory and reducer.positional
+                merge = reducer.way_to_fold(fold.terms, in_order=self.kernel.reduced == 1 and not loaded)
                 updated += merge(b, parts, [known[term] for term in fold.terms])
         if self.reduces_lanes and point.mask is not None:
             updated = [b.select(point.mask, new, old) for new, old in zip(updated, state, strict=True)]
