@@ -310,6 +310,36 @@ def test_a_library_refuses_a_processor_that_lacks_its_instructions(tmp_path):
     assert on("Haswell") == ["0 100 ", "0 100 ", refusal("new", "v4", "AVX512F")]
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces a limit on the address space")
+def test_without_memory_a_call_fails_with_a_status_and_without_threads_it_runs_alone(exports, tmp_path):
+    def reverse(x):
+        x[:] = x[::-1]
+
+    tw.jit(reverse, memory="100MB").compile(tw.spec(4_000_000)).export(tmp_path)
+    source = r"""#define _DEFAULT_SOURCE
+    #include <stdio.h>
+    #include <sys/resource.h>
+    #include <unistd.h>
+    #include "bindings.h"
+    static double x[TW_REVERSE_X_COUNT], force[TW_GRAVITY_RESULT_COUNT];
+    static tw_gravity_particles particles[TW_GRAVITY_PARTICLES_COUNT] = {{0, {1, 0, 0}, 1}};
+    int main(void) {
+      unsigned long pages = 0;
+      if (fscanf(fopen("/proc/self/statm", "r"), "%lu", &pages) != 1) return 2;
+      rlim_t most = pages * getpagesize() + 1500000;
+      struct rlimit limit = {most, most};
+      tw_context context = {2, 0, ""};
+      if (setrlimit(RLIMIT_AS, &limit)) return 3;
+      int status = tw_reverse(x, &context);
+      printf("%d %s\n", status, context.message);
+      status = tw_gravity(particles, force, &context);
+      printf("%d %.3f\n", status, force[TW_GRAVITY_RESULT_COUNT - 3]);
+    }"""
+    refusal, alone = run(build_c(source, stubgen("c", tmp_path / "c", tmp_path, exports[0]))).splitlines()
+    assert refusal.startswith("9 reverse: cannot allocate ")
+    assert alone == "0 0.985"
+
+
 ODD_FIELDS = [
     "class",
     "fn",

@@ -249,6 +249,26 @@ def test_a_function_with_a_break_refuses_to_export_and_names_the_line(tmp_path):
     assert not any(tmp_path.iterdir())
 
 
+def test_a_plan_that_calls_into_python_refuses_to_export_and_names_the_line(tmp_path):
+    def sorted_rows(x):
+        call = x._call
+        doubled = call.read(2 * x)
+        value = call.record("opaque", (doubled,), (("function", np.sort), ("batch", 1)), x.shape, x.dtype)
+        return call.new(value, x.shape, x.dtype, (0, 1))
+
+    executable = tw.jit(sorted_rows).compile(tw.spec((50, 4)))
+    with pytest.raises(tw.GraphBreakError, match=r"test_export.py:\d+: this operation calls into Python"):
+        executable.export(tmp_path)
+
+
+def test_a_recording_that_runs_eagerly_refuses_to_export_and_names_the_line(tmp_path):
+    y = np.ones(3)
+    with tw.trace.Tracer() as tracer, tw.trace.op_scope("exp", "gpu", y.dtype, y.shape) as op:
+        op.set_io([np.zeros(3)], y)
+    with pytest.raises(tw.GraphBreakError, match=r"test_export.py:\d+: .*'exp' is on"):
+        tracer.compile(y).export(tmp_path)
+
+
 @pytest.mark.parametrize(
     ("function", "example", "cause"),
     [
@@ -290,6 +310,8 @@ def test_exporting_again_to_one_directory_gives_the_new_code_and_leaves_the_old_
 def test_several_exports_share_a_directory_and_are_chosen_by_name(folder):
     tw.jit(np.negative).compile(tw.spec(5)).export(folder)
     assert [tw.load(folder, name)(np.ones(5))[0] for name in ("doubled", "negative")] == [2, -1]
+    with pytest.raises(tw.ExportError, match=r"'doubled' .* has the same file names"):
+        tw.jit(np.negative).compile(tw.spec(5)).export(folder, name="_doubled")
     with pytest.raises(tw.ExportError, match=r"are: doubled, negative\. Choose one"):
         tw.load(folder)
 

@@ -97,6 +97,8 @@ def _images(stages: Sequence[Stage], processor: Target, module: Module) -> list[
     made = pipeline.make_standalone_images(
         [*plans.values()], lambda text, _: machine.compile_portable_object(text, processor)
     )
+    if any(image.callbacks for image in made):
+        raise ExportError(f"{module.name} calls into Python as it runs, which an exported library cannot do.")
     images: dict[int | Put, Image] = dict(zip(plans, made, strict=True))
     for work in dict.fromkeys(stage.work for stage in stages if isinstance(stage.work, Put)):
         images[work] = write_put(module, work, made[0])

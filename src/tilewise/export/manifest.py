@@ -154,6 +154,14 @@ def read(path: Path) -> Export:
     return export
 
 
+def name_in(path: Path) -> str | None:
+    """The name of the export that a file describes, if it can be made out."""
+    try:
+        return str(json.loads(path.read_bytes())["name"])
+    except (OSError, ValueError, LookupError, TypeError):
+        return None
+
+
 def file_digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
