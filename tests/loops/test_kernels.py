@@ -17,6 +17,7 @@ EXACT = [
     *("add", "subtract", "multiply", "divide", "negative", "positive", "absolute", "fabs", "square", "reciprocal"),
     *("sqrt", "copysign", "sign", "maximum", "minimum", "fmax", "fmin", "floor_divide", "remainder", "fmod"),
     *("floor", "ceil", "trunc", "rint", "equal", "not_equal", "less", "less_equal", "greater", "greater_equal"),
+    *("heaviside", "nextafter", "spacing", "deg2rad", "rad2deg", "gcd", "lcm", "bitwise_count"),
     *("isnan", "isinf", "isfinite", "signbit", "invert", "left_shift", "right_shift", "logical_not"),
     *(f"{kind}_{op}" for kind in ("bitwise", "logical") for op in ("and", "or", "xor")),
 ]

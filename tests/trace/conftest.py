@@ -21,8 +21,6 @@ def _evaluate(graph, arguments, destinations, *_):
 @pytest.fixture
 def reference(monkeypatch):
     """Run graphs in the reference evaluator, so that a test can afford thousands of them."""
-    for name in OPS.keys() - vars(np).keys():  # The evaluator looks each operation up in NumPy.
-        monkeypatch.setattr(np, name, OPS[name].function, raising=False)
     monkeypatch.setattr("tilewise.programs.settings", lambda: "reference")
     monkeypatch.setattr(pipeline, "make_plan", lambda graph, options: graph)
     monkeypatch.setattr(pipeline, "make_program", lambda graph: functools.partial(_evaluate, graph))

@@ -21,7 +21,7 @@ def has_code(ufunc, *operands):
         loop = ufunc.resolve_dtypes((*types, None))
     except TypeError:
         return True
-    return ufunc is not np.power and OPS[ufunc.__name__].result_dtype(loop[0].name) is not None
+    return loop[0] != np.float16 or ufunc not in (np.nextafter, np.spacing)
 
 
 @pytest.mark.parametrize("ufunc", UFUNCS, ids=lambda ufunc: ufunc.__name__)

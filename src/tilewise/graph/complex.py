@@ -150,13 +150,97 @@ def _divide(f: _Real, a: View, b: View, c: View, d: View) -> Pair:
     return Pair(f("multiply", real, scale), f("multiply", imag, scale))
 
 
-def _absolute(f: _Real, a: View, b: View) -> View:
-    """Scaled by the larger part, so that no square overflows. An infinite part outweighs a NaN."""
-    a, b = f("absolute", a), f("absolute", b)
-    larger = f("maximum", a, b)
-    ratio = f("fmin", f("divide", f("minimum", a, b), larger), 1)  # Without the NaN of 0 / 0.
-    length = f("multiply", larger, f("sqrt", f("add", f("square", ratio), 1)))
-    return f("where", f("isinf", f("fmax", a, b)), np.inf, length)
+def _reciprocal(f: _Real, a: View, b: View) -> Pair:
+    wide = f("less_equal", f("absolute", b), f("absolute", a))
+    larger, smaller = f("where", wide, a, b), f("where", wide, b, a)
+    ratio = f("divide", smaller, larger)
+    divisor = f("add", larger, f("multiply", smaller, ratio))
+    u, v = f("where", wide, 1, ratio), f("where", wide, ratio, 1)
+    return Pair(f("divide", u, divisor), f("divide", f("negative", v), divisor))
+
+
+def _scaled(f: _Real, a: View, b: View) -> tuple[View, View, View]:
+    """`n`, and the parts times `4**n`, whose modulus neither overflows nor is subnormal."""
+    info, size = np.finfo(a.dtype), f("fmax", f("absolute", a), f("absolute", b))
+    huge, tiny = f("greater", size, float(info.max) / 4), f("less", size, float(info.smallest_normal) * 4)
+    n = f("where", huge, -1, f("where", tiny, 32, build.literal(0, a.dtype)))
+    factor = f("where", huge, 0.25, f("where", tiny, 4.0**32, build.literal(1, a.dtype)))
+    return n, f("multiply", a, factor), f("multiply", b, factor)
+
+
+def _sqrt(f: _Real, a: View, b: View) -> Pair:
+    """The larger part comes from a sum without cancellation, and the smaller from their product."""
+    n, x, y = _scaled(f, a, b)
+    larger = f("sqrt", f("multiply", f("add", f("absolute", x), f("hypot", x, y)), 0.5))
+    larger = f(
+        "multiply", larger, f("where", f("less", n, 0), 2, f("where", f("greater", n, 0), 2.0**-32, f("add", n, 1)))
+    )
+    smaller = f("where", f("equal", larger, 0), 0, f("divide", f("absolute", b), f("add", larger, larger)))
+    smaller, left = f("where", f("isinf", b), np.inf, smaller), f("less", a, 0)
+    larger = f("where", f("isinf", b), np.inf, larger)
+    return Pair(f("where", left, smaller, larger), f("copysign", f("where", left, larger, smaller), b))
+
+
+def _log(factor: float) -> Callable[..., Pair]:
+    def formula(f: _Real, a: View, b: View) -> Pair:
+        n, x, y = _scaled(f, a, b)
+        modulus = f("hypot", x, y)
+        far = f("subtract", f("log", modulus), f("multiply", n, float(np.log(4))))
+        # Near the unit circle the logarithm of a rounded modulus would have few correct digits.
+        larger, smaller = (f(op, f("absolute", a), f("absolute", b)) for op in ("maximum", "minimum"))
+        excess = _dot(f, f("subtract", larger, 1), f("add", larger, 1), smaller, smaller)
+        is_near = f("less", f("absolute", f("subtract", modulus, 1.1)), 0.4)
+        real = f("where", is_near, f("multiply", f("log1p", excess), 0.5), far)
+        return Pair(f("multiply", real, factor), f("multiply", f("arctan2", b, a), factor))
+
+    return formula
+
+
+def _log1p(f: _Real, a: View, b: View) -> Pair:
+    a = f("add", a, 1)
+    return Pair(f("log", f("hypot", a, b)), f("arctan2", b, a))
+
+
+def _expm1(f: _Real, a: View, b: View) -> Pair:
+    half = f("sin", f("multiply", b, 0.5))
+    real = _dot(f, f("expm1", a), f("cos", b), f("multiply", half, -2), half)
+    return Pair(real, f("multiply", f("exp", a), f("sin", b)))
+
+
+def _hyperbolic(f: _Real, a: View, b: View, odd: bool) -> Pair:
+    """`sinh` or `cosh`. As in `_exp`, a large factor is applied in two halves, and a zero needs no other factor."""
+    large = f("greater", f("absolute", a), int(np.log(np.finfo(a.dtype).max)))
+    root = f("where", large, f("exp", f("multiply", f("absolute", a), 0.5)), 1)
+    half = f("multiply", root, 0.5)
+    sinh, cosh = f("where", large, f("copysign", half, a), f("sinh", a)), f("where", large, half, f("cosh", a))
+
+    def product(size: View, wave: View) -> View:
+        plain = f("multiply", f("multiply", size, wave), root)
+        zero = f("multiply", f("copysign", 0, size), f("copysign", 0, wave))
+        return f("where", f("logical_or", f("equal", size, 0), f("equal", wave, 0)), zero, plain)
+
+    real, imag = product(sinh if odd else cosh, f("cos", b)), product(cosh if odd else sinh, f("sin", b))
+    return Pair(f("where", f("logical_and", f("isinf", a), f("logical_not", f("isfinite", b))), np.inf, real), imag)
+
+
+def _sin(f: _Real, a: View, b: View) -> Pair:
+    turned = _hyperbolic(f, b, a, odd=True)
+    return Pair(turned.stored, turned.real)
+
+
+def _ordering(strict: str, last: str) -> Callable[..., View]:
+    """By the real parts and then the imaginary ones. A NaN anywhere makes it false."""
+
+    def formula(f: _Real, a: View, b: View, c: View, d: View) -> View:
+        numbers = f("logical_not", f("logical_or", f("isnan", b), f("isnan", d)))
+        tied = f("logical_and", f("equal", a, c), f(last, b, d))
+        return f("logical_or", f("logical_and", f(strict, a, c), numbers), tied)
+
+    return formula
+
+
+def _of_truths(op: str) -> Callable[..., View]:
+    return lambda f, *parts: f(op, *(f("logical_or", a, b) for a, b in zip(parts[::2], parts[1::2], strict=True)))
 
 
 def _exp(f: _Real, a: View, b: View) -> Pair:
@@ -171,14 +255,33 @@ def _exp(f: _Real, a: View, b: View) -> Pair:
     return Pair(f("where", no_angle, first, real), f("where", f("equal", b, 0), b, imag))
 
 
-_PARTWISE = ("add", "subtract", "negative", "positive")
+_PARTWISE = ("add", "subtract", "negative", "positive", "rint")
 
 _FORMULAS: dict[str, Callable[..., Pair | View]] = {
     **{op: _partwise(op) for op in _PARTWISE},
     "multiply": _multiply,
     "square": lambda f, a, b: _multiply(f, a, b, a, b),
     "divide": _divide,
-    "absolute": _absolute,
+    "reciprocal": _reciprocal,
+    "absolute": lambda f, a, b: f("hypot", a, b),
+    "sqrt": _sqrt,
+    "log": _log(1),
+    "log2": _log(float(np.log2(np.e))),
+    "log10": _log(float(np.log10(np.e))),
+    "log1p": _log1p,
+    "expm1": _expm1,
+    "exp2": lambda f, *parts: _exp(f, *(f("multiply", part, float(np.log(2))) for part in parts)),
+    "sinh": functools.partial(_hyperbolic, odd=True),
+    "cosh": functools.partial(_hyperbolic, odd=False),
+    "sin": _sin,
+    "cos": lambda f, a, b: _hyperbolic(f, f("negative", b), a, odd=False),
+    "isnan": lambda f, a, b: f("logical_or", f("isnan", a), f("isnan", b)),
+    "isinf": lambda f, a, b: f("logical_or", f("isinf", a), f("isinf", b)),
+    "isfinite": lambda f, a, b: f("logical_and", f("isfinite", a), f("isfinite", b)),
+    **{
+        f"{op}{or_equal}": _ordering(op, f"{op}{or_equal}") for op in ("less", "greater") for or_equal in ("", "_equal")
+    },
+    **{f"logical_{op}": _of_truths(f"logical_{op}") for op in ("and", "or", "xor", "not")},
     "exp": _exp,
     "equal": lambda f, a, b, c, d: f("logical_and", f("equal", a, c), f("equal", b, d)),
     "not_equal": lambda f, a, b, c, d: f("logical_or", f("not_equal", a, c), f("not_equal", b, d)),

@@ -4,7 +4,7 @@ It builds every iteration space whole. Tests run it after each stage, to find th
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +13,7 @@ from tilewise.graph import nodes
 from tilewise.graph.index import Axis, Clamp, Index, Lookup, Quotient
 from tilewise.graph.nodes import Apply, Contract, Graph, Iota, Literal, Opaque, Operation, Read, Reduce, Scan, Value
 from tilewise.graph.reducers import REDUCERS
+from tilewise.graph.scalar import OPS
 
 Array = NDArray[Any]
 
@@ -49,7 +50,7 @@ def _operation(operation: Operation, values: dict[Value, list[Array]]) -> list[A
             case Apply("cast", (operand,), dtype):
                 known[node] = known[operand].astype(dtype)
             case Apply(op, args):
-                known[node] = getattr(np, _numpy_name(op))(*(known[arg] for arg in args))
+                known[node] = OPS[op].function(*(np.asarray(known[arg]) for arg in args))
 
     def terms(element: object) -> Array:
         return np.broadcast_to(known[element], operation.extents).reshape(*operation.shape, -1)
@@ -64,7 +65,7 @@ def _operation(operation: Operation, values: dict[Value, list[Array]]) -> list[A
     if isinstance(operation, Contract):
         return [np.sum(terms(operation.left) * terms(operation.right), axis=-1)]
     if isinstance(operation, Scan):
-        ufunc = getattr(np, _numpy_name(REDUCERS[operation.fold.reducer].op or ""))
+        ufunc = cast(np.ufunc, OPS[REDUCERS[operation.fold.reducer].op or ""].function)
         return [ufunc.accumulate(terms(operation.elements[0])[..., 0], operation.axis, operation.dtypes[0])]
     if not isinstance(operation, Reduce):
         return [terms(element)[..., 0] for element in operation.elements]
@@ -73,7 +74,7 @@ def _operation(operation: Operation, values: dict[Value, list[Array]]) -> list[A
         first = terms(fold.terms[0])
         reducer = REDUCERS[fold.reducer]
         if reducer.op:
-            parts.append(np.asarray(getattr(np, _numpy_name(reducer.op)).reduce(first, axis=-1, dtype=first.dtype)))
+            parts.append(np.asarray(cast(np.ufunc, OPS[reducer.op].function).reduce(first, axis=-1, dtype=first.dtype)))
         elif reducer.insert:
             parts += _end_of_sort(list(map(terms, fold.terms)), 1 + reducer.positional, "largest" in fold.reducer)
         elif fold.reducer == "moments":
@@ -106,10 +107,6 @@ def _moments(counts: Array, anchors: Array, offsets: Array, squares: Array) -> l
     count, means = counts.sum(axis=-1), anchors - anchors[..., :1] + offsets
     offset = (counts * means).sum(axis=-1) / count
     return [count, anchors[..., 0], offset, (squares + counts * (means - offset[..., None]) ** 2).sum(axis=-1)]
-
-
-def _numpy_name(op: str) -> str:
-    return "add" if op == "accumulate" else op
 
 
 def evaluate_index(index: Index, grid: Sequence[Array], values: Mapping[Value, list[Array]] | None = None) -> Any:

@@ -18,7 +18,8 @@ from tilewise.options import Options
 from tilewise.runtime import locks
 from tilewise.runtime.program import Program
 from tilewise.trace import encoding, recompiles
-from tilewise.trace.segment import Cost, Segment, measure, result_dtypes, to_graph
+from tilewise.trace.limits import NONE, Limits
+from tilewise.trace.segment import Cost, Segment, checks, measure, result_dtypes, to_graph
 from tilewise.trace.spec import Array, DType
 
 MAX_PROGRAMS = 256
@@ -78,6 +79,7 @@ class Compiled(NamedTuple):
     dtypes: tuple[DType, ...]
     """Those of its results."""
     options: Options
+    checks: tuple[Limits, ...] = ()
 
     def __call__(
         self, feeds: Sequence[Array], scalars: Sequence[np.generic], destinations: Mapping[int, Array] | None = None
@@ -85,7 +87,11 @@ class Compiled(NamedTuple):
         """`destinations` has the arrays that receive the results at some positions."""
         arguments = encoding.arguments((*feeds, *(np.asarray(scalars[position]) for position in self.parameters)))
         stored = {at: encoding.as_stored(array) for at, array in destinations.items()} if destinations else None
-        return [*map(encoding.from_stored, self.program(arguments, stored, self.options), self.dtypes)]
+        results = self.program(arguments, stored, self.options)
+        for limits, offender in zip(self.checks, results[len(self.dtypes) :], strict=True):
+            if offender != NONE:
+                limits.refuse(int(offender))
+        return [*map(encoding.from_stored, results, self.dtypes)]
 
 
 Bits = tuple[bytes | None, ...]
@@ -108,7 +114,7 @@ def compiled(segment: Segment, options: Options, owner: Hashable) -> Compiled:
             if found is None:
                 parameters = tuple(position for position, known in enumerate(bits) if known is None)
                 program = programs.obtain((segment.structure, bits), lambda: to_graph(segment, parameters), options)
-                found = Compiled(program, parameters, result_dtypes(segment.structure), options)
+                found = Compiled(program, parameters, result_dtypes(segment.structure), options, checks(segment.structure))
                 _programs.put(key, found)
                 recompiles.note(owner, segment, options)
     return found if found.options is options else found._replace(options=options)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilewise.errors import Location
-from tilewise.graph import build
+from tilewise.graph import build, opaque
 from tilewise.graph import complex as cx
 from tilewise.graph import index as ix
 from tilewise.graph.complex import Pair
@@ -122,17 +122,33 @@ def _lower_complex_sum(site: Site, x: Pair, axes: tuple[int, ...]) -> Pair:
     return cx.total(x, axes, site.location).each(lambda part: part.reshape(site.shape))
 
 
-def _sort(name: str) -> Primitive:
-    """`positions` are those that are read. They are added to the entry when it is found to compile."""
+@functools.cache
+def _sorter(name: str, kind: Any, seen_in_part: bool) -> Callable[..., Any]:
+    # Once some of the positions have been seen, the rest must break ties in the same way.
+    return functools.partial(getattr(np, name), kind="stable" if name == "argsort" and seen_in_part else kind)
 
-    def lower(site: Site, x: View, axis: int, positions: tuple[int, ...], **others: object) -> View:
-        return sort_at(x, axis, positions, name == "argsort", site.location)
+
+def _sort(name: str) -> Primitive:
+    """`sorts` adds to the entry the `positions` that are read if it compiles, or `on_tiles`."""
+
+    def lower(site: Site, x: View, axis: int, kind: Any, positions: Any = None, **others: object) -> View:
+        if "on_tiles" not in others:
+            return sort_at(x, axis, positions, name == "argsort", site.location)
+        order = [*(other for other in range(len(x.shape)) if other != axis), axis]
+        lines, sorter = x.transpose(order), _sorter(name, kind, positions is not None)
+        made = opaque.batched(sorter, [lines], len(order) - 1, lines.shape, COMPILED_DTYPES[site.dtype], site.location)
+        return made.transpose(np.argsort(order).tolist())
 
     def run(site: Site, x: Any, axis: int, kind: Any, positions: object = None, **others: object) -> Any:
-        # Once some of the positions have been seen, the rest must break ties in the same way.
-        return getattr(np, name)(x, axis, "stable" if name == "argsort" and positions is not None else kind)
+        return _sorter(name, kind, positions is not None)(x, axis)
 
     return Primitive(lower, run)
+
+
+def _run_complex(site: Site, real: Any, imag: Any) -> Any:
+    result = np.empty(site.shape, site.dtype)
+    result.real, result.imag = real, imag
+    return result
 
 
 def _run_slice(site: Site, x: Any, key: Key) -> Any:
@@ -162,7 +178,7 @@ def _lower_window(site: Site, x: View, axes: tuple[int, ...]) -> View:
 
 
 def _run_window(site: Site, x: Any, axes: tuple[int, ...]) -> Any:
-    return np.lib.stride_tricks.sliding_window_view(x, site.shape[x.ndim :], axes)  # type: ignore[call-overload]
+    return np.lib.stride_tricks.sliding_window_view(x, site.shape[x.ndim :], axes)
 
 
 def _run_copy(site: Site, x: Any, order: Order) -> Any:
@@ -224,6 +240,7 @@ PRIMITIVES: dict[str, Primitive] = {
         lambda site, x: x.astype(site.dtype),
         lower_complex=lambda site, x: cx.cast(x, COMPILED_DTYPES[site.dtype], site.location),
     ),
+    "complex": Primitive(lambda site, real, imag: real, _run_complex, lower_complex=lambda site, *parts: Pair(*parts)),
     "within": Primitive(lambda site, x, limits: x, _run_within),
     "integer_power": Primitive(_lower_integer_power, lambda site, x, exponent, within: x**exponent),
     # Picking out one element is no work, so it never costs a compilation.

@@ -1,10 +1,12 @@
 """Decide what becomes of the sorts on the tape, which is known only once their readers are.
 
-A sort that is read only near its ends compiles. Any other is a break, which is put off until its value is needed.
+A sort that is read only near its ends compiles. NumPy runs any other: on tiles if it has several lines, and otherwise
+as a break, which is put off until its value is needed.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -25,15 +27,21 @@ _FOLLOWED = ("slice", "transpose", "copy")
 def settle(call: Call, roots: Sequence[int]) -> None:
     """Have NumPy run the sorts below `roots` that do not compile, and tell the others which positions are read."""
     read = _positions_read(call, roots)
-    if whole := [sort for sort, positions in read.items() if positions is None]:
+    if whole := [sort for sort, positions in read.items() if positions is None and not _has_tiles(call, sort)]:
         for sort in whole:
             _run_in_numpy(call, sort)
             call.evaluator.collect()
         read = _positions_read(call, roots)
     for sort, positions in read.items():
         name, operands, attributes, shape, dtype, line = call.tape[sort]
-        attributes = tuple((dict(attributes) | {"positions": positions}).items())
-        call.tape[sort] = name, operands, attributes, shape, dtype, line
+        if "on_tiles" not in dict(attributes):  # Once NumPy has broken the ties, they stay that way.
+            decision = {"on_tiles": True} if positions is None else {"positions": positions}
+            call.tape[sort] = name, operands, tuple((dict(attributes) | decision).items()), shape, dtype, line
+
+
+def _has_tiles(call: Call, sort: int) -> bool:
+    _, _, attributes, shape, *_ = call.tape[sort]
+    return not call.options.strict and math.prod(shape) > shape[dict(attributes)["axis"]]
 
 
 def set_apart(call: Call, results: list[Lazy]) -> list[Lazy]:

@@ -12,10 +12,12 @@ import numpy as np
 
 from tilewise.graph import complex as cx
 from tilewise.graph.scalar import OPS
-from tilewise.trace import layout
+from tilewise.trace import layout, ranges
 from tilewise.trace.call import Call
-from tilewise.trace.functions import copies, views, writes
+from tilewise.trace.functions import copies, making, tiled, views, writes
+from tilewise.trace.functions.making import scalar_if_0d
 from tilewise.trace.functions.operands import (
+    UFUNCS,
     WEAK,
     Operand,
     arrays,
@@ -27,13 +29,21 @@ from tilewise.trace.functions.operands import (
     require_quiet_errors,
 )
 from tilewise.trace.lazy import Lazy, LazyArray, LazyScalar
+from tilewise.trace.limits import Limits
 from tilewise.trace.primitives import COMPILED_DTYPES
 from tilewise.trace.recorder import Attributes
 from tilewise.trace.registry import HANDLERS, Handler, UnsupportedError, implements
 from tilewise.trace.spec import DType
 
 Loop = tuple[DType, ...]
-"""The dtypes of the operands, then of the result."""
+"""The dtypes of the operands, then of the results."""
+
+Composition = Callable[[Call, Sequence[Operand], Loop], Any]
+"""Gives a ufunc's result or results, or None where it does not apply."""
+
+OPERATIONS: dict[np.ufunc, str] = {ufunc: ufunc.__name__ for ufunc in UFUNCS if ufunc.__name__ in OPS}
+COMPOSITIONS: dict[np.ufunc, Composition] = {}
+"""These are tried first. A ufunc that has neither a composition nor an operation for its loop is run on tiles."""
 
 _BOOL = np.dtype(bool)
 _COMPARISONS = frozenset({np.less, np.less_equal, np.greater, np.greater_equal, np.equal, np.not_equal})
@@ -56,16 +66,15 @@ def _record(
 
 
 @functools.lru_cache(maxsize=4096)
-def _loop(ufunc: np.ufunc, types: tuple[Any, ...], dtype: DType | None, casting: Any) -> tuple[Loop, bool]:
-    """NumPy's choice, and whether there is code for it."""
-    signature = {} if dtype is None else {"signature": (*[None] * ufunc.nin, dtype)}
+def _loop(ufunc: np.ufunc, types: tuple[Any, ...], dtype: DType | None, casting: Any) -> tuple[Loop, str | None]:
+    """NumPy's choice, and the primitive for it if there is one."""
+    signature = {} if dtype is None else {"signature": (*[None] * ufunc.nin, *[dtype] * ufunc.nout)}
     loop = ufunc.resolve_dtypes(types, casting=casting, **signature)  # type: ignore[arg-type]
-    names = [COMPILED_DTYPES[compiled(each)] for each in loop]
-    if loop[0].char == "e" and ufunc in (np.nextafter, np.spacing):  # float32 has other neighbours.
-        return loop, False
-    if loop[0].kind == "c":
-        return loop, ufunc.__name__ in cx.UFUNCS
-    return loop, OPS[ufunc.__name__].result_dtype(*names[:-1]) == names[-1]
+    names, name = [COMPILED_DTYPES[compiled(each)] for each in loop], OPERATIONS.get(ufunc)
+    if name is None or (loop[0].char == "e" and name in ("nextafter", "spacing")):  # float32 has other neighbours.
+        return loop, None
+    has_code = name in cx.UFUNCS if loop[0].kind == "c" else OPS[name].result_dtype(*names[:-1]) == names[-1]
+    return loop, name if has_code else None
 
 
 def apply_ufunc(
@@ -78,30 +87,36 @@ def apply_ufunc(
     subok: bool = True,
     where: Any = True,
 ) -> Any:
-    if where is not True:
-        raise UnsupportedError("with where=")
-    call = call_of(inputs)
+    targets = out or (None,) * ufunc.nout
+    call = call_of((*inputs, *targets, where))
     operands = [operand(call, value) for value in inputs]
-    (target,) = out or (None,)
-    if target is not None:
-        writes.check_overwritable(target)
     types: list[Any] = [type(x) if type(x) in WEAK else x.dtype for x in operands]  # type: ignore[union-attr]
-    types.append(None if target is None else target.dtype)
-    loop, has_code = _loop(ufunc, tuple(types), None if dtype is None else np.dtype(dtype), casting)
+    for target in targets:
+        if target is not None:
+            writes.check_overwritable(target)
+        types.append(None if target is None else target.dtype)
+    loop, name = _loop(ufunc, tuple(types), None if dtype is None else np.dtype(dtype), casting)
+    mask = None if where is True else making.mask(call, where)
+    if mask is not None and ufunc is np.power and loop[1].kind == "i":  # An exponent that is left out is no error.
+        operands[1] = np.where(mask, _typed(call, operands[1], loop[1]), 0)  # type: ignore[call-overload]
 
-    result = None
-    if ufunc is np.power and loop[0].kind != "c":
-        has_code = loop[0].kind != "i"
-        result = _constant_power(call, *operands, loop[-1])  # type: ignore[call-arg, arg-type]
-    elif loop[0].kind in "iu" and ufunc in _COMPARISONS:
-        result = _compare_integers(ufunc, *operands, loop)  # type: ignore[call-arg, arg-type]
-    if result is None:
-        if not has_code:
-            raise UnsupportedError(f"for {loop[0]}")
+    result = COMPOSITIONS[ufunc](call, operands, loop) if ufunc in COMPOSITIONS else None
+    if result is None and name is None:
+        result = _on_tiles(call, ufunc, operands, loop)
+    elif result is None:
         if loop[-1] != _BOOL:
             require_quiet_errors()
-        result = _record(call, ufunc.__name__, operands, loop)
+        result = _record(call, str(name), operands, loop)
+    if ufunc.nout == 1:
+        return _deliver(result, targets[0], mask, order, operands)
+    return tuple([_deliver(each, target, mask, order, operands) for each, target in zip(result, targets, strict=True)])
 
+
+def _deliver(result: Any, target: Any, mask: Any, order: Any, operands: Sequence[Operand]) -> Any:
+    if mask is not None:
+        # Without a target, NumPy leaves what is masked out uninitialised.
+        kept = result.dtype.type(0) if target is None else target
+        result = scalar_if_0d(np.where(mask, result.astype(kept.dtype, copy=False), kept))
     if target is not None:
         if not layout.broadcasts_to(result.shape, target.shape):
             shapes = layout.spell(target.shape), layout.spell(layout.broadcast(result.shape, target.shape))
@@ -114,27 +129,99 @@ def apply_ufunc(
         fortran = letter == "F" or (
             letter == "A" and all(x.flags.f_contiguous for x in operands if isinstance(x, Lazy))
         )
-        result = call.copy(result, "F" if fortran else "C", scalar=True)
+        result = result._call.copy(result, "F" if fortran else "C", scalar=True)
     return result
 
 
-def _compare_integers(ufunc: np.ufunc, left: Any, right: Any, loop: Loop) -> Any:
+def _typed(call: Call, x: Operand, dtype: DType) -> Any:
+    if isinstance(x, Lazy):
+        return x.astype(dtype, copy=False)
+    return call.new(read_as(call, x, dtype), (), dtype, (), scalar=True)
+
+
+def _on_tiles(call: Call, ufunc: np.ufunc, operands: Sequence[Operand], loop: Loop) -> Any:
+    typed = [_typed(call, x, dtype) for x, dtype in zip(operands, loop, strict=False)]
+    order = layout.elementwise(*[(x.shape, x.strides) for x in typed])[1]
+    # Transposed, so that the library's inner loop runs along memory.
+    aligned = [(x[(*[None] * (len(order) - x.ndim), ...)].transpose(order), 0) for x in typed]
+    try:
+        made = tiled.run(ufunc, aligned, {})
+    except UnsupportedError as declined:
+        raise UnsupportedError(str(declined) or f"for {loop[0]}") from None
+    back = np.argsort(order).tolist()
+    results = [scalar_if_0d(making.arranged(x.transpose(back), order)) for x in (made if ufunc.nout > 1 else [made])]
+    return results if ufunc.nout > 1 else results[0]
+
+
+def of_reals(formula: Callable[..., Any]) -> Composition:
+    """A formula of lazy arrays that have the dtypes of a loop that is not complex."""
+
+    def compose(call: Call, operands: Sequence[Operand], loop: Loop) -> Any:
+        if loop[0].kind == "c":
+            return None
+        return scalar_if_0d(formula(*(_typed(call, x, dtype) for x, dtype in zip(operands, loop, strict=False))))
+
+    return compose
+
+
+def _each_of(*names: str) -> Composition:
+    """For a ufunc with several results, which has a primitive for each."""
+
+    def compose(call: Call, operands: Sequence[Operand], loop: Loop) -> Any:
+        require_quiet_errors()
+        inputs, outputs = loop[: len(operands)], loop[len(operands) :]
+        return [_record(call, name, operands, (*inputs, dtype)) for name, dtype in zip(names, outputs, strict=True)]
+
+    return compose
+
+
+def _ldexp(x: Any, n: Any) -> Any:
+    require_quiet_errors()
+    dtype = np.promote_types(x.dtype, np.float32)
+    return _record(x._call, "scale", [x, n.clip(-(2**12), 2**12)], (dtype,) * 3).astype(x.dtype, copy=False)
+
+
+def _power(call: Call, operands: Sequence[Operand], loop: Loop) -> Any:
+    base, exponent = operands
+    if not isinstance(exponent, Lazy):
+        if not isinstance(base, Lazy):
+            return None
+        return (_complex_power if loop[0].kind == "c" else _constant_power)(call, base, exponent, loop[-1])
+    if loop[0].kind != "i" or not np.size(base):
+        return None
+    limits = Limits(0, 2**63 - 1, "ValueError", "Integers to negative integer powers are not allowed.")
+    return _record(call, "power", [base, ranges.checked(_typed(call, exponent, loop[1]), limits)[0]], loop)
+
+
+def _complex_power(call: Call, base: Lazy, exponent: Any, dtype: DType) -> Any:
+    """By repeated squaring, where NumPy does that."""
+    if exponent.imag or not 0 < abs(exponent) < 100 or exponent.real % 1:
+        return None
+    x = square = _typed(call, base, dtype)
+    factors = []
+    for number, digit in enumerate(reversed(f"{int(abs(exponent)):b}")):
+        square = square * square if number else square
+        factors += [square] * int(digit)
+    product = functools.reduce(operator.mul, factors)
+    return +product if exponent.real > 0 else scalar_if_0d(np.where(x == 0, complex(np.nan, np.nan), 1 / product))
+
+
+def _compare_integers(ufunc: np.ufunc, call: Call, operands: Sequence[Any], loop: Loop) -> Any:
     """NumPy compares integers by value, also where no dtype holds both. None if one does."""
+    if loop[0].kind not in "iu":
+        return None
+    left, right = operands
     for weak, other in ((left, right), (right, left)):
         if type(weak) is int and other.dtype.kind in "iu" and not _holds(loop[0], weak):
             answer = ufunc(np.zeros((), loop[0]), weak) if weak is right else ufunc(weak, np.zeros((), loop[0]))
-            return _scalar_if_0d(copies.full_like(other, answer, bool))
+            return scalar_if_0d(copies.full_like(other, answer, bool))
     if loop[0] == loop[1]:
         return None
     signed_first = loop[0].kind == "i"
-    left, right = arrays(left, right)
     if_negative = ufunc(-1, 0) if signed_first else ufunc(0, -1)
+    left, right = (_typed(call, x, dtype) for x, dtype in zip(operands, loop, strict=False))
     as_unsigned = ufunc(left.astype(np.uint64), right.astype(np.uint64))
-    return _scalar_if_0d(where((left if signed_first else right) < 0, if_negative, as_unsigned))
-
-
-def _scalar_if_0d(x: Lazy) -> Lazy:
-    return x if x.ndim else views.getitem(x, ())
+    return scalar_if_0d(where((left if signed_first else right) < 0, if_negative, as_unsigned))
 
 
 def _holds(dtype: DType, value: int) -> bool:
@@ -142,16 +229,14 @@ def _holds(dtype: DType, value: int) -> bool:
     return 0 <= value + (2 ** (bits - 1) if dtype.kind == "i" else 0) < 2**bits
 
 
-def _constant_power(call: Call, base: Operand, exponent: Any, dtype: DType) -> Lazy | None:
+def _constant_power(call: Call, base: Lazy, exponent: Any, dtype: DType) -> Any:
     """A power by cheaper operations, if the exponent is a constant that allows it."""
-    if isinstance(exponent, Lazy) or not isinstance(base, Lazy):
-        return None
     require_quiet_errors()
     power, loop, floating = dtype.type(exponent).item(), (dtype, dtype), dtype.kind == "f"
     if power < 0 and not floating and base.size:
         raise ValueError("Integers to negative integer powers are not allowed.")
     if power == 0:
-        return _scalar_if_0d(copies.ones_like(base, dtype))
+        return scalar_if_0d(copies.ones_like(base, dtype))
     if power == 1:
         return _record(call, "positive", [base], loop)
     if power == 0.5 and _POWER_TAKES_ROOTS:
@@ -159,7 +244,7 @@ def _constant_power(call: Call, base: Operand, exponent: Any, dtype: DType) -> L
     if abs(power) > _MAX_SQUARED_POWER or not float(power).is_integer() or (power < 0 and not floating):
         return None
     exact_enough = not floating or power in (-1, 2) or power in _POWERS_BY_SQUARING
-    if not exact_enough and dtype.itemsize == 8:
+    if not exact_enough and dtype.itemsize != 4:
         return None
     within = COMPILED_DTYPES[dtype] if exact_enough else "float64"
     return _record(call, "integer_power", [base], loop, (("exponent", int(power)), ("within", within)))
@@ -170,8 +255,10 @@ def _power_operator(base: Any, exponent: Any, out: Any = None) -> Any:
     if type(base) is LazyArray:
         if type(exponent) is int and exponent == 2:
             return apply_ufunc(np.square, base, out=out)
-        if type(exponent) is float and exponent == 0.5 and base.dtype.kind == "f":
+        if type(exponent) is float and exponent == 0.5 and base.dtype.kind in "fc":
             return apply_ufunc(np.sqrt, base, out=out)
+        if type(exponent) is int and exponent == -1 and base.dtype.kind == "c":
+            return apply_ufunc(np.reciprocal, base, out=out)
     elif type(base) is LazyScalar and base.dtype.kind == "f" and type(exponent) is float and exponent == 0.5:
         return _record(base._call, "power", [base, exponent], (base.dtype,) * 3)
     elif type(base) is LazyScalar and base.dtype.kind == "c" and type(exponent) is int and exponent == 2:
@@ -182,11 +269,6 @@ def _power_operator(base: Any, exponent: Any, out: Any = None) -> Any:
 def _outer(ufunc: np.ufunc, left: Any, right: Any, /, **keywords: Any) -> Any:
     left, right = arrays(left, right)
     return ufunc(views.select(left, (..., *[None] * right.ndim))[0], right, **keywords)
-
-
-@implements(np.divmod, divmod)
-def quotient_and_remainder(left: Any, right: Any, /) -> tuple[Any, Any]:
-    return apply_ufunc(np.floor_divide, left, right), apply_ufunc(np.remainder, left, right)
 
 
 @implements("conj", "conjugate")
@@ -246,12 +328,16 @@ def _in_place(apply: Callable[..., Any]) -> Handler:
 
 
 def _register() -> None:
-    HANDLERS[np.ufunc] = lambda ufunc: None
-    for name in OPS:
-        if isinstance(ufunc := getattr(np, name, None), np.ufunc):
-            HANDLERS[ufunc] = functools.partial(apply_ufunc, ufunc)
-            if ufunc.nin == 2:
-                HANDLERS[ufunc, "outer"] = functools.partial(_outer, ufunc)
+    for ufunc in UFUNCS:
+        HANDLERS[ufunc] = functools.partial(apply_ufunc, ufunc)
+        if ufunc.nin == 2:
+            HANDLERS[ufunc, "outer"] = functools.partial(_outer, ufunc)
+    HANDLERS[divmod] = HANDLERS[np.divmod]
+    COMPOSITIONS.update({ufunc: functools.partial(_compare_integers, ufunc) for ufunc in _COMPARISONS})
+    COMPOSITIONS[np.power], COMPOSITIONS[np.ldexp] = _power, of_reals(_ldexp)
+    COMPOSITIONS[np.divmod] = _each_of("floor_divide", "remainder")
+    COMPOSITIONS[np.modf] = _each_of("fractional_part", "trunc")
+    COMPOSITIONS[np.frexp] = _each_of("significand", "exponent")
     arithmetic = {
         "add": np.add,
         "sub": np.subtract,

@@ -4,11 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from tilewise.trace import layout
+from tilewise.trace import layout, ranges
 from tilewise.trace.call import Call
-from tilewise.trace.functions.operands import compiled
+from tilewise.trace.functions.operands import compiled, operand
 from tilewise.trace.layout import Order, Shape
 from tilewise.trace.lazy import Lazy
+from tilewise.trace.limits import Limits
 from tilewise.trace.spec import DType
 
 INDEX = np.dtype(np.int64)
@@ -59,3 +60,36 @@ def known(value: Any) -> Any:
 def along(x: Any, axis: int, item: Any) -> Any:
     """`x[:, ..., :, item]`, with `item` at `axis`."""
     return x[(*[slice(None)] * axis, item, ...)]
+
+
+NOTHING: Any = np._NoValue
+"""NumPy's mark for an argument that was not given, which other libraries pass on."""
+
+
+def flag(value: Any) -> bool:
+    return value is not NOTHING and bool(value)
+
+
+def mask(call: Call, where: Any) -> Any:
+    """The argument `where=`, as a lazy array."""
+    if not isinstance(where, Lazy | np.ndarray):
+        return held(call, np.array(where, bool))
+    np.empty(0, where.dtype).astype(bool, casting="safe")
+    return operand(call, where)
+
+
+def from_parts(real: Lazy, imag: Lazy) -> Any:
+    """Unlike `real + 1j * imag`, this keeps an infinity in one part out of the other."""
+    call, dtype = real._call, np.result_type(real.dtype, 1j)
+    value = call.record("complex", (call.read(real), call.read(imag)), (), real.shape, dtype)
+    return call.new(value, real.shape, dtype, order_of(real), scalar=True)
+
+
+def scalar_if_0d(x: Any) -> Any:
+    return x if x.ndim else x[()]
+
+
+def provided(result: Any, holds: Any, error: str, message: str) -> Any:
+    """`result`, whose evaluation raises the built-in `error` unless `holds` is true everywhere."""
+    ones: Any = ranges.checked(holds.all().astype(np.int8), Limits(1, 1, error, message))[0]
+    return scalar_if_0d(np.where(ones, result, result.dtype.type(0)))

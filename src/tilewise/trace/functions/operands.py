@@ -19,6 +19,9 @@ Operand = Lazy | np.generic | int | float | complex
 
 WEAK = (int, float, complex)
 
+UFUNCS = tuple(dict.fromkeys(x for x in vars(np).values() if isinstance(x, np.ufunc) and x.signature is None))
+"""NumPy's elementwise ones."""
+
 
 def call_of(values: Iterable[Any]) -> Call:
     for value in values:

@@ -1,20 +1,20 @@
-"""Reductions, and the statistics and norms that are composed of them."""
+"""Reductions by a ufunc, and the positions of extremes."""
 
 import functools
-import math
 import operator
-import warnings
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from tilewise.trace import layout
-from tilewise.trace.functions import views
-from tilewise.trace.functions.operands import array, compiled, read_as, require_quiet_errors
+from tilewise.trace.functions import making, tiled, views
+from tilewise.trace.functions.making import NOTHING
+from tilewise.trace.functions.operands import UFUNCS, array, arrays, compiled, read_as, require_quiet_errors
 from tilewise.trace.functions.writes import deliver
 from tilewise.trace.lazy import Lazy
-from tilewise.trace.registry import HANDLERS, UnsupportedError, implements
+from tilewise.trace.registry import UnsupportedError, implements
 from tilewise.trace.spec import DType
 
 REDUCERS: dict[np.ufunc, str] = {
@@ -27,7 +27,7 @@ REDUCERS: dict[np.ufunc, str] = {
 }
 
 
-def _axes(axis: Any, rank: int) -> tuple[int, ...]:
+def reduced_axes(axis: Any, rank: int) -> tuple[int, ...]:
     if axis is None:
         return layout.c_order(rank)
     if any(isinstance(each, bool) for each in (axis if isinstance(axis, tuple) else (axis,))):
@@ -40,53 +40,102 @@ def _axes(axis: Any, rank: int) -> tuple[int, ...]:
     return tuple(axes)
 
 
-def _count(x: Lazy, axis: Any) -> int:
-    axes = range(x.ndim) if axis is None else axis if isinstance(axis, tuple) else (axis,)
-    return math.prod(x.shape[normalize_axis_index(each, x.ndim)] for each in axes)
-
-
 @functools.lru_cache(maxsize=1024)
 def _result_dtype(ufunc: np.ufunc, dtype: DType, wanted: DType | None) -> DType:
     return compiled(ufunc.reduce(np.zeros(1, compiled(dtype)), dtype=wanted).dtype)
 
 
-def reduce(ufunc: np.ufunc, a: Any, axis: Any = 0, dtype: Any = None, out: Any = None, keepdims: Any = False) -> Any:
-    x = array(a)
-    call, axes = x._call, _axes(axis, x.ndim)
+def reduce(
+    ufunc: np.ufunc,
+    a: Any,
+    axis: Any = 0,
+    dtype: Any = None,
+    out: Any = None,
+    keepdims: Any = False,
+    initial: Any = NOTHING,
+    where: Any = True,
+) -> Any:
+    x: Any = arrays(a, where)[0] if isinstance(where, Lazy) else array(a)
+    call, axes, keepdims = x._call, reduced_axes(axis, x.ndim), making.flag(keepdims)
     result_dtype = _result_dtype(ufunc, x.dtype, None if dtype is None else np.dtype(dtype))
-    if result_dtype.kind == "c" and ufunc is not np.add:
-        raise UnsupportedError(f"for {result_dtype}")
-    shape, order = layout.reduction(x.shape, x.strides, axes, bool(keepdims))
+    shape, order = layout.reduction(x.shape, x.strides, axes, keepdims)
+    masked, empty = where is not True and where is not NOTHING, not all(x.shape[each] for each in axes)
+    compiles = ufunc is np.add or (result_dtype.kind != "c" and (ufunc in REDUCERS or ufunc in _COMPOSED))
+    if not compiles and not empty:
+        if masked or isinstance(initial, Lazy):
+            raise UnsupportedError(f"for {result_dtype}")
+        keywords = {"axis": tuple(range(-len(axes), 0)), "dtype": dtype, "initial": initial}
+        result = tiled.run(ufunc.reduce, [tiled.last(x, axes)], keywords, may_raise=ufunc is np.power)
+        return deliver(making.scalar_if_0d(making.arranged(result.reshape(shape), order)), out)
+
+    has_initial = initial is not NOTHING and initial is not None
+    if isinstance(initial, Lazy):
+        start = initial.astype(result_dtype).reshape(())
+    elif has_initial or masked or empty:  # With NumPy's error if there is nothing to start from.
+        nothing = np.empty(0, result_dtype)
+        start = ufunc.reduce(nothing, dtype=result_dtype, initial=initial, where=nothing != 0 if masked else True)
+    if empty:
+        return deliver(making.scalar_if_0d(making.arranged(views.broadcast(arrays(x, start)[1], shape), order)), out)
+    if masked:
+        neutral = start if ufunc.identity is None else np.array(ufunc.identity).astype(result_dtype)[()]
+        x = np.where(views.broadcast_to(making.mask(call, where), x.shape), x.astype(result_dtype), neutral)
+        order = layout.reduction(x.shape, x.strides, axes, keepdims)[1]
     if result_dtype.kind in "fc" and ufunc.identity is not None:
         require_quiet_errors()
-    if all(x.shape[each] for each in axes):
+    if ufunc in REDUCERS:
         value = call.record(REDUCERS[ufunc], (read_as(call, x, result_dtype),), (("axes", axes),), shape, result_dtype)
-    elif ufunc.identity is None:
-        raise ValueError(f"zero-size array to reduction operation {ufunc.__name__} which has no identity")
+        result = call.new(value, shape, result_dtype, order, scalar=True)
     else:
-        identities = call.record(
-            "broadcast", (call.constant(result_dtype.type(ufunc.identity)),), (), shape, result_dtype
-        )
-        value = call.record("copy", (identities,), (("order", order),), shape, result_dtype)
-    return deliver(call.new(value, shape, result_dtype, order, scalar=True), out)
+        result = _COMPOSED[ufunc](x.astype(result_dtype, copy=False), axes).astype(result_dtype, copy=False)
+        result = making.scalar_if_0d(making.arranged(result.reshape(shape), order))
+    return deliver(ufunc(start, result) if has_initial else result, out)
+
+
+def _skipping_nan(extreme: Callable[..., Any], worst: float) -> Callable[..., Any]:
+    def compose(x: Any, axes: tuple[int, ...]) -> Any:
+        if x.dtype.kind != "f":
+            return extreme(x, axes)
+        is_nan = np.isnan(x)
+        return np.where(is_nan.all(axes), np.nan, extreme(np.where(is_nan, worst, x), axes))
+
+    return compose
+
+
+def _log_of_sum(exponential: np.ufunc, logarithm: np.ufunc) -> Callable[..., Any]:
+    def compose(x: Any, axes: tuple[int, ...]) -> Any:
+        x = x.astype(np.promote_types(x.dtype, np.float32), copy=False)
+        top = x.max(axes, keepdims=True)
+        return np.where(np.isfinite(top), top + logarithm(exponential(x - top).sum(axes, keepdims=True)), top)
+
+    return compose
+
+
+_COMPOSED: dict[np.ufunc, Callable[..., Any]] = {
+    np.fmax: _skipping_nan(np.max, -np.inf),
+    np.fmin: _skipping_nan(np.min, np.inf),
+    np.logical_xor: lambda x, axes: x.sum(axes, np.uint8) & 1,
+    np.logaddexp: _log_of_sum(np.exp, np.log),
+    np.logaddexp2: _log_of_sum(np.exp2, np.log2),
+}
+"""Each takes terms of the result's dtype, and the axes."""
 
 
 def _reduce_method(ufunc: np.ufunc) -> None:
     @implements((ufunc, "reduce"))
-    def handler(array: Any, axis: Any = 0, dtype: Any = None, out: Any = None, keepdims: Any = False) -> Any:
-        return reduce(ufunc, array, axis, dtype, out and out[0], keepdims)
+    def handler(array: Any, out: Any = None, **keywords: Any) -> Any:
+        return reduce(ufunc, array, out=out and out[0], **keywords)
 
 
 def _arithmetic(ufunc: np.ufunc, *functions: object) -> None:
     @implements(*functions)
-    def handler(a: Any, axis: Any = None, dtype: Any = None, out: Any = None, keepdims: Any = False) -> Any:
-        return reduce(ufunc, a, axis, dtype, out, keepdims)
+    def handler(a: Any, axis: Any = None, *arguments: Any, **keywords: Any) -> Any:
+        return reduce(ufunc, a, axis, *arguments, **keywords)
 
 
 def _extreme(ufunc: np.ufunc, *functions: object) -> None:
     @implements(*functions)
-    def handler(a: Any, axis: Any = None, out: Any = None, keepdims: Any = False) -> Any:
-        return reduce(ufunc, a, axis, None, out, keepdims)
+    def handler(a: Any, axis: Any = None, *arguments: Any, **keywords: Any) -> Any:
+        return reduce(ufunc, a, axis, None, *arguments, **keywords)
 
 
 def _position(name: str) -> None:
@@ -96,16 +145,17 @@ def _position(name: str) -> None:
         if x.dtype.kind == "c":
             raise UnsupportedError(f"for {x.dtype}")
         call, dtype = x._call, np.dtype(np.intp)
-        axes = _axes(axis if axis is None or isinstance(axis, bool) else operator.index(axis), x.ndim)
+        axes = reduced_axes(axis if axis is None or isinstance(axis, bool) else operator.index(axis), x.ndim)
         if not all(x.shape[each] for each in axes):
             raise ValueError(f"attempt to get {name} of an empty sequence")
-        shape, _ = layout.reduction(x.shape, x.strides, axes, bool(keepdims))
+        shape, _ = layout.reduction(x.shape, x.strides, axes, making.flag(keepdims))
         value = call.record(name, (call.read(x),), (("axes", axes),), shape, dtype)
         return deliver(call.new(value, shape, dtype, layout.c_order(len(shape)), scalar=True), out)
 
 
-for _ufunc in REDUCERS:
-    _reduce_method(_ufunc)
+for _ufunc in UFUNCS:
+    if (_ufunc.nin, _ufunc.nout) == (2, 1):
+        _reduce_method(_ufunc)
 _arithmetic(np.add, np.sum, "sum")
 _arithmetic(np.multiply, np.prod, "prod")
 _extreme(np.maximum, np.max, np.amax, "max")
@@ -117,59 +167,13 @@ _position("argmin")
 
 
 @implements("any")
-def any_method(x: Lazy, /, axis: Any = None, *, out: Any = None, keepdims: Any = False) -> Any:
-    return HANDLERS[np.any](x, axis, out, keepdims)
+def any_method(x: Lazy, /, axis: Any = None, *, out: Any = None, keepdims: Any = False, where: Any = True) -> Any:
+    return reduce(np.logical_or, x, axis, None, out, keepdims, where=where)
 
 
 @implements("all")
-def all_method(x: Lazy, /, axis: Any = None, *, out: Any = None, keepdims: Any = False) -> Any:
-    return HANDLERS[np.all](x, axis, out, keepdims)
-
-
-def _divide(total: Any, count: float) -> Any:
-    """NumPy divides in float64 and rounds back. For a count that the dtype holds, that is one plain division."""
-    if total.dtype.kind == "f" and float(total.dtype.type(count)) == count:
-        return total / total.dtype.type(count)
-    return (total / np.float64(count)).astype(total.dtype)
-
-
-def _squared_modulus(x: Any) -> Any:
-    return np.square(x.real) + np.square(x.imag) if x.dtype.kind == "c" else np.square(x)
-
-
-def _statistics_dtype(x: Lazy, dtype: Any) -> Any:
-    return np.float64 if dtype is None and x.dtype.kind in "biu" else dtype
-
-
-@implements(np.mean, "mean")
-def mean(a: Any, axis: Any = None, dtype: Any = None, out: Any = None, keepdims: Any = False) -> Any:
-    x = array(a)
-    count = _count(x, axis)
-    if dtype is None and x.dtype.char == "e":
-        return deliver(mean(x, axis, np.float32, None, keepdims).astype(np.float16), out)
-    result = _divide(reduce(np.add, x, axis, _statistics_dtype(x, dtype), None, keepdims), count)
-    if not count:
-        warnings.warn("Mean of empty slice", RuntimeWarning, stacklevel=1)
-    return deliver(result, out)
-
-
-@implements(np.var, "var")
-def var(a: Any, axis: Any = None, dtype: Any = None, out: Any = None, ddof: Any = 0, keepdims: Any = False) -> Any:
-    x = array(a)
-    freedom = max(_count(x, axis) - ddof, 0)
-    squares = _squared_modulus(x - mean(x, axis, dtype, keepdims=True))
-    result = _divide(reduce(np.add, squares, axis, _statistics_dtype(x, dtype), None, keepdims), freedom)
-    if not freedom:
-        warnings.warn("Degrees of freedom <= 0 for slice", RuntimeWarning, stacklevel=1)
-    return deliver(result, out)
-
-
-@implements(np.std, "std")
-def std(a: Any, axis: Any = None, dtype: Any = None, out: Any = None, ddof: Any = 0, keepdims: Any = False) -> Any:
-    variance = var(a, axis, dtype, None, ddof, keepdims)
-    if variance.dtype.kind != "f":
-        raise UnsupportedError(f"for {variance.dtype}")
-    return deliver(np.sqrt(variance), out)
+def all_method(x: Lazy, /, axis: Any = None, *, out: Any = None, keepdims: Any = False, where: Any = True) -> Any:
+    return reduce(np.logical_and, x, axis, None, out, keepdims, where=where)
 
 
 @implements(np.ptp)
@@ -190,42 +194,3 @@ def trace(a: Any, offset: Any = 0, axis1: Any = 0, axis2: Any = 1, dtype: Any = 
 @implements(np.linalg.trace)
 def linalg_trace(x: Any, /, *, offset: Any = 0, dtype: Any = None) -> Any:
     return trace(x, offset, -2, -1, dtype)
-
-
-@implements(np.linalg.norm)
-def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: Any = False) -> Any:
-    x = array(x)
-    x = x if compiled(x.dtype).kind in "fc" else x.astype(float)
-    is_frobenius = ord in ("f", "fro") and (x.ndim == 2 if axis is None else isinstance(axis, tuple) and len(axis) == 2)
-    if axis is None and (ord is None or is_frobenius or (ord == 2 and x.ndim == 1)):
-        flat = views.ravel(x, "K" if 0 not in x.strides else "C")
-        length = np.sqrt(np.vdot(flat, flat).real if x.dtype.kind == "c" else np.dot(flat, flat))
-        return length.reshape((1,) * x.ndim) if keepdims else length
-    axes = tuple(range(x.ndim)) if axis is None else axis if isinstance(axis, tuple) else (int(axis),)
-    if len(axes) not in (1, 2):
-        raise ValueError("Improper number of dimensions to norm.")
-    if ord is None or is_frobenius or (ord == 2 and len(axes) == 1):
-        return np.sqrt(np.sum(_squared_modulus(x) if x.dtype.kind == "c" else x * x, axes, keepdims=keepdims))
-    if not x.size or isinstance(ord, str) or (len(axes) == 2 and abs(ord) not in (1, np.inf)):
-        raise UnsupportedError(f"with ord={ord!r}")
-    x = abs(x) if x.dtype.kind == "c" else x
-    extreme = np.max if ord > 0 else np.min
-    if len(axes) == 2:
-        _axes(axes, x.ndim)
-        return extreme(np.sum(abs(x), axes[abs(ord) != 1], keepdims=True), axes, keepdims=keepdims)
-    if abs(ord) == np.inf:
-        return extreme(abs(x), axes, keepdims=keepdims)
-    if ord in (0, 1):
-        return np.sum(abs(x) if ord else (x != 0).astype(x.dtype), axes, keepdims=keepdims)
-    total = np.sum((abs(x) ** ord).astype(x.dtype, copy=False), axes, keepdims=keepdims)
-    return total ** np.reciprocal(ord, dtype=x.dtype)
-
-
-@implements(np.linalg.vector_norm)
-def vector_norm(x: Any, /, *, axis: Any = None, keepdims: Any = False, ord: Any = 2) -> Any:
-    if isinstance(axis, tuple):
-        raise UnsupportedError("over several axes")
-    if axis is not None:
-        return norm(x, ord, axis, keepdims)
-    length = norm(views.ravel(x), ord, 0)
-    return length.reshape((1,) * x.ndim) if keepdims else length

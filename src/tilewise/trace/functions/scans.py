@@ -6,10 +6,10 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from tilewise.trace import layout
-from tilewise.trace.functions import making, views
+from tilewise.trace.functions import making, tiled, views
 from tilewise.trace.functions.joining import concatenate
 from tilewise.trace.functions.making import along
-from tilewise.trace.functions.operands import array, arrays, compiled, read_as, require_quiet_errors
+from tilewise.trace.functions.operands import UFUNCS, array, arrays, compiled, read_as, require_quiet_errors
 from tilewise.trace.functions.reductions import REDUCERS
 from tilewise.trace.functions.writes import deliver
 from tilewise.trace.registry import UnsupportedError, implements
@@ -26,7 +26,8 @@ def accumulate(ufunc: np.ufunc, a: Any, axis: Any = 0, dtype: Any = None, out: A
     element = compiled(ufunc.accumulate(np.zeros(1, compiled(x.dtype)), dtype=wanted).dtype)
     # In float16 every step rounds, and that is too coarse to be counted as another order of summation.
     if ufunc not in REDUCERS or element.char == "e" or (element.kind == "c" and ufunc is not np.add):
-        raise UnsupportedError(f"for {element}")
+        made = tiled.run(ufunc.accumulate, [tiled.last(x, (axis,))], {"axis": -1, "dtype": wanted}, ufunc is np.power)
+        return deliver(tiled.restored(made, (axis,), x), out)
     if element.kind in "fc" and ufunc.identity is not None:
         require_quiet_errors()
     attributes = ("reducer", REDUCERS[ufunc]), ("axis", axis)
@@ -64,8 +65,9 @@ def _cumulative(ufunc: np.ufunc, name: str) -> None:
         return deliver(result, out)
 
 
-for _ufunc in REDUCERS:
-    _accumulate_method(_ufunc)
+for _ufunc in UFUNCS:
+    if (_ufunc.nin, _ufunc.nout) == (2, 1):
+        _accumulate_method(_ufunc)
 _cumulative(np.add, "sum")
 _cumulative(np.multiply, "prod")
 
@@ -76,12 +78,12 @@ def _neighbours(x: Any, axis: int) -> tuple[Any, Any]:
 
 
 @implements(np.diff)
-def diff(a: Any, n: Any = 1, axis: Any = -1, prepend: Any = np._NoValue, append: Any = np._NoValue) -> Any:  # type: ignore[attr-defined]
+def diff(a: Any, n: Any = 1, axis: Any = -1, prepend: Any = making.NOTHING, append: Any = making.NOTHING) -> Any:
     if n == 0:
         return a
     if n < 0:
         raise ValueError(f"order must be non-negative but got {n!r}")
-    given = [piece for piece in (prepend, a, append) if piece is not np._NoValue]  # type: ignore[attr-defined]
+    given = [piece for piece in (prepend, a, append) if piece is not making.NOTHING]
     pieces = arrays(*given)
     x: Any = pieces[given[0] is not a]
     if not x.ndim:

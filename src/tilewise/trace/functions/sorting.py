@@ -7,17 +7,17 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from tilewise.trace import layout
-from tilewise.trace.functions import views, writes
+from tilewise.trace.functions import tiled, views, writes
 from tilewise.trace.functions.operands import array
 from tilewise.trace.lazy import Lazy
 from tilewise.trace.registry import UnsupportedError, implements
 
 
-def _record(name: str, called: str, a: Any, axis: Any, kind: Any, order: Any, stable: Any) -> Lazy:
+def _record(name: str, called: str, a: Any, axis: Any, kind: Any, order: Any, stable: Any) -> Any:
     """`called` is the operation as the user wrote it."""
     x = array(a)
     if x.dtype.kind == "c":
-        raise UnsupportedError(f"for {x.dtype}")
+        return tiled.along_axis(getattr(np, name), x, axis, name == "sort", kind=kind, order=order, stable=stable)
     if not x.ndim or not x.size:
         raise UnsupportedError("for a scalar or an empty array")
     np.sort(np.empty(0, x.dtype), kind=kind, order=order, stable=stable)
@@ -41,17 +41,17 @@ def _record(name: str, called: str, a: Any, axis: Any, kind: Any, order: Any, st
 
 
 @implements(np.sort)
-def sort(a: Any, axis: Any = -1, kind: Any = None, order: Any = None, *, stable: Any = None) -> Lazy:
+def sort(a: Any, axis: Any = -1, kind: Any = None, order: Any = None, *, stable: Any = None) -> Any:
     return _record("sort", "np.sort", a, axis, kind, order, stable)
 
 
 @implements(np.argsort)
-def argsort(a: Any, axis: Any = -1, kind: Any = None, order: Any = None, *, stable: Any = None) -> Lazy:
+def argsort(a: Any, axis: Any = -1, kind: Any = None, order: Any = None, *, stable: Any = None) -> Any:
     return _record("argsort", "np.argsort", a, axis, kind, order, stable)
 
 
 @implements("argsort")
-def argsort_method(x: Lazy, /, axis: Any = -1, kind: Any = None, order: Any = None, *, stable: Any = None) -> Lazy:
+def argsort_method(x: Lazy, /, axis: Any = -1, kind: Any = None, order: Any = None, *, stable: Any = None) -> Any:
     return _record("argsort", "ndarray.argsort", x, axis, kind, order, stable)
 
 
