@@ -2,12 +2,10 @@
 
 import functools
 
-import numpy as np
 import pytest
 
 from tilewise import pipeline
 from tilewise.graph.evaluate import evaluate
-from tilewise.graph.scalar import OPS
 from tilewise.trace import cache
 
 

@@ -13,12 +13,11 @@ import tilewise as tw
 from tests.trace.agreement import agree, assert_same, lines, program, sample
 
 BREAKS = lines("""
-    np.sort(x * 2) + 1, np.concatenate([x, x * 2]), np.stack((y, y + 1), 1), np.cumsum(x), x.cumprod(0)
+    np.sort(y * 2) + 1, np.median(x), np.pad(x, 1, "mean"), np.histogram(x * 2), np.add.reduceat(y, [0, 2])
     x[[0, 2]], x[x > 0], (x * 2)[:, y.argmax()], x[y.argmin() % 3], np.where(x > 0), np.arange(9)[abs(y).astype(int)]
     float(x.sum()), int(y[0]), bool(x.any()), complex(y[1]), x.tolist(), y[0].item(), 3 in x, round(x.mean(), 2)
     str(x + 1), repr(y), f"{x.mean():.2f}", repr(x.sum()), hash(x.sum()), x.sum().is_integer(), x.tobytes()
     x * 1j, (x * 1j).real + 1, x.astype("f2") * 2, np.sqrt(x.astype("i1")), np.fft.fft(y), x.astype(str)
-    x.sum(where=x > 0), x.max(initial=3), np.add(x, 1, where=x > 0, out=x * 0), np.add.accumulate(y)
     np.linalg.qr(x)[1], np.linalg.solve(x @ x.T + np.eye(3), x), np.unique(x, return_counts=True), np.allclose(x, x)
     np.asarray(x + 1).tolist(), np.array([y, y * 2]), np.array([x.sum(), 1]), np.ascontiguousarray(x.T)
     x == None, x * np.ma.masked_array(y, [0, 1, 0, 0]), x * np.matrix(y).T[:3], [7] * y.argmax()
@@ -53,9 +52,9 @@ def test_other_libraries_accept_lazy_arrays(reference):
 
 def test_explain_names_each_break_and_goes_on_where_shapes_are_known():
     def steps(x):
-        ordered = np.sort(x * 2, axis=0)
+        ordered = np.sort(x[:, 0] * 2)[:, None] * x
         values, _ = np.linalg.eigh(ordered @ ordered.T)
-        x += 1
+        np.median(x)
         str(values)
         if values.max() > 0:
             np.cumsum(x)
@@ -63,7 +62,7 @@ def test_explain_names_each_break_and_goes_on_where_shapes_are_known():
     report = tw.jit(steps, memory="10GB").explain(tw.spec((5000, 700)))
     first = inspect.getsourcelines(steps)[1]
     assert [(file, line - first) for file, line, _ in report.breaks] == [(__file__, n) for n in range(1, 6)]
-    for met, word in zip(report.breaks, ["np.sort", "np.linalg.eigh", "+=", "printing", "bool()"], strict=True):
+    for met, word in zip(report.breaks, ["np.sort", "np.linalg.eigh", "np.median", "printing", "bool()"], strict=True):
         assert word in met.reason
     assert f"test_breaks.py:{first + 5}" in report.stopped
     assert report.peak_bytes >= 8 * 5000**2
@@ -99,16 +98,16 @@ def test_a_break_keeps_large_intermediates_lazy():
 
 
 def test_a_break_that_needs_too_large_an_intermediate_is_refused_with_a_budget_that_works():
-    def second_nearest(x):
-        return np.sort(abs(x[:, None] - x))[:, 500] * 2
+    def one_gap(x):
+        return np.sort(abs(x[:, None] - x), None)[5000] * 2
 
     x = np.arange(1000.0)
-    message = r"test_breaks.py:\d+: np.sort needs all of .*float64\[1000, 1000\]: 8.0 MB.\nThe budget is 1.0 MB"
+    message = r"test_breaks.py:\d+: np.sort needs all of .*float64\[1000000\]: 8.0 MB.\nThe budget is 1.0 MB"
     with pytest.raises(tw.MemoryBudgetError, match=message) as refusal:
-        tw.jit(second_nearest, memory="1MB")(x)
+        tw.jit(one_gap, memory="1MB")(x)
     with pytest.raises(tw.MemoryBudgetError, match=message):
-        tw.jit(second_nearest, memory="1MB").explain(x)
-    assert_same(tw.jit(second_nearest, memory=refusal.value.needed_bytes)(x), second_nearest(x))
+        tw.jit(one_gap, memory="1MB").explain(x)
+    assert_same(tw.jit(one_gap, memory=refusal.value.needed_bytes)(x), one_gap(x))
 
 
 def test_a_loop_that_tests_convergence_compiles_a_bounded_amount(programs):

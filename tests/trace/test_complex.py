@@ -68,9 +68,8 @@ def test_complex_forms_compile(source, dtype):
 @pytest.mark.parametrize(
     "source",
     lines("""
-    np.sqrt(x)
-    x**3
-    x < 1
+    np.tan(x)
+    x**2.5
     x.max()
     x.argmin()
     x.prod()
@@ -78,12 +77,10 @@ def test_complex_forms_compile(source, dtype):
     np.sort(x)[:, :2]
     x.sum(dtype="f8")
     t = x.real * 2; t[...] = x; t
-    t = x * 2; t.real = 1; t.imag[0] += 3; t
-    x.imag *= 2; x + 1
     x.astype(np.clongdouble).real + 1
     """),
 )
-def test_anything_else_is_a_break_with_numpys_answer(source):
+def test_numpy_runs_anything_else(source):
     agree(program(source), sample((5, 7), "complex128"), min_work=0)
     with pytest.raises(tw.GraphBreakError):
         tw.jit(program(source), strict=True)(sample((5, 7), "complex128"))

@@ -53,13 +53,19 @@ from tests.trace.agreement import agree, layouts, lines, program, sample
         np.linalg.outer(y, y)
         np.cross(x, y)
         [np.linalg.matrix_power(x[..., :5], n) for n in (2, 3, 6)]
-        [f(*pair, mode) for f in (np.convolve, np.correlate) for pair in ((y, y[:4]), (y[:2], y), (y, y)) for mode in MODES]
     """),
 )
 def test_the_result_is_numpys(reference, source):
-    source = source.replace("MODES", "('full', 'same', 'valid')")
     for x in (layouts(sample((4, 5, 6)))[1], sample((4, 5, 6), "int16"), sample((4, 5, 6), "float32")):
         agree(program(source), x, sample(6, x.dtype, seed=1), order="cov" not in source and "matrix_p" not in source)
+
+
+@pytest.mark.parametrize("mode", ["full", "same", "valid"])
+@pytest.mark.parametrize("function", [np.convolve, np.correlate])
+def test_a_sliding_product_has_no_terms_beyond_the_ends(reference, function, mode):
+    for lengths in itertools.product([2, 5, 6], repeat=2):
+        agree(function, *(sample(n, "complex64", seed) for seed, n in enumerate(lengths)), mode)
+        agree(function, np.ones(lengths[0]), np.array([np.inf, *np.ones(lengths[1] - 1)]), mode)
 
 
 @pytest.mark.skipif(not hasattr(np, "matvec"), reason="needs NumPy 2.2")

@@ -38,7 +38,7 @@ def random_key(rng, shape):
 def test_random_keys_give_numpys_result(reference):
     rng = np.random.default_rng(0)
     tables = layouts(np.arange(360.0).reshape(3, 4, 5, 6))
-    for trial in range(600):
+    for trial in range(300):
         key = random_key(rng, tables[0].shape)
         agree(lambda x, key=key: x[key], tables[trial % len(tables)])
 

@@ -114,7 +114,9 @@ def compiled(segment: Segment, options: Options, owner: Hashable) -> Compiled:
             if found is None:
                 parameters = tuple(position for position, known in enumerate(bits) if known is None)
                 program = programs.obtain((segment.structure, bits), lambda: to_graph(segment, parameters), options)
-                found = Compiled(program, parameters, result_dtypes(segment.structure), options, checks(segment.structure))
+                found = Compiled(
+                    program, parameters, result_dtypes(segment.structure), options, checks(segment.structure)
+                )
                 _programs.put(key, found)
                 recompiles.note(owner, segment, options)
     return found if found.options is options else found._replace(options=options)

@@ -1,11 +1,11 @@
 """NumPy's functions in terms of the tape's primitives. Importing this package fills `registry.HANDLERS`."""
 
 from tilewise.trace.functions import (
+    compositions,
     contractions,
     copies,
     einsum,
     elementwise,
-    formulas,
     indexing,
     joining,
     patterns,
@@ -21,11 +21,11 @@ from tilewise.trace.functions import (
 )
 
 __all__ = [
+    "compositions",
     "contractions",
     "copies",
     "einsum",
     "elementwise",
-    "formulas",
     "indexing",
     "joining",
     "patterns",
