@@ -42,6 +42,12 @@ def weights_for(case: str, inputs: list[np.ndarray]) -> list[np.ndarray]:
     return [rng.standard_normal(result.shape, result.dtype) for result in results]
 
 
+def gradients_under(peer: str, case: str, arguments: list[np.ndarray]) -> list[np.ndarray]:
+    """The arguments are the program's, and then the weights."""
+    call = _PEERS[peer](len(WORKLOADS[case].shapes(int)), WORKLOADS[case].fn, arguments, None)()
+    return [np.asarray(gradient) for gradient in call()]
+
+
 def _measure(case: str, settings: Settings) -> Row:
     budget_bytes = settings.budget_bytes(2 * WORKLOADS[case].budget)
     run = functools.partial(run_fresh, settings.timeout_seconds, _under, case, settings.scale, budget_bytes)
