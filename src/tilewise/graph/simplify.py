@@ -61,7 +61,7 @@ class Simplify(Rewriter):
 
     @ir.handles(Apply)
     def scalar(self, node: Apply, inplace: ir.InplaceMode) -> Element:
-        return multiply_by_exact_reciprocal(self.apply_children(node))
+        return drop_factor_of_one(multiply_by_exact_reciprocal(self.apply_children(node)))
 
     @ir.handles(Reduce)
     def reduce(self, node: Reduce, inplace: ir.InplaceMode) -> Operation:
@@ -69,7 +69,7 @@ class Simplify(Rewriter):
         return next(filter(None, (rewrite(node) for rewrite in RULES)), node)
 
 
-def multiply_by_exact_reciprocal(node: Apply) -> Element:
+def multiply_by_exact_reciprocal(node: Apply) -> Apply:
     """Dividing by a power of two is multiplying, to the bit.
 
     >>> simplified(lambda x: x / 8 / 3, (100,))
@@ -80,6 +80,19 @@ def multiply_by_exact_reciprocal(node: Apply) -> Element:
         case Apply("divide", (dividend, Literal(divisor)), dtype) if 2**-100 < abs(divisor) < 2**100:
             if abs(math.frexp(divisor)[0]) == 0.5:
                 return Apply("multiply", (dividend, Literal(1 / divisor, dtype)), dtype)
+    return node
+
+
+def drop_factor_of_one(node: Apply) -> Element:
+    """Code in the style of BLAS scales by an `alpha` that is mostly one, which would be a step between two products.
+
+    >>> simplified(lambda x: (x + x) * 1.0 + x, (100,))
+    v0 = Map(shape=[100], body=add(x0[i0], x0[i0]))
+    v1 = Map(shape=[100], body=add(v0[i0], x0[i0]))
+    """
+    match node:
+        case Apply("multiply", (other, Literal(1)) | (Literal(1), other)):
+            return other
     return node
 
 
