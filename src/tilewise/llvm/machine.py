@@ -8,6 +8,7 @@ import dataclasses
 import functools
 import itertools
 import platform
+import sys
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -117,7 +118,8 @@ def _host_features() -> dict[str, bool]:
 @functools.cache
 def _engine() -> Any:
     _host_features()
-    return llvm.create_lljit_compiler()
+    # The older linker maps code and constants apart, and ends the process if large arrays leave 2 GB between them.
+    return llvm.create_lljit_compiler(use_jit_link=sys.platform != "win32")
 
 
 @functools.cache
