@@ -1,8 +1,11 @@
-"""Print the table of errors in docs/numerics.md, from a far denser sweep than the tests make.
+"""Measure the error of the inlined math, in a far denser sweep than the tests make.
 
-usage: python -m scripts.measure_ulp          (from the root of the checkout; it takes a few minutes)
+usage: python -m scripts.measure_ulp [OP...]     (from the root of the checkout; each takes about 15 s)
+
+`scripts.function_table --measure` puts these figures in docs/functions.md.
 """
 
+import sys
 from collections.abc import Iterator
 
 import numpy as np
@@ -18,8 +21,8 @@ STRIDE = 67
 
 def operands(op: str, dtype: str) -> Iterator[tuple[NDArray[np.floating], ...]]:
     """A few ten thousand at a time, to stay in cache."""
-    if op == "pow":
-        yield from (checks.power_samples(5000, seed) for seed in range(400))
+    if op in checks.BINARY:
+        yield from (checks.pair_samples(op, dtype, 5000, seed) for seed in range(200))
         return
     yield (checks.edges(dtype),)
     if dtype == "float64":
@@ -29,24 +32,20 @@ def operands(op: str, dtype: str) -> Iterator[tuple[NDArray[np.floating], ...]]:
         yield (np.arange(start, min(start + STRIDE * 2**15, 2**32), STRIDE).astype("uint32").view(dtype),)
 
 
-def cells(op: str, dtype: str) -> list[str]:
-    if op not in EXPANSIONS[dtype]:
-        return ["C library"] * len(CPUS)
+def worst(op: str, dtype: str) -> str:
+    """In ULP, for each of `CPUS`."""
     worst_ulp = dict.fromkeys(CPUS, 0.0)
     for arrays in operands(op, dtype):
         exact = checks.reference(op, *arrays)
         for cpu in CPUS:
             error = checks.error_ulp(checks.compiled(op, dtype, cpu)(*arrays), exact)
             worst_ulp[cpu] = max(worst_ulp[cpu], float(error.max()))
-    return [f"{error:.2f}" for error in worst_ulp.values()]
+    return " / ".join(f"{error:.2f}" for error in worst_ulp.values())
 
 
 def main() -> None:
-    print("| Function | float32, FMA | float32, no FMA | float64, FMA | float64, no FMA |")
-    print("| --- | ---: | ---: | ---: | ---: |")
-    for op in EXPANSIONS["float32"]:
-        row = [f"`{checks.ufunc(op).__name__}`", *cells(op, "float32"), *cells(op, "float64")]
-        print(f"| {' | '.join(row)} |", flush=True)
+    for op in sys.argv[1:] or EXPANSIONS:
+        print(f"| {checks.ufunc(op).__name__} | {worst(op, 'float32')} | {worst(op, 'float64')} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -68,6 +68,10 @@ def test_random_keys_give_numpys_result(reference):
         np.delete(x, np.s_[::4])
         np.bincount(abs(x).argmax(1), minlength=7), np.bincount(y % 3, x[0, :5].real, 3), np.bincount(y > 0, None, 2)
         np.bincount(y)
+        np.unravel_index(abs(x).argmax(), x.shape), np.unravel_index(y + 1, (2, 3), "F"), np.isin(x, y, invert=True)
+        np.ravel_multi_index((y + 1, y[:, None] % 2), (5, 2)), np.ravel_multi_index((y, 1), (2, 3), "wrap", "F")
+        np.unravel_index(y, (2, 3))
+        x[np.triu_indices_from(x, 1)], x[np.diag_indices_from(x[:, 1:])], np.isin(y[0], [3, 4])
         np.bincount(y % 3, x[0].real, 3)
     """),
 )
@@ -89,6 +93,17 @@ def test_lookups_compile_across_tiles():
 
     rows = np.random.default_rng(0).integers(-3001, 3001, 1003)
     agree(lookups, sample(3001), rows, sample((1003, 5), "float32"), strict=True, memory="1MB")
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float32", "int16"])
+def test_a_histogram_puts_values_on_its_edges_in_numpys_bins(dtype):
+    def histograms(x, y):
+        t = x[:, None] / 10 * y if dtype[0] == "f" else x[:, None] * y
+        uniform = np.histogram(t, 30, (-1.2, 1.8)), np.histogram(t, 7, (0, 0.7), True, abs(t)), np.histogram(t, 9)
+        return uniform, np.histogram(t, [-1, 0, 0.3, 0.3, 2])
+
+    agree(histograms, sample(701, dtype), sample(1003, dtype, seed=1), rtol=1e-6, memory="1MB")
+    agree(lambda x: np.histogram(x / x * x, 4, (-2, 2)), sample(100, dtype))
 
 
 def test_an_index_in_memory_raises_at_its_line():

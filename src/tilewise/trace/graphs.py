@@ -11,6 +11,7 @@ from tilewise.options import resolve
 from tilewise.trace import boundary, preview, segment
 from tilewise.trace.call import Call
 from tilewise.trace.evaluator import Evaluator
+from tilewise.trace.reach import scope
 from tilewise.trace.script import Script
 from tilewise.trace.spec import Memory
 
@@ -43,7 +44,7 @@ def traced_graph(function: Callable[..., Any], *arguments: Any, **keywords: Any)
     keeper = call.evaluator = _Keeper(call)
     lent = boundary.Arguments(arguments, keywords, lambda leaf: preview.lift_description(call, leaf))
     try:
-        with call:
+        with call, scope.running(call, function, call.options.modules):
             result = function(*lent.positional, **lent.keywords)
         boundary.compute_results(call, result)
     finally:

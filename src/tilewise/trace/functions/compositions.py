@@ -140,6 +140,16 @@ def select(condlist: Any, choicelist: Any, default: Any = 0) -> Any:
     return making.arranged(result)
 
 
+@implements(np.isin)
+def isin(element: Any, test_elements: Any, assume_unique: Any = False, invert: Any = False) -> Any:
+    x: Any
+    x, members = arrays(element, test_elements)
+    if members.size > _LONGEST_UNROLLED:
+        raise UnsupportedError(f"for more than {_LONGEST_UNROLLED} elements to test for")
+    found = np.any(x[..., None] == views.ravel(members), -1)
+    return making.arranged(~found if invert else found)
+
+
 @implements(np.cross)
 def cross(a: Any, b: Any, axisa: Any = -1, axisb: Any = -1, axisc: Any = -1, axis: Any = None) -> Any:
     if axis is not None:

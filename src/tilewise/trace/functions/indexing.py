@@ -1,4 +1,4 @@
-"""Reads at positions that are data: advanced indexing and its kin, and `bincount`, which is their transpose."""
+"""Reads at positions that are data: advanced indexing and its kin."""
 
 import math
 import operator
@@ -9,7 +9,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from tilewise.trace import layout, ranges
 from tilewise.trace.functions import keys, making, views
-from tilewise.trace.functions.operands import arrays, call_of, compiled, read_as
+from tilewise.trace.functions.operands import arrays, call_of, compiled, integers
 from tilewise.trace.functions.writes import deliver
 from tilewise.trace.layout import Order
 from tilewise.trace.lazy import Lazy, LazyScalar
@@ -67,7 +67,7 @@ def _integers(x: Lazy, values: Any, casting: Any) -> Any:
         return making.held(x._call, np.array(values, np.intp))
     np.empty(0, values.dtype).astype(np.intp, casting=casting)
     index: Any = arrays(x, values)[1]
-    return index.astype(np.intp) if index.dtype.kind == "b" else index  # type: ignore[no-any-return]
+    return index.astype(np.intp) if index.dtype.kind == "b" else index
 
 
 def _by_mode(index: Any, extent: int, mode: Any) -> Any:
@@ -161,26 +161,26 @@ def open_mesh(*args: Any) -> tuple[Any, ...]:
     return tuple(mesh)
 
 
-@implements(np.bincount)
-def bincount(x: Any, /, weights: Any = None, minlength: Any = 0) -> Any:
-    bins: Any = arrays(x, *([] if weights is None else [weights]))[0]
-    call, length = bins._call, operator.index(minlength)
-    if bins.ndim != 1:
-        raise ValueError(f"object {'too deep' if bins.ndim else 'of too small depth'} for desired array")
-    if length < 0:
-        raise ValueError("'minlength' must not be negative")
-    if not bins.size or bins.dtype.kind not in "biu":
-        raise UnsupportedError(f"for {bins.dtype}" if bins.size else "for an empty array")
-    terms: Any = making.filled(call, bins.shape, 1, making.INDEX) if weights is None else arrays(bins, weights)[1]
-    if terms.shape != bins.shape:
-        raise ValueError("The weights and list don't have the same length.")
-    terms = terms if weights is None else terms.astype(np.float64, casting="safe", copy=False)
-    limits = Limits(0, 2**63 - 2, "ValueError", "'list' argument must have no negative elements")
-    bins, (_, highest) = ranges.checked(bins, limits)
-    if highest >= length and not isinstance(bins._storage.memory, np.ndarray):
-        highest = call.look_at(bins.max(), int, "the length of np.bincount")
-    shape = (max(length, highest + 1),)
-    operands = read_as(call, bins, making.INDEX), call.read(terms)
-    return call.new(
-        call.record("scatter", operands, (("reducer", "sum"),), shape, terms.dtype), shape, terms.dtype, (0,)
-    )
+@implements(np.unravel_index)
+def unravel_index(indices: Any, shape: Any, order: Any = "C") -> tuple[Any, ...]:
+    extents, step = integers(making.known(shape)), {"C": 1, "F": -1}.get(order)
+    if not isinstance(indices, Lazy) or indices.dtype.kind not in "iu" or not step or min(extents, default=0) < 1:
+        raise UnsupportedError("with these arguments")
+    size = math.prod(extents)
+    limits = Limits(0, size - 1, "ValueError", f"index {{}} is out of bounds for array with size {size}")
+    flat = making.arranged(ranges.checked(indices, limits)[0].astype(np.intp))
+    units = layout.dense(extents, layout.c_order(len(extents))[::step], 1)
+    return tuple(flat // unit % extent for unit, extent in zip(units, extents, strict=True))
+
+
+@implements(np.ravel_multi_index)
+def ravel_multi_index(multi_index: Any, dims: Any, mode: Any = "raise", order: Any = "C") -> Any:
+    extents, step, indices = integers(making.known(dims)), {"C": 1, "F": -1}.get(order), arrays(*multi_index)
+    if len(indices) != len(extents) or any(x.dtype.kind not in "iu" for x in indices) or not step or min(extents) < 1:
+        raise UnsupportedError("with these arguments")
+    flat: Any = 0
+    for index, extent in list(zip(indices, extents, strict=True))[::step]:
+        limits = Limits(0, extent - 1, "ValueError", "invalid entry in coordinates array")
+        index = ranges.checked(index, limits)[0] if mode == "raise" else _by_mode(index, extent, mode)
+        flat = flat * extent + index.astype(np.intp)
+    return making.scalar_if_0d(making.arranged(flat))

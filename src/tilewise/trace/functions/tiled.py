@@ -263,11 +263,11 @@ class _InTables:
         return str(self.function.__name__)
 
 
-def _look_up(function: Function, x: Any, *tables: Any, **keywords: Any) -> Any:
+def _look_up(function: Function, x: Any, *tables: Any, may_raise: bool = False, **keywords: Any) -> Any:
     x, *rows = arrays(x, *tables)
     if any(row.ndim != 1 for row in rows) or any(each.dtype.char in "eFD" or not each.dtype.isnative for each in rows):
         raise UnsupportedError
-    return run(_InTables(function), [(x, 0), *((row, 1) for row in rows)], keywords, function is np.digitize)
+    return run(_InTables(function), [(x, 0), *((row, 1) for row in rows)], keywords, may_raise)
 
 
 @implements(np.interp)
@@ -282,4 +282,11 @@ def searchsorted(a: Any, v: Any, side: Any = "left") -> Any:
 
 @implements(np.digitize)
 def digitize(x: Any, bins: Any, right: Any = False) -> Any:
-    return _look_up(np.digitize, x, bins, right=right)
+    if not isinstance(edges := making.known(bins), Lazy):
+        np.digitize(np.empty(0, arrays(x, bins)[0].dtype), edges)  # With its error for edges that are out of order.
+    return _look_up(np.digitize, x, bins, may_raise=isinstance(edges, Lazy), right=right)
+
+
+@implements(np.i0)
+def i0(x: Any) -> Any:
+    return making.scalar_if_0d(run(np.i0, [(array(x), 0)], {}))
