@@ -17,6 +17,7 @@ from tilewise.options import OptionArguments, resolve, validate
 from tilewise.runtime import locks
 
 if TYPE_CHECKING:
+    from tilewise.interop.torch.jit import TensorFunction
     from tilewise.schedule.report import Report
     from tilewise.trace.executable import Executable
     from tilewise.trace.routing import Router
@@ -33,6 +34,20 @@ def _router_for(function: Callable[..., Any]) -> Router:
     return Router(function)
 
 
+def _is_traced_by_dynamo() -> bool:
+    """If so, the body becomes part of the graph that Dynamo is making."""
+    compiler = getattr(sys.modules["torch"], "compiler", None)
+    return compiler is not None and bool(compiler.is_dynamo_compiling())
+
+
+def _has_tensor(arguments: object) -> bool:
+    """Whether a call is for PyTorch's front end, given that somebody has imported PyTorch."""
+    from tilewise.trace import trees
+
+    tensor = getattr(sys.modules["torch"], "Tensor", ())
+    return any(isinstance(leaf, tensor) for leaf in trees.leaves(arguments))
+
+
 class Jitted(Generic[P, R]):
     """A function that is traced on every call, and whose array operations run as compiled code."""
 
@@ -46,13 +61,27 @@ class Jitted(Generic[P, R]):
         self._options = options
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        result: R = self._router(resolve(self._options), args, kwargs)
+        result: R
+        if "torch" in sys.modules and _is_traced_by_dynamo():
+            result = self.__wrapped__(*args, **kwargs)
+        elif "torch" in sys.modules and _has_tensor((args, kwargs)):
+            result = self._on_tensors(args, kwargs)
+        else:
+            result = self._router(resolve(self._options), args, kwargs)
         return result
+
+    @functools.cached_property
+    def _on_tensors(self) -> TensorFunction:
+        from tilewise.interop.torch.jit import TensorFunction
+
+        return TensorFunction(self.__wrapped__, self._options)
 
     def explain(self, /, *args: Any, **kwargs: Any) -> Report:
         """What a call would do, without computing anything. A `tw.spec` may stand for any array."""
         from tilewise.trace import preview
 
+        if "torch" in sys.modules and _has_tensor((args, kwargs)):
+            return self._on_tensors.explain(args, kwargs)
         return preview.explain(self._router, resolve(self._options), args, kwargs)
 
     def compile(self, /, *args: Any, **kwargs: Any) -> Executable[P, R]:

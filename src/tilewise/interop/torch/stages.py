@@ -1,0 +1,196 @@
+"""A stage: the compiled work that puts some nodes in memory, from those that are there already.
+
+It is recorded once for each signature. Beside its goals it stores what later work is better off not computing again,
+as far as the budget allows. Whatever is stored is taken off the budget that its program is planned for.
+"""
+
+import dataclasses
+import operator
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Node
+
+from tilewise import programs
+from tilewise.errors import Location, MemoryBudgetError
+from tilewise.interop.torch import graphs, keeping, tensors
+from tilewise.interop.torch.graphs import Graph, example
+from tilewise.interop.torch.recording import Recorder
+from tilewise.interop.torch.values import Value
+from tilewise.options import Options
+from tilewise.trace import cache, layout, segment
+from tilewise.trace.cache import Recent
+from tilewise.trace.spec import Spec
+from tilewise.units import format_budget, format_bytes
+
+_KEPT_SHARE = 2 / 3
+"""Of the budget, what stored values may take by choice. The rest is left to compute in."""
+_BUDGET_STEPS = 32
+"""What is held is rounded up to one part in so many of the budget, so that similar calls share a plan."""
+_LEAST_ROOM_BYTES = 2**20
+_MOST_SIGNATURES = 64
+
+Values = dict[Node, Any]
+
+
+class _Result(NamedTuple):
+    node: Node
+    dtype: torch.dtype
+    strides: tuple[int, ...]
+    spec: Spec
+
+
+class Work:
+    """A stage, recorded for one signature."""
+
+    def __init__(self, stage: "Stage", values: Values, pending: Sequence[Node], options: Options, held_bytes: int):
+        graph = stage.graph
+        sources = {
+            operand: values[operand] for node in pending for operand in node.all_input_nodes if operand in values
+        }
+        recorder = Recorder(sources, pending)
+        self.numbers = {node: recorder.values[node] for node in pending if graphs.is_number(node)}
+        self._recorder, self._graph = recorder, graph
+        goals = (graph.holder(node, values) for node in stage.goals if node not in self.numbers)
+        stored = dict.fromkeys(node for node in goals if node not in values)
+        self.scratch = {node: self._nbytes(node) for node in stored if graph.root(node) not in graph.results}
+        """The bytes of each result that counts against the budget."""
+        room_bytes = int(options.memory * _KEPT_SHARE) - held_bytes - sum(self.scratch.values())
+        kept = self._kept(stage, {*values, *self.numbers}, stored, max(room_bytes, 0))
+        self.scratch |= {node: self._nbytes(node) for node in kept}
+        orders = {node: self._order(node, node in stored or node in graph.laid_out) for node in (*stored, *kept)}
+        self.results = [self._result(node, order) for node, order in orders.items()]
+        self.segment, self._fed, self.symbolic = recorder.segment(orders)
+        self.held_bytes = held_bytes + sum(self.scratch.values())
+        del self._recorder
+
+    def _nbytes(self, node: Node) -> int:
+        return int(self._recorder.values[node].size * example(node).dtype.itemsize)
+
+    def _order(self, node: Node, seen: bool) -> layout.Order:
+        value = self._recorder.values[node]
+        return graphs.order_of(node) if seen else value.order or graphs.order_of(node)
+
+    def _result(self, node: Node, order: layout.Order) -> _Result:
+        dtype, shape = example(node).dtype, self._recorder.values[node].shape
+        spec = Spec(shape, tensors.STORED[dtype], layout.dense(shape, order, dtype.itemsize))
+        return _Result(node, dtype, layout.dense(shape, order, 1), spec)
+
+    def _kept(self, stage: "Stage", known: set[Node], stored: Mapping[Node, None], room_bytes: int) -> list[Node]:
+        graph, recorder = self._graph, self._recorder
+        recorded = [node for node in recorder.cycles if node not in known]
+        ends = {*known, *recorded, *graph.eager}
+        needed = [node for node in graph.ancestors(stage.later, ends) if node in recorder.cycles and node not in known]
+        read = {each for node in needed for each in graph.viewed(node)}
+        candidates = {}
+        for node in recorded:
+            nbytes = None
+            if node in stored:
+                # The caller may write to a result, unless PyTorch's own backward pass would read it too.
+                nbytes = 0 if node in self.scratch or node in read or not stage.is_last else None
+            elif isinstance(recorder.values[node], Value) and not graph.is_view(node) and node not in graph.compared:
+                nbytes = self._nbytes(node)
+            candidates[node] = keeping.Candidate(recorder.cycles[node], nbytes)
+        chosen = keeping.choose(candidates, needed, room_bytes)
+        self.spent = set(stored).difference(chosen)
+        """Goals that later work is not to read."""
+        return [node for node in chosen if node not in stored]
+
+    def within_budget(self, options: Options, plan: Callable[[Options], Any]) -> Any:
+        """Plan with what is left of the budget."""
+        if not self.held_bytes:
+            return plan(options)
+        left_bytes = options.memory - self.held_bytes
+        cause = f"{Location(*self.segment.lines[-1])}: there is no room left to compute in."
+        needed_bytes = _LEAST_ROOM_BYTES
+        for memory in dict.fromkeys((left_bytes - left_bytes % max(options.memory // _BUDGET_STEPS, 1), left_bytes)):
+            try:
+                if memory > 0:
+                    return plan(dataclasses.replace(options, memory=memory))
+            except MemoryBudgetError as error:
+                cause, needed_bytes = str(error).partition("The budget is")[0].rstrip(), error.needed_bytes
+        # A larger budget would have more stored by choice, and rounded up.
+        needed_bytes = max(self.held_bytes + needed_bytes, int(needed_bytes / (1 - _KEPT_SHARE)))
+        needed_bytes += 2 * needed_bytes // _BUDGET_STEPS
+        raise MemoryBudgetError(
+            f"{cause} Tensors that are saved for backward passes, or that PyTorch needs or made, take "
+            f"{format_bytes(self.held_bytes)}.\nThe budget is {format_bytes(options.memory)}. "
+            f'It would fit with memory="{format_budget(needed_bytes)}".',
+            needed_bytes,
+        )
+
+    def compile(self, options: Options, owner: Hashable) -> None:
+        if self.results:
+            owner = owner, self.segment.structure.feeds
+            self._code = self.within_budget(options, lambda left: cache.compiled(self.segment, left, owner))
+
+    def run(self, values: Values) -> None:
+        if self.results:
+            feeds: Any = zip(self._fed, self.segment.feeds, strict=True)
+            arrays = [feed if node is None else tensors.as_array(values[node], feed) for node, feed in feeds]
+            made = [tensors.allocate(each.spec.shape, each.strides, each.dtype) for each in self.results]
+            places = {at: tensors.as_array(made[at], each.spec) for at, each in enumerate(self.results)}
+            self._code(arrays, self.segment.scalars, places)
+            values.update(zip((each.node for each in self.results), made, strict=True))
+        values.update(self.numbers)
+
+    def foresee(self, values: Values, options: Options) -> list[Any]:
+        """The plans. `values` gets tensors without contents."""
+        for node, dtype, strides, spec in self.results:
+            values[node] = torch.empty_strided(spec.shape, strides, dtype=dtype, device="meta")
+        values.update(self.numbers)
+        if not self.results:
+            return []
+        return [
+            self.within_budget(options, lambda left: programs.make_plan(lambda: segment.to_graph(self.segment), left))
+        ]
+
+
+def _signature(value: Any) -> Hashable:
+    if isinstance(value, torch.Tensor):
+        return value.shape, value.stride()
+    return value.hex() if isinstance(value, float) else value
+
+
+class Stage:
+    """`later` are the goals of all the work that follows. After the last stage of a pass the caller has its results."""
+
+    def __init__(self, graph: Graph, goals: Sequence[Node], later: Sequence[Node], is_last: bool) -> None:
+        self.graph, self.goals, self.later, self.is_last = graph, goals, later, is_last
+        self._pending: Recent[tuple[list[Node], list[Node]]] = Recent(_MOST_SIGNATURES)
+        self._work: Recent[Work] = Recent(_MOST_SIGNATURES)
+        self._wanted: Recent[set[Node]] = Recent(_MOST_SIGNATURES)
+
+    def work(self, values: Values, options: Options, held_bytes: int, compiled: bool = True) -> Work | None:
+        """What it takes to reach the goals from `values`, if anything."""
+        known = tuple(values)
+        if (found := self._pending.get(known)) is None:
+            self._pending.put(known, found := self._find_pending(values))
+        pending, sources = found
+        if not pending:
+            return None
+        held_bytes += -held_bytes % max(options.memory // _BUDGET_STEPS, 1)
+        key = known, *[_signature(values[node]) for node in sources], options, held_bytes, programs.settings()
+        if (work := self._work.get(key)) is None:
+            work = Work(self, values, pending, options, held_bytes)
+            if compiled:
+                work.compile(options, id(self))
+                self._work.put(key, work)
+        return work
+
+    def _find_pending(self, values: Values) -> tuple[list[Node], list[Node]]:
+        """The nodes to record, with every part of one that has several, and the nodes that they read."""
+        reached = self.graph.ancestors(self.goals, values)
+        pending = {node for node in reached if node not in values}
+        parts = {user for node in pending for user in node.users if user.target is operator.getitem}
+        ordered = sorted((pending | parts).difference(values), key=self.graph.position.__getitem__)
+        return ordered, [node for node in reached if node in values]
+
+    def wanted(self, values: Values) -> set[Node]:
+        """Those of `values` that later work reads."""
+        known = tuple(values)
+        if (found := self._wanted.get(known)) is None:
+            found = set(self.graph.ancestors(self.later, {*known, *self.graph.eager})).intersection(known)
+            self._wanted.put(known, found)
+        return found
