@@ -154,12 +154,12 @@ def test_a_call_needs_nothing_that_only_linux_has(python):
         def without_proc(real):
             def call(path=".", *arguments, **keywords):
                 if str(path).startswith(("/proc", "/sys")):
-                    raise FileNotFoundError(path)
+                    raise FileNotFoundError(2, "No such file or directory", path)
                 return real(path, *arguments, **keywords)
             return call
 
         builtins.open = io.open = without_proc(io.open)
-        os.scandir, os.stat = without_proc(os.scandir), without_proc(os.stat)
+        os.stat, os.scandir = without_proc(os.stat), without_proc(os.scandir)
         x = np.ones((1500, 200))
         print(tw.jit(lambda x: (np.maximum(x @ x.T, 0) @ x).max(), strict=True)(x))
     """

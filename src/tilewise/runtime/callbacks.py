@@ -27,10 +27,18 @@ class Callback(NamedTuple):
 
 
 class Callbacks:
-    """Those of one call. The first exception stops the call, and is kept for its caller to raise."""
+    """Those of one call. The first exception stops the call, and is kept for its caller to raise.
+
+    Each tile holds on to `scratch`, the arguments and the results, since a traceback may outlive the call.
+    """
 
     def __init__(
-        self, callbacks: Sequence[Callback], stop: Callable[[], None], arguments: Sequence[Any], results: Sequence[Any]
+        self,
+        callbacks: Sequence[Callback],
+        stop: Callable[[], None],
+        arguments: Sequence[Any],
+        results: Sequence[Any],
+        scratch: object,
     ) -> None:
         errors: list[BaseException] = []
         callbacks = [each._replace(function=_bound(each.function, arguments, results)) for each in callbacks]
@@ -39,7 +47,7 @@ class Callbacks:
         def enter(record: Any) -> None:
             try:
                 if not errors:
-                    _run(callbacks[record[0]], record)
+                    _run(callbacks[record[0]], record, (arguments, results, scratch))
             except BaseException as error:
                 errors.append(error)
                 stop()
@@ -62,7 +70,7 @@ def _bound(function: Callable[..., None], arguments: Sequence[Any], results: Seq
     return function if not isinstance(file, File) else Writer(file) if function.writes else Reader(file)
 
 
-def _run(callback: Callback, record: Any) -> None:
+def _run(callback: Callback, record: Any, owner: object) -> None:
     function, rank, dtypes = callback
     words = record[1 : 1 + 2 * rank + len(dtypes) * (1 + rank)]
     tile = tuple(range(words[2 * axis], words[2 * axis + 1] + 1) for axis in range(rank))
@@ -71,11 +79,15 @@ def _run(callback: Callback, record: Any) -> None:
         if isinstance(function, (Reader, Writer)[bool(number)]):  # The file has no memory.
             continue
         address, *strides = words[2 * rank + number * (1 + rank) :][: 1 + rank]
-        arrays.append(_array(address, tuple(map(len, tile)), tuple(strides), dtype, number < len(dtypes) - 1))
+        data = address, number < len(dtypes) - 1
+        arrays.append(_array(data, tuple(map(len, tile)), tuple(strides), dtype, owner))
     with np.errstate(all="ignore"):  # As silent as the compiled code around it.
         function(tile, *arrays)
 
 
-def _array(address: int, shape: tuple[int, ...], strides: tuple[int, ...], dtype: str, read_only: bool) -> NDArray[Any]:
+def _array(
+    data: tuple[int, bool], shape: tuple[int, ...], strides: tuple[int, ...], dtype: str, owner: object
+) -> NDArray[Any]:
+    """`data` is the address, and whether it is read-only."""
     layout = {"shape": shape, "strides": strides or None, "typestr": np.dtype(dtype).str}
-    return np.asarray(SimpleNamespace(__array_interface__={"version": 3, "data": (address, read_only), **layout}))
+    return np.asarray(SimpleNamespace(__array_interface__={"version": 3, "data": data, **layout}, owner=owner))

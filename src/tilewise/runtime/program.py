@@ -86,7 +86,7 @@ class Program:
                 words[self._arena_word] = scratch.address
             if self.image.callbacks:
                 cancel = functools.partial(words.__setitem__, self._start + Job.CANCELLED, 1)
-                callbacks = Callbacks(self.image.callbacks, cancel, arguments, results)
+                callbacks = Callbacks(self.image.callbacks, cancel, arguments, results, scratch)
                 words[self._start + Job.CALLBACK] = callbacks.address
             if self._brief:
                 self._drive(address + self._start * WORD_BYTES, 0)
@@ -99,7 +99,7 @@ class Program:
             return results
         finally:
             # A traceback keeps this frame, and a notebook keeps the traceback.
-            claim = scratch = results = None
+            claim = scratch = results = callbacks = None
 
     def _results(self, destinations: Mapping[int, Array]) -> list[Array]:
         return [

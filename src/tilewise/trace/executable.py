@@ -14,12 +14,14 @@ import numpy as np
 from tilewise.errors import GraphBreakError, Location
 from tilewise.options import Options
 from tilewise.runtime import locks
-from tilewise.trace import boundary, cache, constants, feeds, kinds, preview, routing, script, trees
+from tilewise.trace import boundary, cache, constants, feeds, kinds, preview, routing, script, shortcut, trees
 from tilewise.trace.call import Call
 from tilewise.trace.evaluator import Evaluator
-from tilewise.trace.lazy import Access, Lazy, LazyScalar, apply_access
+from tilewise.trace.lazy import Lazy, LazyScalar
 from tilewise.trace.reach import scope
+from tilewise.trace.recorder import current_tracer
 from tilewise.trace.segment import Segment
+from tilewise.trace.shortcut import Result
 from tilewise.trace.spec import Array, Memory, Spec, describe
 
 if TYPE_CHECKING:
@@ -27,16 +29,6 @@ if TYPE_CHECKING:
 
 P = ParamSpec("P")
 R = TypeVar("R")
-
-
-class _Result:
-    """How to make one returned array: as a view of an argument, a feed or one of the program's results."""
-
-    def __init__(self, array: Lazy) -> None:
-        self.source: Any = array._storage.memory
-        self.access: Access = array._access
-        self.scalar = type(array) is LazyScalar
-        self.writeable = array._writeable
 
 
 class _Compiler(Evaluator):
@@ -107,10 +99,12 @@ class Executable(Generic[P, R]):
         if (reason := routing.foreign_reason(trees.leaves((arguments, keywords)))) is not None:
             call.note_break(reason)
         lent = boundary.Arguments(arguments, keywords, lambda leaf: preview.lift_description(call, leaf))
-        self._expected = {
-            path: leaf._storage.memory if call.owns(leaf) else leaf
-            for path, leaf in self._leaves(lent.positional, lent.keywords).items()
-        }
+        given = trees.map_leaves(
+            lambda leaf: leaf._storage.memory if call.owns(leaf) else leaf,
+            (lent.positional, lent.keywords),
+            trees.copied,
+        )
+        self._expected = self._leaves(*given)
         try:
             with call, scope.running(call, self._router.function, self._options.modules):
                 result = self._router.function(*lent.positional, **lent.keywords)
@@ -122,14 +116,19 @@ class Executable(Generic[P, R]):
             call.closed = True
             call.evaluator.locks.keep(())
 
-        recipes = {key: _Result(part) for key, part in parts.items()}
+        recipes = {key: _recipe(part) for key, part in parts.items()}
         self._result = trees.map_leaves(lambda leaf: recipes.get(id(leaf)) or _fresh(leaf), result, trees.copied)
         self._script = call.evaluator.script
         self._returned = {id(recipe.source) for recipe in recipes.values()}
         written = {id(feeds.owner(memory)) for action in self._script for memory in action.destinations}
         self._written = [path for path, expected in self._expected.items() if id(expected) in written]
+        self._shortcut = shortcut.make(given, self._script, self._result)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        if self._shortcut is not None and current_tracer() is None:
+            result: R = self._shortcut(args, kwargs)
+            if result is not shortcut.DECLINED:
+                return result
         given = self._leaves(args, kwargs)
         self._check(given)
         if (outer := routing.open_call(list(given.values()))) is not None:
@@ -147,10 +146,9 @@ class Executable(Generic[P, R]):
         values: dict[int, Any] = {}
 
         def make(leaf: Any) -> Any:
-            if type(leaf) is _Result and id(leaf) not in values:
-                view = apply_access(memory.get(id(leaf.source), leaf.source), leaf.access, leaf.writeable)
-                values[id(leaf)] = view[()] if leaf.scalar else view
-            return values[id(leaf)] if type(leaf) is _Result else _fresh(leaf)
+            if type(leaf) is Result and id(leaf) not in values:
+                values[id(leaf)] = leaf.of(memory.get(id(leaf.source), leaf.source))
+            return values[id(leaf)] if type(leaf) is Result else _fresh(leaf)
 
         return trees.map_leaves(make, self._result, trees.copied)  # type: ignore[no-any-return]
 
@@ -181,7 +179,7 @@ class Executable(Generic[P, R]):
             from tilewise.trace import exporting
 
             def described(leaf: Any) -> Any:
-                return exporting.Returned(leaf.source, leaf.access, leaf.scalar) if type(leaf) is _Result else leaf
+                return exporting.Returned(leaf.source, leaf.access, leaf.scalar) if type(leaf) is Result else leaf
 
             name = self._name.rpartition(".")[2] if name is None else name
             result = trees.map_leaves(described, self._result, trees.copied)
@@ -210,7 +208,7 @@ class Executable(Generic[P, R]):
         for path, expected in self._expected.items():
             value = given[path]
             if type(expected) is not Spec:
-                error = None if _same_constant(value, expected) else ValueError
+                error = None if shortcut.same_constant(value, expected) else ValueError
             elif not (kinds.is_plain(value) or isinstance(value, Lazy)) or value.dtype != expected.dtype:
                 error = TypeError  # type: ignore[assignment]
             else:
@@ -224,20 +222,16 @@ class Executable(Generic[P, R]):
                 )
 
 
+def _recipe(array: Lazy) -> Result:
+    return Result(array._storage.memory, array._access, type(array) is LazyScalar, array._writeable)
+
+
 def _described(leaf: Any) -> Any:
     return Spec(leaf.shape, leaf.dtype, leaf.strides) if kinds.is_plain(leaf) else leaf
 
 
 def _fresh(leaf: Any) -> Any:
     return copy.copy(leaf) if issubclass(type(leaf), np.ndarray) else leaf
-
-
-def _same_constant(value: Any, expected: Any) -> bool:
-    if value is expected or type(value) is not type(expected):
-        return value is expected
-    if isinstance(value, float | complex | np.generic):
-        return np.asarray(value).tobytes() == np.asarray(expected).tobytes()
-    return (value == expected) is True
 
 
 def _spell(value: Any) -> str:
