@@ -61,7 +61,7 @@ class Loaded(Executable[..., Any]):
         ]
         self._run(arrays)
         for position, value in given.items():
-            if tensors[position].access == "update" and arrays[position] is not value:
+            if tensors[position].access == "update" and not np.may_share_memory(arrays[position], np.asarray(value)):
                 value[...] = arrays[position]
         return outlines.rebuild(self._interface.result, lambda leaf: _result(arrays[leaf["tensor"]], leaf))
 
@@ -114,7 +114,7 @@ class Loaded(Executable[..., Any]):
             wanted = describe(tensor.shape, tensor.dtype)
             error = ValueError if same_dtype else TypeError
             raise error(f"{self._name} was compiled for `{tensor.name}` as {wanted}, and was given {spelt}.")
-        array: Array = value if isinstance(value, np.ndarray) else np.array(value)
+        array: Array = np.asarray(value)  # Inside a jitted function, this is a break.
         if tensor.access == "update" and not array.flags.writeable:
             raise ValueError(f"{self._name} writes to `{tensor.name}`, which is read-only.")
         axes = [each for each in zip(tensor.shape, tensor.strides_bytes, array.strides, strict=True) if each[0] > 1]

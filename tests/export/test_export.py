@@ -293,6 +293,23 @@ def test_a_wrong_argument_to_a_loaded_function_is_named(original):
         loaded(np.ones(5), 1)
 
 
+def test_a_loaded_function_may_be_called_from_a_jitted_one(tmp_path):
+    def bump(x):
+        x += 1
+        return x.sum()
+
+    loaded = exported(bump, tmp_path, tw.spec(5))
+
+    @tw.jit(min_work=0)
+    def outer(x):
+        y = x * 2
+        before = y + 0
+        return loaded(y), y - before, loaded(x)
+
+    total, change, _ = outer(x := np.ones(5))
+    assert (total, change.tolist(), x.tolist()) == (15, [1] * 5, [2] * 5)
+
+
 def test_a_loaded_function_pickles_and_exports_a_copy_of_itself(original, tmp_path):
     loaded = pickle.loads(pickle.dumps(tw.load(original)))
     loaded.export(tmp_path)

@@ -30,7 +30,9 @@ def check(seed, folder):
         got, wanted = [*tw.load(folder)(*ours), *ours], [*executable(*theirs), *theirs]
     for a, b in zip(got, wanted, strict=True):
         assert type(a) is type(b)
-        np.testing.assert_allclose(a, b, rtol=2e-4 * (b.dtype.kind in "fc"), atol=2e-5, strict=True, err_msg=program.source)
+        np.testing.assert_allclose(
+            a, b, rtol=2e-4 * (b.dtype.kind in "fc"), atol=2e-5, strict=True, err_msg=program.source
+        )
     for argument in (*ours, *theirs):
         argument[...] = 0
     assert all(map(np.array_equal, our_buffers, their_buffers)), f"it wrote outside an argument:\n{program.source}"
