@@ -19,6 +19,7 @@ TINY_EXTENT = 4
 
 _THINNEST_MATRIX = 10
 _SMALLEST_PRODUCT = 8192
+_DEEPEST_SHARING = 6
 
 
 class Rewriter(ir.Mutator):
@@ -165,6 +166,8 @@ def unroll_tiny_result(node: Reduce) -> Operation | None:
     axis = tiny[-1]
     if isinstance(term := node.elements[0], Read) and not isinstance(term.source, Map):
         return None
+    if axis < len(node.shape) - 1 and not _has_common_part(node, axis):
+        return None
     shape = node.shape[:axis] + node.shape[axis + 1 :]
     rest = ix.axes(shape + node.reduced)
     folds = (
@@ -174,3 +177,19 @@ def unroll_tiny_result(node: Reduce) -> Operation | None:
     variables = ix.axes(node.shape)
     choices = [Read(parts, variables[:axis] + variables[axis + 1 :], k) for k in range(node.shape[axis])]
     return Map(node.shape, nodes.choose(variables[axis], choices), node.locations)
+
+
+def _has_common_part(node: Reduce, axis: int) -> bool:
+    """Whether the positions along an axis share a large operand. If not it is a batch, and tiles should divide it."""
+    others = set(range(len(node.extents))) - {axis}
+    reads, common = nodes.reads(node), False
+    for _ in range(_DEEPEST_SHARING):
+        own = [read for read in reads if axis in nodes.used_axes(read)]
+        if any(isinstance(read.source, Contract) for read in own):
+            return False
+        common = common or any(nodes.used_axes(read) == others for read in reads)
+        maps = [
+            (read.source, read.index) for read in own if isinstance(read.source, Map) and not ix.is_tangled(read.index)
+        ]
+        reads = list({nodes.reindex(inner, index): None for source, index in maps for inner in nodes.reads(source)})
+    return common
