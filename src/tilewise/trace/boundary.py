@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewise.trace import feeds, kinds, sorts, trees
+from tilewise.trace import datasets, feeds, formats, kinds, sorts, trees
 from tilewise.trace.call import Call
 from tilewise.trace.evaluator import unique
 from tilewise.trace.lazy import Lazy, Storage
@@ -64,7 +64,7 @@ def settled(value: Any) -> Any:
     """A lazy array of an earlier call as its value. Anything else is unchanged."""
     if isinstance(value, Lazy) and value._call.closed:
         return value._call.hand_out(value, lambda concrete: concrete, "an argument")
-    return value
+    return datasets.released(value) if type(value) is datasets.LazyDataset and value._call.closed else value
 
 
 def adopt_argument(call: Call, memory: Memory, volatile: bool = False) -> Lazy:
@@ -72,19 +72,20 @@ def adopt_argument(call: Call, memory: Memory, volatile: bool = False) -> Lazy:
     return call.adopt(memory, volatile=volatile)
 
 
-def lifter(call: Call, volatile: Callable[[Array], bool]) -> Callable[[Any], Any]:
+def lifter(call: Call, volatile: Callable[[Array], bool], nested: bool = False) -> Callable[[Any], Any]:
     """Make arrays lazy, so that one that is passed twice is still one object."""
-    lifted: dict[int, Lazy] = {}
+    lifted: dict[int, Any] = {}
 
     def lift(leaf: Any) -> Any:
         leaf = settled(leaf)
         if type(leaf) is Spec:
             raise TypeError(f"{leaf} has no contents, so it can be given only to `explain` and `compile`.")
-        if not kinds.is_plain(leaf):
-            return leaf
         if id(leaf) not in lifted:
-            lifted[id(leaf)] = adopt_argument(call, leaf, volatile(leaf))
-        return lifted[id(leaf)]
+            if kinds.is_plain(leaf):
+                lifted[id(leaf)] = adopt_argument(call, leaf, volatile(leaf))
+            elif formats.is_dataset(leaf):
+                lifted[id(leaf)] = datasets.lifted(call, leaf, is_held=nested)
+        return lifted.get(id(leaf), leaf)
 
     return lift
 
@@ -161,7 +162,7 @@ def _close(call: Call, lent: Arguments, result: Any, parts: Mapping[int, Lazy]) 
 
     def settle(leaf: Any) -> Any:
         if not call.owns(leaf) or (part := parts.get(id(leaf), leaf))._storage.memory is None:
-            return leaf
+            return datasets.released(leaf)
         if id(leaf) not in values:
             values[id(leaf)] = value = call.value(part)
             leaf._become(part)
@@ -173,6 +174,7 @@ def _close(call: Call, lent: Arguments, result: Any, parts: Mapping[int, Lazy]) 
         call.evaluator.protect(None, None)
     else:
         call.tape, call.external_feeds = {}, {}
+    call.datasets.clear()
     return result
 
 
@@ -187,14 +189,16 @@ def run_nested(
 
     def settle(leaf: Any) -> Any:
         """An array that was not lazy when it came in is not when it goes out."""
-        return leaf._origin if id(leaf) in borrowed else leaf
+        if id(leaf) not in borrowed:
+            return leaf
+        return leaf._origin if isinstance(leaf, Lazy) else datasets.released(leaf)
 
     def lift(leaf: Any) -> Any:
         if (array := borrow(leaf)) is not leaf:
             borrowed.add(id(array))
         return array
 
-    borrow, borrowed = lifter(call, lambda array: True), set[int]()
+    borrow, borrowed = lifter(call, lambda array: True, nested=True), set[int]()
     lent = Arguments(arguments, keywords, lift)
     result = None
     try:

@@ -17,7 +17,7 @@ from tilewise import programs
 from tilewise.options import Options
 from tilewise.runtime import locks
 from tilewise.runtime.program import Program
-from tilewise.trace import encoding, recompiles
+from tilewise.trace import encoding, files, recompiles
 from tilewise.trace.limits import NONE, Limits
 from tilewise.trace.segment import Cost, Segment, checks, measure, result_dtypes, to_graph
 from tilewise.trace.spec import Array, DType
@@ -80,18 +80,20 @@ class Compiled(NamedTuple):
     """Those of its results."""
     options: Options
     checks: tuple[Limits, ...] = ()
+    media: files.Media = ()
 
     def __call__(
         self, feeds: Sequence[Array], scalars: Sequence[np.generic], destinations: Mapping[int, Array] | None = None
     ) -> list[Array]:
         """`destinations` has the arrays that receive the results at some positions."""
-        arguments = encoding.arguments((*feeds, *(np.asarray(scalars[position]) for position in self.parameters)))
-        stored = {at: encoding.as_stored(array) for at, array in destinations.items()} if destinations else None
-        results = self.program(arguments, stored, self.options)
+        arrays = (*feeds, *(np.asarray(scalars[position]) for position in self.parameters))
+        stored = files.destinations(destinations, self.media) if destinations else None
+        results = self.program(files.arguments(arrays, self.media), stored, self.options)
         for limits, offender in zip(self.checks, results[len(self.dtypes) :], strict=True):
             if offender != NONE:
                 limits.refuse(int(offender))
-        return [*map(encoding.from_stored, results, self.dtypes)]
+        given, typed = destinations or {}, enumerate(zip(results, self.dtypes, strict=False))
+        return [given[at] if at in given else encoding.from_stored(*each) for at, each in typed]
 
 
 Bits = tuple[bytes | None, ...]
@@ -114,9 +116,8 @@ def compiled(segment: Segment, options: Options, owner: Hashable) -> Compiled:
             if found is None:
                 parameters = tuple(position for position, known in enumerate(bits) if known is None)
                 program = programs.obtain((segment.structure, bits), lambda: to_graph(segment, parameters), options)
-                found = Compiled(
-                    program, parameters, result_dtypes(segment.structure), options, checks(segment.structure)
-                )
+                dtypes, limits = result_dtypes(segment.structure), checks(segment.structure)
+                found = Compiled(program, parameters, dtypes, options, limits, segment.structure.media)
                 _programs.put(key, found)
                 recompiles.note(owner, segment, options)
     return found if found.options is options else found._replace(options=options)

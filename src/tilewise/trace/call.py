@@ -6,6 +6,7 @@ An operation goes to its handler, which records it. One that has no handler, or 
 
 from __future__ import annotations
 
+import functools
 import operator
 import threading
 import weakref
@@ -16,7 +17,7 @@ import numpy as np
 
 from tilewise.errors import Break, GraphBreakError, Location
 from tilewise.options import Options
-from tilewise.trace import breaks, constants, layout
+from tilewise.trace import breaks, constants, datasets, formats, layout
 from tilewise.trace.activity import Activity
 from tilewise.trace.cuts import Cutter
 from tilewise.trace.evaluator import Evaluator
@@ -60,6 +61,8 @@ class Call(Tracer):
         self.has_constants = False
         self.activities: list[Activity] = []
         """The differentiations that are being traced, outermost first."""
+        self.datasets = datasets.Datasets()
+        self.may_meet_datasets = bool(formats.imported())
         self.evaluator = Evaluator(self)
         self.cutter = Cutter()
         self.selections = Selections()
@@ -77,6 +80,18 @@ class Call(Tracer):
         handler: Handler | None,
     ) -> Any:
         """The result of `function(*arguments, **keywords)`, lazy if `handler` can make it so."""
+        if self.may_meet_datasets and datasets.are_among(arguments, keywords):
+            traced = functools.partial(self.dispatch_arrays, function, handler=handler)
+            return datasets.apply(self, function, arguments, keywords, traced)
+        return self.dispatch_arrays(function, arguments, keywords, handler)
+
+    def dispatch_arrays(
+        self,
+        function: Callable[..., Any],
+        arguments: tuple[Any, ...],
+        keywords: Mapping[str, Any],
+        handler: Handler | None,
+    ) -> Any:
         with self._lock:
             if self._composing:
                 return self.trace(arguments, keywords, handler)

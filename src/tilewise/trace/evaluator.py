@@ -18,7 +18,7 @@ import numpy as np
 from tilewise import programs
 from tilewise.errors import Location, MemoryBudgetError
 from tilewise.options import Options
-from tilewise.trace import activity, cache, feeds, script, segment, sorts, windows, writeback
+from tilewise.trace import activity, cache, feeds, files, script, segment, sorts, windows, writeback
 from tilewise.trace.lazy import MOST_WASTE, STALE, Lazy, Storage, Write
 from tilewise.trace.segment import Cost, Segment
 from tilewise.trace.spec import Array, Memory, describe
@@ -54,6 +54,7 @@ class Evaluator:
         self.call: Call = weakref.proxy(call)  # A cycle would keep the feeds allocated after the call.
         self.scratch = feeds.Scratch()
         self.locks = feeds.Locks()
+        self.residents = files.Residents()
         self.cheap_bytes = feeds.NEGLIGIBLE_BYTES
         """A value no larger than the largest array given is cheap to store, beside computing it again."""
         self.compiled = False
@@ -173,7 +174,8 @@ class Evaluator:
             writeback.commit(self, storages, scratch, optional)
             return
         tape, known = self.call.tape, self.call.external_feeds
-        if self.pieces > 1 or self.call.breaks:  # Probably a loop.
+        # It is probably a loop, or else what is not needed need not be read.
+        if self.pieces > 1 or self.call.breaks or any(map(files.is_on_file, known.values())):
             read = windows.read_by(tape, known, [storage.version for storage in storages])[0]
             known = {value: window.memory for value, window in read.items()}
         piece = segment.cut(tape, known, [(storage.version, storage.order) for storage in storages])
@@ -192,15 +194,19 @@ class Evaluator:
 
     def execute(self, piece: Segment, held_bytes: int) -> Sequence[Memory]:
         """A segment's results, in fresh memory."""
-        code = self.prepare(piece, held_bytes)
+        code = self.code_for(piece, held_bytes)
         if self.call.computes:
             return code(piece.feeds, piece.scalars)  # type: ignore[no-any-return]
         typed = zip(segment.result_types(piece.structure), piece.structure.results, strict=True)
         results = [script.fresh(shape, dtype, order) for (shape, dtype), (_, order) in typed]
         return self.perform([script.Run(piece, code, results)], results, held_bytes)
 
-    def prepare(self, piece: Segment, held_bytes: int) -> Any:
+    def code_for(self, piece: Segment, held_bytes: int) -> Any:
         """What runs a segment, as `script.Run` calls it."""
+        piece = self.residents.attach(piece, self.call.options.memory)
+        return self.prepare(piece, held_bytes + self.residents.nbytes)
+
+    def prepare(self, piece: Segment, held_bytes: int) -> Any:
         call, options = self.call, self.call.options
         cost = cache.cost(piece)
         if self.note_obstacle() or not cost.work or (is_small(cost, options) and not always_compiles(options)):
@@ -237,7 +243,12 @@ class Evaluator:
                 return plan(dataclasses.replace(options, memory=memory))
             except MemoryBudgetError as error:
                 cause, needed_bytes = str(error).partition("The budget is")[0].rstrip(), error.needed_bytes
-        held = f" Arrays that NumPy needs or made take {format_bytes(held_bytes)}." if held_bytes else ""
+        takers = ("Arrays that NumPy needs or made", held_bytes - self.residents.nbytes)
+        held = "".join(
+            f" {taker} take {format_bytes(count_bytes)}."
+            for taker, count_bytes in (takers, ("Files' maps and caches", self.residents.nbytes))
+            if count_bytes
+        )
         raise self._budget_error(cause + held, held_bytes + needed_bytes)
 
     def refusal(self, what: str, largest: Storage, needed_bytes: int) -> MemoryBudgetError:
@@ -349,8 +360,11 @@ class Evaluator:
         reader_bytes = sum(storage.fresh_bytes for storage in readers)
         # A copy is preferred while it is affordable, since it needs no program and leaves the readers to be fused.
         room_bytes = call.options.memory - self.scratch.held_bytes
-        if self.can_spare(copy_bytes) or copy_bytes <= min(reader_bytes, room_bytes):
-            self.replace_feeds({feed: feeds.snapshot(known[feed]) for feed in at_risk}, live)
+        affordable = self.can_spare(copy_bytes) and (
+            call.closed or not any(files.is_dataset(known[f]) for f in at_risk)
+        )
+        if affordable or copy_bytes <= min(reader_bytes, room_bytes):
+            self.replace_feeds({feed: self._snapshot(known[feed]) for feed in at_risk}, live)
         elif reader_bytes <= room_bytes and not call.closed:
             self.compute(readers, scratch=True)
             self.collect()
@@ -387,7 +401,7 @@ class Evaluator:
         return unique([*(array._storage for array in self.call.live_arrays()), *self.unsaved])
 
     def _snapshot(self, memory: Memory) -> Memory:
-        copied = feeds.snapshot(memory)
+        copied = files.snapshot(memory) if self.call.computes else feeds.snapshot(memory)
         self.scratch.add(copied)
         return copied
 

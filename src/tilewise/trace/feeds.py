@@ -5,6 +5,7 @@ until nothing pending reads it.
 """
 
 import contextlib
+import os
 import weakref
 from collections.abc import Iterable, Iterator
 from types import SimpleNamespace
@@ -12,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from tilewise.trace.formats import mapping_of
 from tilewise.trace.spec import Array, Memory, Spec
 
 NEGLIGIBLE_BYTES = 1024
@@ -35,6 +37,12 @@ def address(memory: Memory) -> int:
     return memory.offset_bytes if isinstance(memory, Spec) else memory.__array_interface__["data"][0]  # type: ignore[no-any-return]
 
 
+def place(memory: Memory) -> int:
+    """As `address`, but within its file for a memory map, which another may share."""
+    whole = mapping_of(memory)
+    return address(memory) if whole is None else address(memory) - address(whole) + whole.offset
+
+
 def phantom(described: Spec) -> Array:
     """An array at an address that has no memory, so that NumPy works out views and overlaps. It must not be read."""
     data = 2 * ADDRESSABLE_BYTES + described.offset_bytes, True
@@ -51,10 +59,27 @@ def overlap(first: Memory, second: Memory) -> bool:
         if first.base is None or second.base is None:
             return True
         first, second = phantom(first), phantom(second)  # type: ignore[arg-type]
+    elif _are_two_maps_of_one_file(first, second):
+        first, second = map(_phantom_in_file, (first, second))
     try:
         return bool(np.shares_memory(first, second, _OVERLAP_EFFORT))  # type: ignore[arg-type]
     except np.exceptions.TooHardError:
         return True
+
+
+def _are_two_maps_of_one_file(first: Array, second: Array) -> bool:
+    if (one := mapping_of(first)) is None or (other := mapping_of(second)) is None or one.base is other.base:
+        return False
+    try:
+        return os.path.samefile(one.filename or "", other.filename or "")  # noqa: PTH121
+    except OSError:
+        return one.filename is not None and one.filename == other.filename
+
+
+def _phantom_in_file(array: Array) -> Array:
+    described = Spec(array.shape, array.dtype, array.strides)
+    described.offset_bytes = place(array)
+    return phantom(described)
 
 
 def overlaps_itself(memory: Memory) -> bool:

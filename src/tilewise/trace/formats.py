@@ -20,13 +20,18 @@ def as_file(value: Any) -> File | None:
     if issubclass(cls, np.ndarray):
         whole = mapping_of(value)
         return None if whole is None else _module("tilewise.interop.memmap").Mapped(np.asarray(value), whole)
-    module = _module_for(cls)
+    module = module_for(cls)
     return None if module is None else _module(module).as_file(value)
 
 
 def is_dataset(value: Any) -> bool:
     """Whether a value is an h5py dataset or a Zarr array."""
-    return _module_for(type(value)) is not None  # type: ignore[arg-type]
+    return module_for(type(value)) is not None  # type: ignore[arg-type]
+
+
+def imported() -> list[str]:
+    """The libraries that the program uses. No other can have made an array."""
+    return [library for library, (name, _) in LIBRARIES.items() if hasattr(sys.modules.get(library), name)]
 
 
 def mapping_of(array: Any) -> np.memmap[Any, Any] | None:
@@ -39,7 +44,7 @@ def mapping_of(array: Any) -> np.memmap[Any, Any] | None:
 
 
 @functools.lru_cache(maxsize=1024)
-def _module_for(cls: type) -> str | None:
+def module_for(cls: type) -> str | None:
     for library, (name, module) in LIBRARIES.items():
         if issubclass(cls, getattr(sys.modules.get(library), name, ())):
             return module

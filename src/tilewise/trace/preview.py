@@ -14,7 +14,19 @@ from tilewise import programs
 from tilewise.errors import Break, Location
 from tilewise.options import Options
 from tilewise.runtime import locks
-from tilewise.trace import boundary, breaks, constants, inference, kinds, routing, segment, trees
+from tilewise.trace import (
+    boundary,
+    breaks,
+    constants,
+    datasets,
+    files,
+    formats,
+    inference,
+    kinds,
+    routing,
+    segment,
+    trees,
+)
 from tilewise.trace.call import Call
 from tilewise.trace.evaluator import Evaluator
 from tilewise.trace.lazy import Lazy, LazyRecords
@@ -38,12 +50,24 @@ def lift_description(call: Call, leaf: Any) -> Any:
     leaf = boundary.settled(leaf)
     if type(leaf) is Spec:
         return boundary.adopt_argument(call, Spec(leaf.shape, leaf.dtype, leaf.strides))
+    if formats.is_dataset(leaf) and (file := formats.as_file(leaf)) is not None:
+        return boundary.adopt_argument(call, Spec(file.shape, file.dtype, file.strides))
     if not kinds.is_plain(leaf):
         return leaf
     array = boundary.adopt_argument(call, Spec(leaf.shape, leaf.dtype, leaf.strides))
     if isinstance(leaf, np.recarray):
         array = LazyRecords(call, array._storage, (), leaf.shape, leaf.strides)
     array._origin, array._writeable = leaf, leaf.flags.writeable
+    return array
+
+
+def _lift_with_file(call: Call, leaf: Any) -> Any:
+    """The plan depends on how a file is stored."""
+    if formats.is_dataset(leaf):
+        return datasets.lifted(call, leaf, is_held=False)
+    array = lift_description(call, leaf)
+    if kinds.is_plain(leaf) and files.is_on_file(leaf):
+        array._storage.memory.source = np.asarray(leaf)
     return array
 
 
@@ -120,7 +144,7 @@ def explain(router: routing.Router, options: Options, arguments: Sequence[Any], 
     def lift(leaf: Any) -> Any:
         # One spec may stand for several arrays, but one array is one array.
         if type(leaf) is Spec or id(leaf) not in lifted:
-            lifted[id(leaf)] = lift_description(call, leaf)
+            lifted[id(leaf)] = _lift_with_file(call, leaf)
         return lifted[id(leaf)]
 
     stopped = None
@@ -135,4 +159,4 @@ def explain(router: routing.Router, options: Options, arguments: Sequence[Any], 
         call.closed = True
         call.evaluator.locks.keep(())
     met = [each for each, count in call.breaks.items() if count]
-    return Report(call.evaluator.plans, met, stopped, call.evaluator.peak_held_bytes)
+    return Report(call.evaluator.plans, met, stopped, call.evaluator.peak_held_bytes + call.evaluator.residents.nbytes)

@@ -1,8 +1,8 @@
 """Work that has been planned and not yet done: programs and copies, in order, on memory that is named.
 
-An array stands for itself. A `Spec` stands for an array that the caller supplies, or else for one that is allocated
-when it is first written and dropped after its last use. So a script that fits the budget can be run, only reported,
-or kept by an `Executable`.
+An array or a dataset stands for itself. Another `Spec` stands for an array that the caller supplies, or else for one
+that is allocated when it is first written and dropped after its last use. So a script that fits the budget can be run,
+only reported, or kept by an `Executable`.
 """
 
 import operator
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tilewise.trace import cache, layout
+from tilewise.trace import cache, files, layout
 from tilewise.trace.lazy import apply_access
 from tilewise.trace.segment import Segment
 from tilewise.trace.spec import Array, Memory, Spec
@@ -54,7 +54,7 @@ class Copy(NamedTuple):
         return self._replace(source=substitute(self.source))
 
     def perform(self, bind: Callable[[Memory], Array]) -> None:
-        bind(self.destination)[...] = bind(self.source)
+        files.copy(bind(self.source), bind(self.destination))
 
 
 class Put(NamedTuple):
@@ -104,7 +104,7 @@ def perform(script: Script, arrays: dict[int, Array], kept: Collection[int]) -> 
         id(memory.base or memory): number
         for number, action in enumerate(script)
         for memory in action.memories
-        if isinstance(memory, Spec)
+        if isinstance(memory, Spec) and not files.is_dataset(memory)
     }
     dropped: dict[int, list[int]] = {}
     for key, number in last_uses.items():
@@ -117,8 +117,8 @@ def perform(script: Script, arrays: dict[int, Array], kept: Collection[int]) -> 
 
 
 def bound(memory: Memory, arrays: dict[int, Array]) -> Array:
-    if not isinstance(memory, Spec):
-        return memory
+    if not isinstance(memory, Spec) or files.is_dataset(memory):
+        return memory  # type: ignore[return-value]
     whole = memory.base or memory
     if id(whole) not in arrays:
         order = order_of(whole)

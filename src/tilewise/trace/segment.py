@@ -13,14 +13,15 @@ import numpy as np
 from tilewise import ir
 from tilewise.errors import Location
 from tilewise.graph import build
+from tilewise.graph.files import through_files
 from tilewise.graph.nodes import Graph, Input
-from tilewise.trace import encoding, layout
-from tilewise.trace.feeds import address, overlap
+from tilewise.trace import encoding, files, layout
+from tilewise.trace.feeds import overlap, place
 from tilewise.trace.layout import Order, Shape
 from tilewise.trace.limits import Limits
 from tilewise.trace.primitives import PRIMITIVES, Site, lower
 from tilewise.trace.recorder import Attributes, Entry
-from tilewise.trace.spec import Array, DType, Memory
+from tilewise.trace.spec import Array, DType, Memory, Spec
 
 Step = tuple[str, tuple[int, ...], Attributes, Shape, DType]
 
@@ -34,6 +35,7 @@ class Structure(NamedTuple):
     results: tuple[tuple[int, Order], ...]
     destinations: tuple[tuple[layout.Strides, tuple[tuple[int, int], ...]], ...] = ()
     """For results that go into given memory: its strides, and each feed that it overlaps, with the distance to it."""
+    media: files.Media = ()
 
 
 class Segment(NamedTuple):
@@ -42,6 +44,7 @@ class Segment(NamedTuple):
     scalars: Sequence[np.generic]
     lines: Sequence[tuple[str, int]]
     """One for each step."""
+    destinations: Sequence[Memory] = ()
 
     def fed(self, feeds: Sequence[Memory]) -> "Segment":
         """The same work on other arrays."""
@@ -51,11 +54,10 @@ class Segment(NamedTuple):
         """The same work, with its results written to these arrays."""
         destinations = []
         for memory in memories:
-            shared = [
-                (n, address(feed) - address(memory)) for n, feed in enumerate(self.feeds) if overlap(feed, memory)
-            ]
+            shared = [(n, place(feed) - place(memory)) for n, feed in enumerate(self.feeds) if overlap(feed, memory)]
             destinations.append((memory.strides, tuple(shared)))
-        return self._replace(structure=self.structure._replace(destinations=tuple(destinations)))
+        structure = self.structure._replace(destinations=tuple(destinations))
+        return self._replace(structure=structure, destinations=tuple(memories))
 
 
 class Cost(NamedTuple):
@@ -114,7 +116,9 @@ def measure(structure: Structure) -> Cost:
         work += count
         operations += count > 0
         scratch_bytes += count * dtype.itemsize
-    return Cost(work, operations, scratch_bytes)
+    # NumPy needs all of a file's feed in memory, however little of it is used.
+    loaded_bytes = sum(medium.pass_bytes for _, medium in structure.media[0]) if structure.media else 0
+    return Cost(work + loaded_bytes // 8, operations, scratch_bytes + loaded_bytes)
 
 
 def to_graph(segment: Segment, parameters: Sequence[int] = ()) -> Graph:
@@ -123,7 +127,7 @@ def to_graph(segment: Segment, parameters: Sequence[int] = ()) -> Graph:
     It takes and gives arrays as `encoding` says, so a feed of records is several inputs. After the results comes
     the offender of each of the `checks`.
     """
-    feeds, scalars, steps, results, destinations = segment.structure
+    feeds, scalars, steps, results, destinations, media = segment.structure
     layouts = [*feeds, *(((), scalars[position], ()) for position in parameters)]
     pieces = [piece for each in layouts for piece in encoding.pieces(*each)]
     inputs = [Input(piece.shape, piece.dtype, piece.strides, position) for position, piece in enumerate(pieces)]
@@ -152,7 +156,8 @@ def to_graph(segment: Segment, parameters: Sequence[int] = ()) -> Graph:
             overlaps = ((n, distances[feed] + piece.offset_bytes) for n, (feed, piece) in owned if feed in distances)
             output = ir.replace(output, overlaps=tuple(overlaps))
         outputs.append(output)
-    return Graph(tuple(inputs), (*outputs, *offenders))
+    graph = Graph(tuple(inputs), (*outputs, *offenders))
+    return through_files(graph, *map(dict, media)) if media else graph
 
 
 def checks(structure: Structure) -> tuple[Limits, ...]:
@@ -185,7 +190,9 @@ def run_in_numpy(
     destinations: Mapping[int, Array] | None = None,
 ) -> list[Array]:
     """The results, each fresh and in its order, or else all in their `destinations`."""
-    values: list[Any] = [*feeds, *scalars]
+    loaded = {feed_of(structure, position) for position, _ in structure.media[0]} if structure.media else ()
+    values: list[Any] = [files.in_memory(x) if n in loaded or type(x) is Spec else x for n, x in enumerate(feeds)]  # type: ignore[comparison-overlap]
+    values += scalars
     # The error state that the user chose for these operations may have ended, so they are as silent as compiled ones.
     with np.errstate(all="ignore"):
         for name, operands, attributes, shape, dtype in structure.steps:
@@ -193,7 +200,7 @@ def run_in_numpy(
     if not destinations:
         return [in_order(np.asarray(values[i]), order) for i, order in structure.results]
     for position, (i, _) in enumerate(structure.results):
-        destinations[position][...] = values[i]
+        files.copy(values[i], destinations[position])
     return [*destinations.values()]
 
 

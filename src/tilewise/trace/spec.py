@@ -20,7 +20,7 @@ DType = np.dtype[Any]
 class Spec:
     """The shape, dtype and strides of an array. Make one with `tw.spec`."""
 
-    __slots__ = ("__weakref__", "access", "base", "dtype", "offset_bytes", "shape", "strides")
+    __slots__ = ("__weakref__", "access", "base", "dtype", "offset_bytes", "shape", "source", "strides")
 
     def __init__(self, shape: Shape, dtype: DType, strides: Strides) -> None:
         self.shape = shape
@@ -30,6 +30,8 @@ class Spec:
         self.base: Spec | None = None
         self.access: tuple[Any, ...] = ()
         self.offset_bytes = 0
+        self.source: Any = None
+        """Where the elements are, if in a file: see `files`."""
 
     @property
     def ndim(self) -> int:

@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any
 
+from tilewise.trace import formats
+
 Items = Mapping[Any, Any]
 Path = tuple[Any, ...]
 """The steps from the root to a value, each as the type of a container and a key."""
@@ -22,6 +24,8 @@ def _kind(cls: type) -> type | None:
         return tuple
     if issubclass(cls, list | dict):
         return list if issubclass(cls, list) else dict
+    if formats.module_for(cls):  # type: ignore[arg-type]  # Zarr's arrays are dataclasses.
+        return None
     return object if dataclasses.is_dataclass(cls) or cls is SimpleNamespace else None
 
 

@@ -8,7 +8,7 @@ import math
 from collections.abc import Hashable, Iterable, Mapping
 from typing import NamedTuple
 
-from tilewise.trace import feeds, layout
+from tilewise.trace import feeds, files, layout
 from tilewise.trace.lazy import Access, apply_access
 from tilewise.trace.primitives import PARTS, VIEWS
 from tilewise.trace.recorder import Entry
@@ -76,7 +76,8 @@ def _window(
         return None
     if (value, access) not in made:
         memory = _without_copy(known[value], access)
-        made[value, access] = None if memory is None else Window(memory, value)
+        serves = memory is not None and files.is_worth_narrowing(memory, known[value])
+        made[value, access] = Window(memory, value) if serves else None  # type: ignore[arg-type]
     return made[value, access]
 
 

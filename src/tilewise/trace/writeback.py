@@ -274,7 +274,7 @@ class _Planner:
         held_bytes = self.held_bytes + extra_bytes
         self.peak_held_bytes = max(self.peak_held_bytes, held_bytes)
         try:
-            return self.evaluator.prepare(piece, held_bytes)
+            return self.evaluator.code_for(piece, held_bytes)
         except MemoryBudgetError as refusal:
             if not extra_bytes or not piece.lines:
                 raise

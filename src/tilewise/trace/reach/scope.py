@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from tilewise.trace.call import Call
-from tilewise.trace.reach import formulas, patches
+from tilewise.trace.reach import formulas, held, patches
 from tilewise.trace.reach.stand_ins import Scope, package_of
 
 _NEVER = frozenset({"", "builtins", "functools", "numpy", "tilewise"})
@@ -32,9 +32,10 @@ def running(call: Call, function: Callable[..., Any], modules: Iterable[str]) ->
     if outer is not None:
         scope = Scope(packages | outer.packages, own + outer.namespaces, cells + outer.cells, outer.root)
     if not (packages or own):
-        yield
+        with held.watched():
+            yield
         return
-    with patches.applied(packages | formulas.holders(scope.packages), own, cells):
+    with patches.applied(packages | formulas.holders(scope.packages), own, cells), held.watched():
         call.scope = scope
         try:
             yield

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tilewise.trace import breaks, constants, kinds, trees
+from tilewise.trace import breaks, constants, datasets, kinds, trees
 from tilewise.trace.call import Call
 from tilewise.trace.lazy import NO_KEYWORDS, Lazy
 from tilewise.trace.reach import creation, natives
@@ -67,10 +67,15 @@ class StandIn:
         call: Any = current_tracer()
         scope, frame = getattr(call, "scope", None), sys._getframe().f_back
         if scope is not None and frame is not None and scope.covers(frame):
-            result = self.route(call, frame, self.__wrapped__, arguments, keywords)
-            if result is not NotImplemented:
-                return result
+            if call.may_meet_datasets and datasets.are_among(arguments, keywords):
+                routed = functools.partial(self._routed, call, frame)
+                return datasets.apply(call, self.__wrapped__, arguments, keywords, routed)
+            return self._routed(call, frame, arguments, keywords)
         return self.__wrapped__(*arguments, **keywords)
+
+    def _routed(self, call: Call, frame: FrameType, arguments: tuple[Any, ...], keywords: Mapping[str, Any]) -> Any:
+        result = self.route(call, frame, self.__wrapped__, arguments, keywords)
+        return self.__wrapped__(*arguments, **keywords) if result is NotImplemented else result
 
     def __getattr__(self, name: str) -> Any:
         value = getattr(self.__wrapped__, name)
