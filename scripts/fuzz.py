@@ -7,6 +7,7 @@ usage: python -m scripts.fuzz FIRST STOP [--sizes N]          (from the root of 
 
 import argparse
 import faulthandler
+import gc
 import os
 import sys
 import time
@@ -25,14 +26,18 @@ def main() -> int:
     parser.add_argument("--sizes", type=int, default=differential.SIZES_PER_SEED, help="the programs for each seed")
     arguments = parser.parse_args()
     faulthandler.enable()
+    gc.set_threshold(50_000, 20, 100)
     counts: Counter[str] = Counter(differences=0)
     for seed in range(arguments.first, arguments.stop):
         if (report := differential.check(seed, counts, arguments.sizes)) is not None:
             counts["differences"] += 1
             print(report, end="\n\n")
         if seed % 10 == 9 or seed + 1 == arguments.stop:
-            totals = ", ".join(f"{name}: {count}" for name, count in sorted(counts.items()))
+            totals = ", ".join(f"{name}: {count}" for name, count in sorted(counts.items()) if name[0] != "~")
             print(f"seeds {arguments.first} to {seed}, {time.process_time():.0f} s of CPU. {totals}", flush=True)
+    for name, count in counts.most_common():
+        if name[0] == "~":
+            print(f"{count:6} breaks: {name[1:]}")
     return int(counts["differences"] > 0)
 
 

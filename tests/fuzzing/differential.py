@@ -21,12 +21,12 @@ from tilewise.schedule.sizing import Tiling
 from tilewise.schedule.tiles import TileSearch
 from tilewise.trace import cache
 
-SIZES_PER_SEED = 6
+SIZES_PER_SEED = 16
 """Each size has its own values, tiles, budget and threads, and so its own plan. They share most of their kernels."""
 
 
 def check(seed, counts: Counter, sizes=SIZES_PER_SEED):
-    """Return a report of the first difference, if there is one. `counts` gains what was run."""
+    """Return a report of the first difference, if there is one. `counts` gains what was run, and breaks after a `~`."""
     program = generate(seed)
     draws = ((seed, attempt) for attempt in range(4 * sizes))
     valid = (draw for draw in draws if run_in_numpy(program.statements, make_arguments(program, draw)[0]))
@@ -47,22 +47,24 @@ def compare(program, draw, counts):
     expected = [scope[name] for name in program.results]
     defined = dict(SCOPE, __name__="fuzzed")
     exec(program.source, defined)
-    forced = rng.random() < 0.85
+    forced = rng.random() < 0.93
+    family = random.Random(str((draw[0], draw[1] % 2)))
     options = {"memory": int(10 ** rng.uniform(4.3, 7) if forced else 10 ** rng.uniform(3.3, 5))}
-    options |= {"threads": rng.choice([1, 1, 2, 2, 3]), "min_work": 0, "strict": not program.breaks}
+    options |= {"threads": family.choice([1, 1, 2, 2, 3]), "min_work": 0, "strict": not program.breaks}
     try:
         for _ in range(8):
             ours, our_buffers = make_arguments(program, draw)
-            with _watched(rng if forced else None) as plans:
+            with _watched((family.random(), rng.random()) if forced else None) as plans:
                 try:
                     results = tw.jit(defined["program"], **options)(*ours)
                     break
                 except tw.MemoryBudgetError as refusal:
                     options["memory"] = max(refusal.needed_bytes, 2 * options["memory"])
                     counts["refused"] += 1
-                except tw.GraphBreakError:
+                except tw.GraphBreakError as error:
                     options["strict"] = False
-                    counts["not strict"] += 1
+                    counts["with a break"] += 1
+                    counts[f"~{str(error).partition(': ')[2].partition('. With strict')[0]}"] += 1
         else:
             return "it is refused whatever the budget"
         for name, got, wanted in zip(program.results, results, expected, strict=True):
@@ -98,13 +100,12 @@ def _has_several_tiles(plan):
 
 
 @contextlib.contextmanager
-def _watched(rng):
-    """Collect the plans that are compiled. With `rng`, their tiles are random."""
+def _watched(seeds):
+    """Collect the plans that are compiled. With `seeds`, of the tiled axes and of their sizes, tiles are random."""
     plans, make_program, search = [], pipeline.make_program, TileSearch._search
-    salt = rng and rng.random()
 
     def random_search(self, allowance_bytes):
-        choice = self.evaluate(_random_tiling(self, random.Random(salt)))
+        choice = self.evaluate(_random_tiling(self, *map(random.Random, seeds)))
         return choice if choice and choice.nbytes <= allowance_bytes else search(self, allowance_bytes)
 
     cache.clear()
@@ -114,22 +115,26 @@ def _watched(rng):
         stack.enter_context(
             mock.patch.object(pipeline, "make_program", lambda plan: plans.append(plan) or make_program(plan))
         )
-        if rng:
+        if seeds:
             stack.enter_context(mock.patch.object(TileSearch, "_search", random_search))
             stack.enter_context(mock.patch("tilewise.schedule.cost._WAKE_CYCLES", 0))
         yield plans
     cache.clear()
 
 
-def _random_tiling(search, rng):
+def _random_tiling(search, rng, sizing):
     nest = search.nest
     axes = [axis for axis in range(len(nest.axes)) if nest.extent(axis) > 1]
     tiled = [axis for axis in axes if rng.random() < 0.6] or axes[:1]
-    sizes = {axis: rng.randint(max(nest.extent(axis) // 8, 1), nest.extent(axis) - 1) for axis in tiled}
+    sizes = {axis: 1 if rng.random() < 0.1 else _size(sizing, nest.extent(axis)) for axis in tiled}
     reduced = [axis for axis in tiled if not nest.is_kept(axis)]
     if reduced and search.threads > 1 and rng.random() < 0.4:
         return Tiling(sizes, search.threads)._replace(split=rng.choice(reduced), parts=rng.choice([2, 3]))
     return Tiling(sizes, search.threads)
+
+
+def _size(rng, extent):
+    return min(rng.randint(max(extent // 8, 2), max(2 * extent // 3, 2)), extent - 1)
 
 
 def _shrunk(program, draw, difference):

@@ -15,7 +15,7 @@ import numpy as np
 DTYPES = (
     ("f8",) * 6 + ("f4",) * 4 + ("i8", "i8", "i4", "i4", "i2", "i1", "u1", "u4", "u8", "?", "f2", "c8", "c16", ">f8")
 )
-EXTENTS = (3, 4, 5, 6, 7, 8, 9, 12, 13, 16, 17, 19, 24, 31, 33, 37, 48, 67)
+EXTENTS = (3, 4, 5, 6, 7, 8, 9, 12, 13, 16, 17, 19, 24, 31, 33, 37, 48, 67, 130)
 SHAPES = ("n", "m", "nm", "nm", "nm", "nn", "nn", "mk", "mn", "nmk", "nnk", "")
 LARGEST = 40_000
 
@@ -40,6 +40,7 @@ class Program(NamedTuple):
     results: tuple[str, ...]
     """One that is named `rounded` may differ in its last bits."""
     breaks: bool
+    extents: tuple[int, ...]
 
     @property
     def source(self):
@@ -98,9 +99,9 @@ SCOPE = {"np": np, "whole": whole, "fits": fits, "plain": plain, "apart": apart,
 def make_arguments(program, seed):
     """Fresh arrays, and the buffers that hold them with their gaps."""
     rng = np.random.default_rng(seed)
-    while math.prod(extents := rng.choice(EXTENTS, 3, replace=False).tolist()) > LARGEST // 4:
-        pass
-    if rng.random() < 0.04:
+    # Extents near the program's own mostly need the same kernels, whose compilation is most of the cost.
+    extents = [n if n < 6 else int(rng.integers(n, 1.4 * n)) for n in program.extents]
+    if rng.random() < 0.02:
         extents[rng.integers(3)] = int(rng.integers(3))
     arrays, buffers = [], []
     for axes, dtype, layout, shares in program.arguments:
@@ -171,7 +172,9 @@ class _Writer:
         ]
         if arguments[0].axes and rng.random() < 0.06:
             arguments.append(arguments[0]._replace(layout=rng.getrandbits(30), shares=True))
-        self.program = Program(tuple(arguments), (), (), rng.random() < 0.1)
+        while math.prod(extents := rng.sample(EXTENTS, 3)) > LARGEST // 8:
+            pass
+        self.program = Program(tuple(arguments), (), (), rng.random() < 0.1, tuple(extents))
         self.scope = run_in_numpy([], make_arguments(self.program, rng.getrandbits(30))[0])
         self.names, self.statements = [f"v{number}" for number in range(len(arguments))], []
         values = [self.unary, self.cast, self.view, self.view, self.gather, self.scan, self.join, self.pattern]
