@@ -32,6 +32,48 @@ def test_a_write_to_a_whole_intermediate_stays_lazy(reference, source):
     agree(program(source), sample((3, 4)), sample(4, seed=1))
 
 
+@pytest.mark.parametrize(
+    "source",
+    lines("""
+    old = x * 2; x[1:, ::-2] += y[:2]; x[0, 0] = 9; x.T[1] = y[:3]; old, x[1:], x * 2
+    t = x * 2; old = t + 1; t.reshape(2, 6)[1, 1:5] = y; t[:, None][2] -= 1; old, t
+    t = x[:, :3] * 2; np.einsum("ii->i", t)[1:] += y[:2]; np.fill_diagonal(x, y); np.fill_diagonal(t[1:], 0); t
+    t = x * 1j + y; t.real += 1; t.imag[0] = y; t[1].real = t[2].imag; t.conj()
+    x[0] = [y[0], y[1], 3, 4]; x[1] = [1, 2, 3, 4]; x[2, 0], x[2, 1] = x[2, 1], x[2, 0]; x
+    x[x > 0] += 5; x[x < 0] = y.max(); x[:, y > 0] *= 2; x[x[:, 0] > 0] = y; x[1, y < 1] = 0; x
+    m = x > 0; t = x * 2; part = t[m]; t += 1; x[m] = np.sqrt(part) * x[m]; del part; t
+    x[x > 1] = -x[x > 1] + 1; x[np.eye(3, 4, dtype=bool)] -= 1; x[..., y > 9] = 1; x
+    i = x.astype(int); i[i > 0] += 0.5; i
+    np.putmask(x, x < 0, y[:3]); np.copyto(x, y, where=x > 3); np.put(x, [0, 5, 0], y[:2]); x
+    x[[0, 2, 0]] = x + y; x[:, [1, 1]] += 1; x[[0, 1], [3, 2]] = y[:2]; x[[], :] = 1; x
+    i = abs(y).astype(int) % 3; x[i] = y; x[i, i[::-1]] += y; x[y.argmax() % 3, 1] = 8; x
+    x[[[0], [2]], [1, 3, 1]] = y[:3]; np.put_along_axis(x, x.argmax(1, keepdims=True), -9, 1); x
+    np.add.at(x, [0, 0, 2], y); np.maximum.at(x, (slice(None), [1, 1]), y[:2]); np.subtract.at(y, [3, 3], 2); x
+    t = x * -0.0; np.add.at(t, ([0], [0]), 1); np.multiply.at(x, [1, 1], 2); np.signbit(t)
+    x[[0, 3]] = 1; x
+    x[[0, 1]] = y[:3]; x
+    np.sum(x, 0, out=y); np.cumsum(x, 0, None, x); np.add(1, 2, out=x[0]); x + y
+    """),
+)
+def test_a_write_to_any_view_or_through_any_key_stays_lazy(reference, source):
+    agree(program(source), sample((3, 4)), sample(4, seed=1))
+
+
+def test_a_write_to_a_field_stays_lazy(reference):
+    def move(points):
+        before = points["place"] * 1
+        points["place"][1:, 0] += points["mass"][1:]
+        points["place"][:2] *= 2
+        points[::2]["mass"] = before[::2].sum(axis=1)
+        return before, points["mass"] + 1
+
+    ours, theirs = (np.zeros(5, [("tag", "u1"), ("mass", "f4"), ("place", "f8", 3)]) for _ in range(2))
+    for points in (ours, theirs):
+        points["tag"], points["mass"], points["place"] = 7, sample(5), sample((5, 3))
+    assert_same(tw.jit(move, strict=True)(ours), move(theirs))
+    assert ours.tobytes() == theirs.tobytes()
+
+
 @pytest.mark.parametrize("min_work", [0, 10**6])
 @pytest.mark.parametrize(
     "source",
@@ -54,11 +96,13 @@ def test_a_write_to_a_whole_intermediate_stays_lazy(reference, source):
     total = np.zeros(4); total += x.sum(0); old = total * y; total += y; total, old
     out = np.zeros((3, 4)); out[1] = y * 2; np.multiply(x, out, out=out); out
     t = x * 2; old = t + 1; t.dtype = np.int64; t += 1; x.dtype = np.int32; old, t, x + 1
+    part = x[x > 0]; twice = part * 2; part += 1; x += 1; x[x > 1] = part[0]; part, twice, twice.shape
+    x[x > 0] = np.arange(np.count_nonzero(x > 0)); x[x > 2] = x[x > 3].sum(); x
     s = np.sort(x); old = s + 0; s += 1; old, s
     old = x + 1; x += 1; 1 / 0
     """),
 )
-def test_any_other_write_goes_through_numpy(reference, source, min_work):
+def test_writes_and_breaks_see_each_other(reference, source, min_work):
     agree(program(source), sample((3, 4)), sample(4, seed=1), min_work=min_work)
 
 

@@ -11,13 +11,14 @@ import itertools
 from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING
 
-from tilewise.trace import segment
+from tilewise.trace import layout
 from tilewise.trace.lazy import Storage
+from tilewise.trace.primitives import VIEWS
 
 if TYPE_CHECKING:
     from tilewise.trace.call import Call
 
-FIRST_LOOK = 512
+FIRST_LOOK = 256
 """The number of operations at which the tape is first searched for a period. It doubles with each failure."""
 _PIECE = 128
 """A piece has the fewest whole rounds that make this many operations."""
@@ -71,16 +72,33 @@ class Cutter:
         self.due = max(2 * len(self.marks), FIRST_LOOK)
 
     def _cut(self, call: Call) -> bool:
-        """What does not fit stays lazy. That is no use if it is carried through the loop, and so holds on to it."""
+        """What does not fit stays lazy, and the small values that it is made of are computed instead.
+
+        That is no use if it is carried through the loop, and so holds on to all the rounds.
+        """
         evaluator, pending = call.evaluator, _pending(call)
         chosen = evaluator.affordable(sorted(pending, key=lambda storage: storage.fresh_bytes))
-        left = [value for storage in pending if storage not in chosen for value in storage.roots]
-        stays = segment.reachable(call.tape, {*call.external_feeds, *(storage.version for storage in chosen)}, left)
+        ends = {*call.external_feeds, *(storage.version for storage in chosen)}
+        stack = [value for storage in pending if storage not in chosen for value in storage.roots]
+        stays, sources = set(stack), []
+        while stack:
+            if (value := stack.pop()) in ends:
+                continue
+            for operand in set(call.tape[value][1]) - stays - ends:
+                name, operands, _, shape, dtype, _ = call.tape[operand]
+                source = Storage(operand, shape, dtype, layout.c_order(len(shape)))
+                if operands and name not in VIEWS and dtype.names is None and source.nbytes <= evaluator.cheap_bytes:
+                    sources.append(source)
+                    ends.add(operand)
+                else:
+                    stays.add(operand)
+                    stack.append(operand)
         rounds = min(_LEAST_ROUNDS, len(self.marks) // self._period)
-        older = self.marks[max(-rounds * self._period, -len(self.marks))], self.marks[-min(2, rounds) * self._period]
+        older = self.marks[-rounds * self._period], self.marks[-min(2, rounds) * self._period]
+        chosen += sorted(sources, key=lambda source: source.version)
         if not chosen or not stays.isdisjoint(itertools.islice(call.tape, *older)):
             return False
-        return evaluator.try_to_compute(chosen)
+        return evaluator.can_spare(sum(each.fresh_bytes for each in chosen)) and evaluator.try_to_compute(chosen)
 
     def _signatures(self, call: Call) -> list[Hashable]:
         """What each operation of the later half recorded."""

@@ -132,7 +132,8 @@ class Selections(dict[int, tuple["weakref.ref[Lazy]", _Recipe]]):
         if not call.closed and not keywords and handler is not None:
             try:
                 if function is operator.setitem and Selection not in map(type, trees.leaves(arguments[:2])):
-                    return call.trace(constants.mixed(call, function, arguments, keywords), keywords, handler)
+                    place = constants.mixed(call, function, arguments[:2], keywords)
+                    return call.trace((*place, arguments[2]), keywords, handler)
                 if _is_elementwise(function):
                     return call.trace((call, function, handler, arguments), keywords, self._apply)
             except UnsupportedError:

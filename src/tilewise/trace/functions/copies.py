@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 
 from tilewise.trace import layout
-from tilewise.trace.functions import scatters as scatters
 from tilewise.trace.functions import views, writes
 from tilewise.trace.functions.operands import array, compiled, integers, order_letter, read_as, require_quiet_errors
 from tilewise.trace.lazy import Lazy, LazyScalar
