@@ -28,6 +28,7 @@ from tilewise.schedule.partition import dissolve, join, store_what_fits
 from tilewise.schedule.plan import Plan
 from tilewise.schedule.refusal import refusal
 from tilewise.schedule.rematerialise import rematerialise
+from tilewise.schedule.running_sums import cut_long_sums, merge_results
 from tilewise.schedule.tiles import Choice
 from tilewise.target import Target
 
@@ -45,6 +46,8 @@ class _Program(NamedTuple):
 
     source: Graph
     simple: Graph
+    sum_ends: Sequence[int] = ()
+    """The last outputs of `simple` are partial sums of these."""
 
 
 class _Found(NamedTuple):
@@ -61,7 +64,8 @@ def schedule(graph: Graph, budget_bytes: int, threads: int, target: Target) -> P
     programs = _programs(graph)
     # The threads' stacks and the pages of the code become resident too, so the arena leaves them some room.
     room_bytes = budget_bytes - min(budget_bytes // 16, _RESERVE_BYTES_PER_THREAD * (threads + 1))
-    if found := list(filter(None, (_fastest(program, room_bytes, threads, target) for program in programs))):
+    cut = (_Program(each.source, *cut_long_sums(each.simple, 2 * threads * target.l2_bytes)) for each in programs)
+    if found := list(filter(None, (_fastest(program, room_bytes, threads, target) for program in cut))):
         return ir.replace(min(found, key=_cycles).plan, budget_bytes=budget_bytes)
     least = min((_least(program, threads, target) for program in programs), key=lambda each: each.plan.peak_bytes)
     if least.plan.peak_bytes > budget_bytes:
@@ -217,7 +221,8 @@ def _assemble(program: _Program, forest: Forest, choices: list[Choice], budget_b
         assembler.add(choice)
     phases, peak_bytes = assembler.finish()
     roles = _roles(choices, names)
-    return Plan(program.source, graph, phases, peak_bytes, budget_bytes, forest.model.target, names, roles)
+    plan = Plan(program.source, graph, phases, peak_bytes, budget_bytes, forest.model.target, names, roles)
+    return merge_results(plan, program.sum_ends)
 
 
 def _roles(choices: Sequence[Choice], names: dict[Value, str]) -> dict[Value, tuple[str, ...]]:

@@ -9,7 +9,7 @@ Proved for all iterations, from the form of the plan:
 - Those writes, over their own loops, cover one box, with each point and each term of a reduction exactly once, orbits
   included. For a result the box is the whole array. All partial results are cleared, and all are merged.
 - No two tasks of a phase write the same shared bytes, and nothing writes to an argument. Where a result shares memory
-  with one, no byte is read after it has been written.
+  with one, no byte is read after it has been written. Nor is a partial sum that a result's memory holds for a while.
 - Each buffer's elements are distinct and lie within its bytes. Storages that are live together do not overlap. They
   lie within their thread's area or the arena, and the arena within the budget.
 
@@ -28,6 +28,7 @@ from tilewise.schedule.validate.faults import InvalidPlanError
 from tilewise.schedule.validate.flow import check_flow
 from tilewise.schedule.validate.memory import check_arena
 from tilewise.schedule.validate.overwrites import check_overwrites
+from tilewise.schedule.validate.successions import check_successions
 
 __all__ = ["InvalidPlanError", "validate"]
 
@@ -35,5 +36,6 @@ __all__ = ["InvalidPlanError", "validate"]
 def validate(plan: Plan) -> None:
     """Raise `InvalidPlanError` for the first fault found, or `OverwriteError` if results need memory of their own."""
     check_flow(plan)
+    check_successions(plan)
     check_arena(plan)
     check_overwrites(plan)

@@ -72,7 +72,7 @@ class _Flow:
                 self.result(number)
         # Tasks that write the same bytes are a fault even if nothing reads them.
         for storage, contents in self.contents.items():
-            if contents.writes and storage.space is Space.SHARED:
+            if contents.writes and storage.space is not Space.THREAD:
                 self.ready(storage, ())
 
     def result(self, number: int) -> None:
@@ -185,8 +185,8 @@ class _Flow:
                 check_layout(storage, self.plan)
                 self.fits(f"the region of {storage.name}", storage.region, storage.extents, storage.value.shape, path)
                 deepest = max((depth for span in storage.region for depth in depths(span)), default=-1)
-                if storage.space is Space.RESULT and self.results.setdefault(storage.position, storage) is not storage:
-                    raise InvalidPlanError(f"two buffers are result {storage.position}")
+                if storage.space is Space.RESULT:
+                    self.results[storage.position] = storage
             elif storage.space in (Space.ARGUMENT, Space.RESULT):
                 raise InvalidPlanError(f"{storage.name} lies in the caller's memory")
             contents = self.contents[storage] = _Contents(phase, path[: deepest + 1])

@@ -56,7 +56,8 @@ def check_layout(buffer: Buffer, plan: Plan) -> None:
     if buffer.space is Space.RESULT and not (
         whole
         and any(
-            (output.value, output.part, output.value_strides) == (value, buffer.part, buffer.strides)
+            output.value is not None
+            and (output.value.shape, output.value_strides) == (value.shape, buffer.strides)
             and output.nbytes == buffer.nbytes == math.prod(value.shape) * buffer.itemsize
             for output in plan.graph.outputs[buffer.position : buffer.position + 1]
         )
