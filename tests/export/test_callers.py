@@ -1,5 +1,6 @@
 """Programs in C, C++, Rust and Python, and tvm-ffi, call exported libraries, rightly and wrongly."""
 
+import json
 import platform
 import sys
 
@@ -430,3 +431,12 @@ def test_awkward_names_give_valid_python_and_keep_their_spelling_in_tvm_ffi_and_
     function = tvm_ffi.load_module(str(next(folder.glob("libgrosse.*"))))["größe"]
     function(a.view("u1")[None], b.view("u1")[None], *numbers, *results)
     assert results == (11, 4)
+
+
+def test_the_report_covers_the_records_of_exports(odd_names, tmp_path):
+    holey = np.dtype({"names": ["a", "b"], "formats": ["f8", "f8"], "offsets": [0, 16]})
+    tw.jit(lambda p: p["a"] + p["b"]).compile(tw.spec(3, holey)).export(tmp_path, name="gap")
+    stubgen("c", tmp_path / "c", tmp_path, odd_names[0], "--coverage-out", tmp_path / "report.json")
+    entries = json.loads((tmp_path / "report.json").read_text())
+    assert (entries["gap.p"]["reason"], entries["gap.p"]["uncovered"]) == ("uncovered-bytes", [[8, 16]])
+    assert (entries["grosse.self"]["reason"], entries["grosse.int"]["reason"]) == (None, "unrenderable-field")
