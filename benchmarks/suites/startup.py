@@ -44,7 +44,7 @@ _CALL = """
 {setup}
 executable = tw.jit(body, strict=True).compile(*arguments)
 np.testing.assert_allclose(executable(*arguments), body(*arguments))
-seconds = min(timeit.repeat(lambda: executable(*arguments), number=500, repeat=7)) / 500
+seconds = min(timeit.repeat(lambda: executable(*arguments), number=500, repeat=50)) / 500
 """
 
 _KERNEL_SUM = """

@@ -111,3 +111,45 @@ def test_strides_and_offsets_past_four_gigabytes_are_followed():
     rows = np.frombuffer(mmap.mmap(-1, 9 * 2**29, access=mmap.ACCESS_COPY), "float32").reshape(72, -1)[:, :80]
     rows[...] = integers(72, 80)
     assert_exact(lambda a: (a @ a.T, a.T @ a, a.sum(1), a.T + 1, a[::-1].max(0)), rows)
+
+
+def lookups(a, i):
+    counts = np.bincount(i, minlength=37)
+    bins = np.zeros_like(a)
+    np.add.at(bins, i, a[i] * 2)
+    return a[i], a[::-1, i[:5] - 9], np.take_along_axis(a, a.argmax(1)[:, None], 1), a[i, i], counts, bins
+
+
+def pieces(a, i):
+    padded = np.pad(a, ((1, 0), (2, 3)))
+    changed = a * 2
+    changed[1::3, -7:] = a[1::3, :7]
+    joined = np.concatenate([a[:, 5:], a[::-1, :3] + 1], axis=1)
+    return padded, changed, joined, np.roll(a, 5, 1), np.cumsum(a, 0), np.cumsum(a[:, ::-1], 1), np.diff(i), np.tril(a)
+
+
+@pytest.mark.usefixtures("guards", "each_width")
+@pytest.mark.parametrize("program", [lookups, pieces])
+def test_lookups_pieces_and_scans_touch_nothing_outside_their_buffers(program):
+    positions = np.r_[0, 36, np.random.default_rng(0).integers(0, 37, 51)]
+    assert_exact(program, integers(37, 43, dtype="float32"), positions, memory="100kB", threads=2)
+
+
+@pytest.mark.usefixtures("guards")
+def test_writes_to_arguments_touch_nothing_outside_them():
+    def step(u, v):
+        u += v[::-1]
+        v[1:, ::2] = u[:-1, ::2] * 2
+
+    ours, theirs = ([integers(37, 43, seed=seed) for seed in (0, 1)] for _ in range(2))
+    tw.jit(step, strict=True)(*ours)
+    step(*theirs)
+    np.testing.assert_array_equal(ours, theirs)
+
+
+@pytest.mark.usefixtures("guards")
+@pytest.mark.parametrize("wrong", [37, -38, 2**40, -(2**62)])
+def test_a_computed_index_out_of_range_is_an_index_error_and_reads_nothing(wrong):
+    function, a = tw.jit(lambda a, i: a[i + 1].sum(axis=0), strict=True), integers(37, 43)
+    with pytest.raises(IndexError, match=f"index {wrong} is out of bounds for axis 0 with size 37"):
+        function(a, np.array([3, wrong - 1, 5]))

@@ -20,7 +20,7 @@ from tilewise.runtime.program import Program
 from tilewise.trace import encoding, files, recompiles
 from tilewise.trace.limits import NONE, Limits
 from tilewise.trace.segment import Cost, Segment, checks, measure, result_dtypes, to_graph
-from tilewise.trace.spec import Array, DType
+from tilewise.trace.spec import Array, DType, Spec
 
 MAX_PROGRAMS = 256
 
@@ -81,12 +81,18 @@ class Compiled(NamedTuple):
     options: Options
     checks: tuple[Limits, ...] = ()
     media: files.Media = ()
+    direct: bool = False
+    """The program takes and gives NumPy's arrays as they are, and nothing else."""
 
     def __call__(
         self, feeds: Sequence[Array], scalars: Sequence[np.generic], destinations: Mapping[int, Array] | None = None
     ) -> list[Array]:
         """`destinations` has the arrays that receive the results at some positions."""
-        arrays = (*feeds, *(np.asarray(scalars[position]) for position in self.parameters))
+        arrays = (
+            (*feeds, *[np.asarray(scalars[position]) for position in self.parameters]) if self.parameters else feeds
+        )
+        if self.direct and Spec not in map(type, arrays):  # A dataset has to be read first.
+            return self.program(arrays, destinations, self.options)
         stored = files.destinations(destinations, self.media) if destinations else None
         results = self.program(files.arguments(arrays, self.media), stored, self.options)
         for limits, offender in zip(self.checks, results[len(self.dtypes) :], strict=True):
@@ -117,7 +123,9 @@ def compiled(segment: Segment, options: Options, owner: Hashable) -> Compiled:
                 parameters = tuple(position for position, known in enumerate(bits) if known is None)
                 program = programs.obtain((segment.structure, bits), lambda: to_graph(segment, parameters), options)
                 dtypes, limits = result_dtypes(segment.structure), checks(segment.structure)
-                found = Compiled(program, parameters, dtypes, options, limits, segment.structure.media)
+                media, given = segment.structure.media, (dtype for _, dtype, _ in segment.structure.feeds)
+                plain = all(map(encoding.is_plain, (*given, *segment.structure.scalars, *dtypes)))
+                found = Compiled(program, parameters, dtypes, options, limits, media, plain and not (limits or media))
                 _programs.put(key, found)
                 recompiles.note(owner, segment, options)
     return found if found.options is options else found._replace(options=options)

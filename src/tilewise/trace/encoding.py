@@ -75,6 +75,11 @@ def arguments(arrays: Iterable[Array]) -> list[Array]:
     return views
 
 
+def is_plain(dtype: DType) -> bool:
+    """Whether an array of it is its own one piece."""
+    return dtype in COMPILED_DTYPES and dtype not in _STORED_AS
+
+
 def as_stored(array: Array) -> Array:
     """The one piece of an array of numbers."""
     if (stored := _STORED_AS.get(array.dtype)) is None:

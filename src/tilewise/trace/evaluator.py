@@ -18,7 +18,7 @@ import numpy as np
 from tilewise import programs
 from tilewise.errors import Location, MemoryBudgetError
 from tilewise.options import Options
-from tilewise.trace import activity, cache, feeds, files, script, segment, sorts, windows, writeback
+from tilewise.trace import activity, cache, capacity, feeds, files, script, segment, sorts, windows, writeback
 from tilewise.trace.lazy import MOST_WASTE, STALE, Lazy, Storage, Write
 from tilewise.trace.segment import Cost, Segment
 from tilewise.trace.spec import Array, Memory, describe
@@ -209,7 +209,11 @@ class Evaluator:
     def prepare(self, piece: Segment, held_bytes: int) -> Any:
         call, options = self.call, self.call.options
         cost = cache.cost(piece)
-        if self.note_obstacle() or not cost.work or (is_small(cost, options) and not always_compiles(options)):
+        if (
+            self.note_obstacle(piece, held_bytes, cost)
+            or not cost.work
+            or (is_small(cost, options) and not always_compiles(options))
+        ):
             return functools.partial(segment.run_in_numpy, piece.structure)
         self.compiled = True
         return self.within_budget(lambda left: cache.compiled(piece, left, call.owner), held_bytes)
@@ -221,13 +225,20 @@ class Evaluator:
             script.perform(actions, arrays, set(map(id, wanted)))
         return [script.bound(memory, arrays) for memory in wanted]
 
-    def note_obstacle(self) -> bool:
-        """Whether another front end recorded something that keeps the tape from being compiled."""
+    def note_obstacle(self, piece: Segment, held_bytes: int, cost: Cost | None = None) -> bool:
+        """Whether a segment is too large to be compiled, or another front end recorded something that cannot be."""
         obstacle = self.call.inherited_obstacle or self.call.obstacle()
         if obstacle is not None:
             op, reason = obstacle
             self.call.note_break(reason, (op.file, op.line))
-        return obstacle is not None
+            return True
+        if (excess := capacity.excess(piece.structure, cost or cache.cost(piece))) is None:
+            return False
+        line = piece.lines[-1] if piece.lines else self.call.line
+        self.call.note_break(excess, line)
+        if (needed_bytes := held_bytes + capacity.numpy_bytes(piece.structure)) > self.call.options.memory:
+            raise self._budget_error(f"{Location(*line)}: {excess}, so NumPy has to do the work.", needed_bytes)
+        return True
 
     def within_budget(self, plan: Callable[[Options], T], held_bytes: int) -> T:
         """Plan with what is left of the budget."""

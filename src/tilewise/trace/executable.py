@@ -40,7 +40,7 @@ class _Compiler(Evaluator):
         self.script: list[script.Action] = []
 
     def prepare(self, piece: Segment, held_bytes: int) -> cache.Compiled:
-        self.note_obstacle()
+        self.note_obstacle(piece, held_bytes)
         return self.within_budget(lambda left: cache.compiled(piece, left, self.call.owner), held_bytes)
 
     def perform(self, actions: script.Script, wanted: Sequence[Memory], held_bytes: int) -> Sequence[Memory]:

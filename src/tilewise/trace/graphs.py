@@ -20,7 +20,7 @@ class _Keeper(Evaluator):
     graph = Graph((), ())
 
     def prepare(self, piece: segment.Segment, held_bytes: int) -> None:
-        self.note_obstacle()
+        self.note_obstacle(piece, held_bytes)
         self.graph = segment.to_graph(piece)
 
     def perform(self, actions: Script, wanted: Sequence[Memory], held_bytes: int) -> Sequence[Memory]:

@@ -86,7 +86,7 @@ class _Planner(Evaluator):
             return self._made[key]
 
         graph = functools.cache(lambda: segment.to_graph(piece))
-        return None if self.note_obstacle() else self.within_budget(plan, held_bytes)
+        return None if self.note_obstacle(piece, held_bytes) else self.within_budget(plan, held_bytes)
 
     def perform(self, actions: Script, wanted: Sequence[Memory], held_bytes: int) -> Sequence[Memory]:
         self.plans += [action.code for action in actions if isinstance(action, Run) and action.code is not None]

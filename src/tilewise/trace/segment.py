@@ -183,6 +183,18 @@ def result_dtypes(structure: Structure) -> tuple[DType, ...]:
     return tuple(dtype for _, dtype in result_types(structure))
 
 
+def last_uses(structure: Structure) -> list[int]:
+    """For each value, the last that reads it. For a result that is one past the last of all."""
+    first = len(structure.feeds) + len(structure.scalars)
+    ends = list(range(first + len(structure.steps)))
+    for value, step in enumerate(structure.steps, first):
+        for operand in step[1]:
+            ends[operand] = value
+    for value, _ in structure.results:
+        ends[value] = len(ends)
+    return ends
+
+
 def run_in_numpy(
     structure: Structure,
     feeds: Sequence[Array],
@@ -193,10 +205,14 @@ def run_in_numpy(
     loaded = {feed_of(structure, position) for position, _ in structure.media[0]} if structure.media else ()
     values: list[Any] = [files.in_memory(x) if n in loaded or type(x) is Spec else x for n, x in enumerate(feeds)]  # type: ignore[comparison-overlap]
     values += scalars
+    ends = last_uses(structure)
     # The error state that the user chose for these operations may have ended, so they are as silent as compiled ones.
     with np.errstate(all="ignore"):
         for name, operands, attributes, shape, dtype in structure.steps:
             values.append(PRIMITIVES[name].run(Site(shape, dtype), *(values[i] for i in operands), **dict(attributes)))
+            for operand in operands:
+                if ends[operand] < len(values):
+                    values[operand] = None
     if not destinations:
         return [in_order(np.asarray(values[i]), order) for i, order in structure.results]
     for position, (i, _) in enumerate(structure.results):

@@ -128,9 +128,9 @@ class Shortcut:
         if type(returned) is Result:
             if (slot := self._slots.get(id(returned.source))) is None:
                 raise _UnusualError
-            if returned.access or returned.scalar or not returned.writeable:
+            if returned.access or not (returned.scalar or returned.writeable):
                 return lambda slots: returned.of(slots[slot])
-            return operator.itemgetter(slot)
+            return (lambda slots: slots[slot][()]) if returned.scalar else operator.itemgetter(slot)
         if isinstance(returned, _IMMUTABLE):
             return lambda slots: returned
         if (children := trees.items(returned)) is None or type(returned) not in (tuple, list, dict):
@@ -151,6 +151,8 @@ def make(given: Any, actions: script.Script, returned: Any) -> Shortcut | None:
 def same_constant(value: Any, expected: Any) -> bool:
     if value is expected or type(value) is not type(expected):
         return value is expected
+    if type(value) is float and value:  # Only zeros have two spellings.
+        return value == expected or (value != value and expected != expected)
     if isinstance(value, float | complex | np.generic):
         return np.asarray(value).tobytes() == np.asarray(expected).tobytes()
     return (value == expected) is True
