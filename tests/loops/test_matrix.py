@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import tilewise as tw
 from random_programs import strided
 from support import assert_as_accurate, assert_exact, integers, normal, plan_of, steps_of
 from tilewise.schedule.plan import Multiply
@@ -39,3 +40,17 @@ def test_any_index_order_runs_on_the_kernel_without_a_copy_of_an_operand(subscri
 def test_a_deep_product_is_as_accurate_as_blas():
     a, b = np.abs(normal(20, 200_000, dtype="float32")), np.abs(normal(200_000, 24, dtype="float32"))
     assert_as_accurate(np.matmul, a, b)
+
+
+@pytest.mark.usefixtures("each_width")
+@pytest.mark.parametrize(
+    ("subscripts", "shape"),
+    [("ki,kj->ij", (1100, 203)), ("ik,jk->ij", (1061, 400)), ("bpqk,brsk->bpqrs", (2, 9, 11, 300))],
+)
+def test_a_symmetric_step_computes_one_triangle_and_mirrors_it(subscripts, shape):
+    def gram(x):
+        return np.einsum(subscripts, x, x, optimize=True)
+
+    x = integers(*shape, bound=1)
+    assert tw.jit(gram, threads=1).explain(x).recompute < 0.75
+    assert_exact(gram, x, threads=1)

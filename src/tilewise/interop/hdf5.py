@@ -145,8 +145,7 @@ class Dataset(File):
             if skipped or len(contents) != self._chunk_bytes:
                 return False
             if not verbatim:
-                own = tuple(range(r.start - at, r.stop - at, r.step) for r, at in zip(box, origin, strict=True))
-                tile[...] = self._elements(contents)[files.slices(own)]
+                tile[...] = self._elements(contents)[files.slices(files.shifted(box, origin))]
             return True
         return False
 

@@ -26,6 +26,7 @@ _DEPTH_UNROLL = 4
 _BLOCKS_AHEAD = 4
 """How far the copy of the rows prefetches. Thin products use up a block sooner than memory answers."""
 _LINE_BYTES = 64
+_MIRRORED_SIDE = 32
 
 
 class MatrixRoutine(NamedTuple):
@@ -33,7 +34,8 @@ class MatrixRoutine(NamedTuple):
     `stretch` of the depth at a time.
 
     `multiply(source, panels, result, source batch, source rows, depth, result batch, result rows, result columns,
-    sweep, cached columns, copy rows, accumulate)` takes the depth in sweeps, and keeps some columns in cache.
+    sweep, cached columns, copy rows, accumulate, symmetric)` takes the depth in sweeps, and keeps some columns in
+    cache. Of a symmetric result it skips the blocks below the diagonal, and then copies their mirror images there.
 
     Both take the job last, and return early if it is cancelled.
     """
@@ -170,7 +172,8 @@ class _Multiplier(_Writer):
         source, panels, result = self.params("source panels result", "ptr")
         source_batch, source_rows, depth = self.params("source_batch source_rows depth", "ptr")
         result_batch, result_rows, columns = self.params("result_batch result_rows columns", "ptr")
-        sweep, cached, copy_rows, accumulate = self.params("sweep cached copy_rows accumulate", "int64")
+        sweep, cached, copy_rows = self.params("sweep cached copy_rows", "int64")
+        accumulate, symmetric = self.params("accumulate symmetric", "int64")
         job = b.param("job", "ptr")
         most_rows, ahead = 32 * block.rows, _BLOCKS_AHEAD * block.rows
         self.depths, self.copied_depths = self.stack(8 * block.most_depth), self.stack(8 * block.most_depth)
@@ -197,20 +200,40 @@ class _Multiplier(_Writer):
                     self.fill(self.depths, depth, k0, deep)
                     packed = b.offset(panels, ((item * total_depth + k0) * width + j0 * deep) * block.itemsize)
                     adding = (accumulate + k0) > 0
-                    with b.loop(0, total_rows, most_rows, "rows") as i0:
+                    needed_rows = b.select(symmetric > 0, j0 + wide, total_rows)
+                    with b.loop(0, needed_rows, most_rows, "rows") as i0:
                         leave_if_cancelled(b, job)
-                        high = b.minimum(total_rows - i0, most_rows)
+                        high = b.minimum(needed_rows - i0, most_rows)
                         padded = self.round_up(high, block.rows)
                         known = b.minimum(total_rows - i0, most_rows + ahead)
                         self.fill(self.source_rows, source_rows, i0, known, padded + ahead)
                         self.fill(self.result_rows, result_rows, i0, high, padded)
                         with b.loop(0, high, block.rows) as i:
                             rows, depths = self.rows(a, i, deep, copy_rows > 0)
-                            with b.loop(0, wide, block.columns, "j") as j:
+                            diagonal = b.maximum(i0 + i - j0, 0) * symmetric / block.columns * block.columns
+                            with b.loop(diagonal, wide, block.columns, "j") as j:
                                 self.prefetch_result(c, i, j)
                                 panel = b.offset(packed, j * deep * block.itemsize)
                                 sums = self.kernel(rows, depths, panel, deep, self.upcoming(a, i, j / block.columns))
                                 self.write_back(sums, c, i, j, wide, adding)
+            self.mirror(c, result_rows, columns, total_rows * symmetric)
+
+    def mirror(self, result: Term, rows: Term, columns: Term, count: Term) -> None:
+        """Copy the upper triangle to the lower, in squares that stay in cache."""
+        b, side = self.b, _MIRRORED_SIDE
+        rows_i, columns_i, rows_j, columns_j = (self.stack(8 * side) for _ in range(4))
+        with b.loop(0, count, side, "i0") as i0:
+            high = b.minimum(count - i0, side)
+            self.fill(rows_i, rows, i0, high)
+            self.fill(columns_i, columns, i0, high)
+            with b.loop(0, i0 + 1, side, "j0") as j0:
+                wide = b.minimum(count - j0, side)
+                self.fill(rows_j, rows, j0, wide)
+                self.fill(columns_j, columns, j0, wide)
+                with b.loop(0, high) as i:
+                    row, column = b.offset(result, self.entry(rows_i, i)), b.offset(result, self.entry(columns_i, i))
+                    with b.loop(0, b.minimum(i0 + i - j0, wide), name="j") as j:
+                        b.store(row, self.entry(columns_j, j), b.load(column, self.entry(rows_j, j), self.dtype))
 
     def rows(self, source: Term, first: Term, deep: Term, copying: Term) -> tuple[list[Term], Term]:
         """Where the kernel finds one block of rows, and their table of depths. Scattered rows are copied first."""

@@ -26,6 +26,7 @@ from tilewise.runtime.abi import WORD_BYTES, Job
 from tilewise.schedule.blocking import blocking
 from tilewise.schedule.plan import Buffer, Clear, Compute, Loop, Multiply, Pack, Phase, Plan, Space, Step, Storage
 from tilewise.schedule.sizing import product
+from tilewise.schedule.triangle import computed_share
 
 Routine = Kernel | MatrixRoutine
 
@@ -230,5 +231,6 @@ class _TaskWriter:
             self.number(block.cached_columns(self.sweep(step))),
             self.number(int(copy_rows)),
             self.number(int(step.accumulate)),
+            self.number(int(computed_share(value, axes, step.region, step.extents, block) < 1)),
             self.job,
         )

@@ -11,7 +11,7 @@ import errno
 import itertools
 import math
 import threading
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -169,6 +169,11 @@ def grouped(chunks: Shape, shape: Shape, itemsize: int, most_bytes: int, most_ch
 
 def slices(box: Box) -> tuple[slice, ...]:
     return tuple(slice(positions[0], positions[-1] + 1, positions.step) for positions in box)
+
+
+def shifted(box: Box, origin: Iterable[int]) -> Box:
+    """Counted from another origin."""
+    return tuple(range(r.start - start, r.stop - start, r.step) for r, start in zip(box, origin, strict=True))
 
 
 def dense_strides(shape: Sequence[int], itemsize: int) -> Shape:

@@ -17,6 +17,7 @@ from tilewise.schedule.blocking import blocking
 from tilewise.schedule.layout import Access, Layouts, LoopOrder, MatrixAxes, contiguous_run
 from tilewise.schedule.nest import Kind
 from tilewise.schedule.sizing import product
+from tilewise.schedule.triangle import computed_share
 from tilewise.target import Target
 from tilewise.transfer import Transfer
 
@@ -171,7 +172,15 @@ class StepModel:
         sweeps, registers = -(-depth // block.most_depth), block.rows * block.vectors
         run = self._result.run_bytes(extents) / block.itemsize
         write_back = 25 + registers * (1.5 + 1.5 * block.lanes * _scattered_share(run, block.lanes))
-        cycles = 300 + batch * row_blocks * panels * (depth * registers / 2 + sweeps * write_back)
+        cycles = batch * row_blocks * panels * (depth * registers / 2 + sweeps * write_back)
+        assert isinstance(self.value, Contract)
+        # Only whole axes are known from their extents to be the same tile.
+        spans = [
+            None if extent == whole else axis
+            for axis, (extent, whole) in enumerate(zip(extents, self._whole, strict=True))
+        ]
+        share = computed_share(self.value, axes, spans, extents, block)
+        cycles = 300 + cycles * share + (share < 1) * batch * product(extents, axes.rows) ** 2
         # The rows are read once for each stretch of columns that stays in cache.
         passes = -(-panels * block.columns // block.cached_columns(block.depth(depth)))
         cycles += batch * row_blocks * passes * sweeps * 40

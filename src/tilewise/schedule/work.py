@@ -22,8 +22,10 @@ from tilewise.graph import nodes
 from tilewise.graph.files import transfer
 from tilewise.graph.nodes import Apply, Contract, Graph, Iota, Opaque, Operation, Read, Reduce, Scan, Value
 from tilewise.graph.pieces import is_test, shares
+from tilewise.schedule.blocking import blocking
 from tilewise.schedule.plan import Compute, Multiply, Partials, Plan
 from tilewise.schedule.regions import Region, Span
+from tilewise.schedule.triangle import computed_share
 from tilewise.schedule.validate.iterations import (
     Path,
     Variables,
@@ -81,6 +83,9 @@ def count_work(plan: Plan) -> Work:
             if step.value not in rates:
                 rates[step.value] = _rates(step.value)
             each, once = rates[step.value]
+            if isinstance(step, Multiply):
+                block = blocking(plan.target, step.value.dtypes[0])
+                points = round(points * computed_share(step.value, step.axes, step.region, step.extents, block))
             held = step.results[0].value
             value = held.of if isinstance(held, Partials) else held
             work.flops_of[value] += round(each * points) + once
