@@ -184,8 +184,8 @@ def jit(**options: Unpack[OptionArguments]) -> Callable[[Callable[P, R]], Jitted
 def jit(function: Any = None, /, **options: Unpack[OptionArguments]) -> Any:
     """Compile a NumPy function to fused native code that runs within a memory budget.
 
-    Write `jit(f, ...)`, `@jit` or `@jit(...)`. The options are `memory`, `threads`, `min_work`, `strict` and
-    `progress`.
+    Write `jit(f, ...)`, `@jit` or `@jit(...)`. The main options are `memory` and `strict`; `OptionArguments` has
+    them all.
 
     >>> @jit(memory="64MB")
     ... def nearest(x, y):

@@ -52,10 +52,17 @@ class Options:
     """Compile however small, and raise `GraphBreakError` instead of handing any operation to NumPy."""
     modules: tuple[str, ...] = field(default=(), repr=False)
     """Further packages in which `np.zeros`, `np.asarray` and their kin stay lazy."""
+    fastmath: bool = field(default=False, repr=False)
+    """Allow rewrites that change NumPy's bits or add cancellation."""
     progress: bool | None = field(default=None, repr=False)
     """Whether a long program shows a bar. With `None`, it does on a terminal or in a notebook."""
     defaults: frozenset[str] = field(default=frozenset(), repr=False, compare=False)
     """The options that nobody set. Concurrent calls share the default `memory` and `threads`."""
+
+    @property
+    def for_planning(self) -> tuple[int, int, bool]:
+        """Those that a plan depends on."""
+        return self.memory, self.threads, self.fastmath
 
 
 class OptionArguments(TypedDict, total=False):
@@ -66,6 +73,7 @@ class OptionArguments(TypedDict, total=False):
     min_work: SupportsFloat | None
     strict: bool | None
     modules: str | ModuleType | Iterable[str | ModuleType] | None
+    fastmath: bool | None
     progress: bool | None
 
 
@@ -207,6 +215,7 @@ _PARSERS: dict[str, Callable[[object], object]] = {
     "min_work": lambda value: _parse_count(value, 0),
     "strict": _parse_flag,
     "modules": _parse_modules,
+    "fastmath": _parse_flag,
     "progress": _parse_flag,
 }
 _DEFAULTS: dict[str, Callable[[], object]] = {
@@ -215,6 +224,7 @@ _DEFAULTS: dict[str, Callable[[], object]] = {
     "min_work": lambda: DEFAULT_MIN_WORK,
     "strict": lambda: False,
     "modules": tuple,
+    "fastmath": lambda: False,
     "progress": lambda: None,
 }
 _VARIABLES = tuple((name, f"TILEWISE_{name.upper()}") for name in _PARSERS)

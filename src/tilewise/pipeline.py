@@ -10,6 +10,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from tilewise import dump, ir
+from tilewise.graph.fastmath import loosen
 from tilewise.graph.nodes import Graph
 from tilewise.llvm import machine
 from tilewise.llvm.loader import load as load
@@ -36,6 +37,7 @@ _compiled: _Compiled = CodeCache(capacity=2048)
 
 def make_plan(graph: Graph, options: Options, target: Target | None = None) -> Plan:
     dump.graph(graph)
+    graph = loosen(graph) if options.fastmath else graph
     target = target or machine.describe(os.environ.get("TILEWISE_CPU"))
     plan = schedule(graph, options.memory, options.threads, target)
     dump.plan(plan)

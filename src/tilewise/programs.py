@@ -77,7 +77,7 @@ def _key(identity: Hashable, options: Options) -> bytes | None:
     target = dataclasses.astuple(machine.describe(os.environ.get("TILEWISE_CPU")))
     compiler = version.VERSION, keys.SOURCE_AT_IMPORT, np.__version__, machine.identity()
     try:
-        return keys.spell((compiler, target, options.memory, options.threads, identity)).encode()
+        return keys.spell((compiler, target, options.for_planning, identity)).encode()
     except keys.UnspellableError:
         return None
 

@@ -114,7 +114,7 @@ def compiled(segment: Segment, options: Options, owner: Hashable) -> Compiled:
     """The code for a segment of the function `owner`."""
     structure = _Hashed(segment.structure)
     bits = _settled_bits(segment, (owner, structure))
-    key = structure, bits, options.memory, options.threads, programs.settings()
+    key = structure, bits, options.for_planning, programs.settings()
     found = _programs.get(key)
     if found is None:
         with locks.compiler:

@@ -89,7 +89,7 @@ class Joint:
         for node, nbytes in sizes.items():
             if nbytes:
                 _count(saved[node], nbytes, options)
-        settings = options.memory, options.threads, options.strict, options.progress, sorted(options.defaults)
+        settings = options.for_planning, options.strict, options.progress, sorted(options.defaults)
         ticket = json.dumps([[self.graph.position[node] for node in saved], numbers, settings]).encode()
         unused = [torch.empty(0, device="cpu")] * (self.slots - len(saved))
         return [*outputs, *saved.values(), *unused, torch.frombuffer(bytearray(ticket), dtype=torch.uint8)]
