@@ -1,5 +1,7 @@
 """Operations without code are run by their own library on tiles, within the budget and without a break."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 import scipy.special
@@ -45,6 +47,20 @@ def test_they_are_no_break_but_are_refused_when_strict(source):
 )
 def test_an_operand_that_exceeds_the_budget_is_never_whole(source):
     agree(program(source), sample(1501), sample(1003, seed=1), rtol=1e-9, memory="2MB")
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float32", "int8"])
+@pytest.mark.parametrize("source", ["np.nanmedian(t, 1)", "np.i0(t)", "np.linalg.cond(t.reshape(-1, 10, 10))"])
+def test_what_the_library_allocates_is_within_the_budget(source, dtype):
+    function = tw.jit(program(f"t = x[:, None] - y; {source}.sum()"), memory="1MB", threads=1)
+    x, y = sample(1500, dtype), sample(100, dtype)
+    function(x, y)
+    tracemalloc.start()
+    try:
+        function(x, y)
+        assert tracemalloc.get_traced_memory()[1] < 10**6
+    finally:
+        tracemalloc.stop()
 
 
 def test_any_of_scipys_ufuncs_runs_on_tiles():

@@ -11,7 +11,7 @@ from tilewise.graph import index as ix
 from tilewise.graph.nodes import Opaque, Shape
 from tilewise.graph.view import View
 
-_SPARE = 2.0
+SPARE = 2.0
 """The result that the function returns, a copy of each operand, and as much again for its work."""
 
 
@@ -37,6 +37,7 @@ def batched(
     shape: Shape,
     dtype: str,
     location: Location | None = None,
+    spare: float = SPARE,
 ) -> View:
     """`function(*operands)`, which has `shape`. All share their first `batch` axes, along which it is independent."""
     if 0 in shape:
@@ -52,4 +53,4 @@ def batched(
     )
     on_tile = _OnTile(function, (*axes, tuple(range(len(shape)))))
     whole, lines = tuple(range(batch, len(shape))), (location,) if location else ()
-    return View.of(Opaque(shape, tuple(space[len(shape) :]), elements, dtype, on_tile, whole, _SPARE, lines))
+    return View.of(Opaque(shape, tuple(space[len(shape) :]), elements, dtype, on_tile, whole, spare, lines))

@@ -287,15 +287,15 @@ _EXPONENTIALS = {"exp": 15, "exp2": 14, "expm1": 21, "sinh": 28, "cosh": 24, "ta
 _LOGARITHMS = {"log": 26, "log2": 27, "log10": 28, "log1p": 26}
 for _name, _cost in (_EXPONENTIALS | _LOGARITHMS | {"sin": 16, "cos": 19, "tan": 27, "cbrt": 50, "hypot": 30}).items():
     _define(_name, _cost, f=_primitive(_name))
-for _name, _cost in {"sin": 32, "cos": 34, "tan": 30, "tan2": 50, "sinh": 80, "cosh": 78, "tanh": 62}.items():
+for _name, _cost in {"sin": 37, "cos": 39, "tan": 29, "tan2": 54, "sinh": 80, "cosh": 76, "tanh": 57}.items():
     _define(f"arc{_name}", _cost, f=_primitive(f"a{_name}"))
 _define("power", 102, iu=_integer_power, f=_primitive("pow"))
 _define("float_power", 102, f=_primitive("pow"))
 _define("logaddexp", 47, f=_logaddexp("exp", 1))
 _define("logaddexp2", 47, f=_logaddexp("exp2", math.log2(math.e)))
-_define("erf", 24, _special("erf", math.erf), f=_primitive("erf"))
-_define("erfc", 72, _special("erfc", math.erfc), f=_primitive("erfc"))
-_define("expit", 36, _special("expit", lambda x: np.exp(min(x, 0)) / (1 + np.exp(-abs(x)))), f=_primitive("expit"))
+_define("erf", 26, _special("erf", math.erf), f=_primitive("erf"))
+_define("erfc", 82, _special("erfc", math.erfc), f=_primitive("erfc"))
+_define("expit", 38, _special("expit", lambda x: np.exp(min(x, 0)) / (1 + np.exp(-abs(x)))), f=_primitive("expit"))
 _define(
     "fmod",
     24,

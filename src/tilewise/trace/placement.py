@@ -14,7 +14,7 @@
 | `opaque` | any | `function`, `batch` | `function(*operands)`, which its own library computes tile by tile |
 
 The operands of `opaque` may differ in dtype. They and its result have the same first `batch` axes, along which the
-function, a pure and hashable one, is independent.
+function, a pure and hashable one, is independent. `spare`, if given, is how many times their bytes it may allocate.
 
 A reducer is `sum`, `prod`, `max` or `min`. Positions are int64, count from zero, and are clamped into range. Those of
 `scatter` have the shape of its values, and may be a broadcast. A bin with no terms has the reducer's initial value.
@@ -138,17 +138,24 @@ class _OnParts:
         return result[..., None].view(result.real.dtype) if self.complex_result else result
 
 
-def _lower_opaque(site: Site, *operands: View | Pair, function: Callable[..., Any], batch: int) -> Any:
+def _lower_opaque(
+    site: Site, *operands: View | Pair, function: Callable[..., Any], batch: int, spare: float = opaque.SPARE
+) -> Any:
     views = [each.interleaved(site.location) if isinstance(each, Pair) else each for each in operands]
     is_complex = site.dtype.kind == "c"
     if is_complex or any(isinstance(each, Pair) for each in operands):
         function = _OnParts(function, tuple(isinstance(each, Pair) for each in operands), is_complex)
     shape, dtype = ((*site.shape, 2), PART_DTYPES[site.dtype]) if is_complex else (site.shape, site.dtype)
-    made = opaque.batched(function, views, batch, shape, COMPILED_DTYPES[dtype], site.location)
+    made = opaque.batched(function, views, batch, shape, COMPILED_DTYPES[dtype], site.location, spare)
     return Pair.of(made) if is_complex else made
 
 
-def _run_opaque(site: Site, *operands: Any, function: Callable[..., Any], batch: int) -> Any:
+def _opaque_work(site: Site, first: Shape, *others: Shape, spare: float = opaque.SPARE, **hints: object) -> int:
+    """One operation for each element that it allocates. Later operands may be tables, which are only broadcast."""
+    return math.ceil(spare * (math.prod(first) + math.prod(site.shape)))
+
+
+def _run_opaque(site: Site, *operands: Any, function: Callable[..., Any], **hints: object) -> Any:
     return np.array(function(*operands), site.dtype)
 
 
@@ -180,5 +187,5 @@ PRIMITIVES.update(
     gather=_by_parts(_lower_gather, _run_gather),
     scatter=_by_parts(_lower_scatter, _run_scatter, work=_scatter_work),
     scan=_by_parts(_lower_scan, _run_scan),
-    opaque=Primitive(_lower_opaque, _run_opaque, lower_complex=_lower_opaque),
+    opaque=Primitive(_lower_opaque, _run_opaque, _opaque_work, _lower_opaque),
 )

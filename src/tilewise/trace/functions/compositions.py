@@ -56,6 +56,7 @@ def nan_to_num(x: Any, copy: Any = True, nan: Any = 0.0, posinf: Any = None, neg
             result = np.where(bad, arrays(x, default if given is None else given)[1].astype(x.dtype), result)
     else:
         result = x.copy("K")
+    result = result.astype(x.dtype, copy=False)
     return scalar_if_0d(result if copy or not x.ndim else deliver(result, x))
 
 

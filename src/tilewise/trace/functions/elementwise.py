@@ -189,6 +189,7 @@ def _power(call: Call, operands: Sequence[Operand], loop: Loop) -> Any:
         return (_complex_power if loop[0].kind == "c" else _constant_power)(call, base, exponent, loop[-1])
     if loop[0].kind != "i" or not np.size(base):
         return None
+    base = _typed(call, base, loop[0])
     limits = Limits(0, 2**63 - 1, "ValueError", "Integers to negative integer powers are not allowed.")
     return _record(call, "power", [base, ranges.checked(_typed(call, exponent, loop[1]), limits)[0]], loop)
 

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
+from tilewise.graph.opaque import SPARE
 from tilewise.trace import layout, trees
 from tilewise.trace.functions import making, views
 from tilewise.trace.functions.operands import array, arrays, compiled, require_quiet_errors
@@ -23,6 +24,10 @@ from tilewise.trace.registry import UnsupportedError, implements
 from tilewise.trace.spec import DType
 
 Function = Callable[..., Any]
+
+_USUAL_COPIES = 2.5
+_COPIES: dict[Function, float] = {np.nanmedian: 4.5, np.i0: 5, np.unwrap: 3.5}
+"""How many copies of its operands and results a function may hold at once, in double precision whatever it is given."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -55,6 +60,15 @@ def _for_no_batch(function: _OnTile) -> Any:
     return function.apply(*(np.empty((0, *core), dtype) for core, dtype in function.operands))
 
 
+def _spare(function: Function, arrays: Sequence[tuple[int, DType]]) -> float:
+    """How many times the bytes of some arrays, given by size and dtype, a function of them allocates."""
+    if isinstance(getattr(function, "__self__", function), np.ufunc):
+        return SPARE
+    copies = _COPIES.get(getattr(function, "function", function), _USUAL_COPIES)
+    double_bytes = sum(size * np.promote_types(dtype, np.float64).itemsize for size, dtype in arrays)
+    return copies * double_bytes / max(sum(size * dtype.itemsize for size, dtype in arrays), 1)
+
+
 def run(
     function: Function, operands: Sequence[tuple[Lazy, int]], keywords: Mapping[str, Any], may_raise: bool = False
 ) -> Any:
@@ -77,15 +91,15 @@ def run(
     model = _for_no_batch(on_tile)
     parts = model if isinstance(model, tuple) else (model,)
     dtype, sizes = compiled(np.result_type(*parts)), [math.prod(part.shape[1:]) for part in parts]
-    pending_bytes = sum(x.nbytes for x, _ in operands if x._storage.memory is None)
-    if may_raise and call.evaluator.can_spare(pending_bytes + math.prod(batch) * sum(sizes) * dtype.itemsize):
+    spare = _spare(function, [*((math.prod(core), each) for core, each in described), (sum(sizes), dtype)])
+    whole_bytes = sum(x.nbytes for x, _ in operands) + math.prod(batch) * sum(sizes) * dtype.itemsize
+    if may_raise and call.evaluator.can_spare(math.ceil(spare * whole_bytes)):
         raise UnsupportedError
 
     spread = [views.broadcast(x, batch + core) for core, (x, _) in zip(cores, operands, strict=True)]
     shape = batch + ((sum(sizes),) if isinstance(model, tuple) else model.shape[1:])
-    value = call.record(
-        "opaque", tuple(map(call.read, spread)), (("function", on_tile), ("batch", len(batch))), shape, dtype
-    )
+    attributes = ("function", on_tile), ("batch", len(batch)), ("spare", spare)
+    value = call.record("opaque", tuple(map(call.read, spread)), attributes, shape, dtype)
     result: Any = call.new(value, shape, dtype, layout.c_order(len(shape)))
     if not isinstance(model, tuple):
         return result
