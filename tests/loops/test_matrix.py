@@ -45,7 +45,7 @@ def test_a_deep_product_is_as_accurate_as_blas():
 @pytest.mark.usefixtures("each_width")
 @pytest.mark.parametrize(
     ("subscripts", "shape"),
-    [("ki,kj->ij", (1100, 203)), ("ik,jk->ij", (1061, 400)), ("bpqk,brsk->bpqrs", (2, 9, 11, 300))],
+    [("ki,kj->ij", (2048, 203)), ("ik,jk->ij", (1061, 400)), ("bpqk,brsk->bpqrs", (2, 9, 11, 300))],
 )
 def test_a_symmetric_step_computes_one_triangle_and_mirrors_it(subscripts, shape):
     def gram(x):

@@ -205,7 +205,7 @@ class _Multiplier(_Writer):
                         leave_if_cancelled(b, job)
                         high = b.minimum(needed_rows - i0, most_rows)
                         padded = self.round_up(high, block.rows)
-                        known = b.minimum(total_rows - i0, most_rows + ahead)
+                        known = b.minimum(needed_rows - i0, most_rows + ahead)
                         self.fill(self.source_rows, source_rows, i0, known, padded + ahead)
                         self.fill(self.result_rows, result_rows, i0, high, padded)
                         with b.loop(0, high, block.rows) as i:
