@@ -411,7 +411,9 @@ class _Writer:
         return form, guard + f" and not np.shares_memory({x}, {target})" * ("np.sum" in form)
 
     def loop(self):
-        """Of enough small writes that they go straight to memory."""
+        """Of enough small writes that they go straight to memory, or of enough rounds to be cut."""
         x = self.pick(self.names)
+        if self.rng.random() < 0.1:
+            return f"for i in range(230): {x}[1:] = {x}[:-1] - {x}[0]; {x}[0] = i % 3", f"whole({x})"
         body = self.pick([f"{x}[i] = {x}[i - 1] + 1", f"{x}[i] += {self.fitting(f'{x}[0]')}", f"{x}[i] *= -1"])
         return f"for i in range({self.pick([2, 3, f'len({x})'])}): {body}", f"whole({x}) and {x}.dtype.kind != 'c'"

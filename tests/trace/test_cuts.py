@@ -27,6 +27,23 @@ def test_a_loop_of_any_length_has_a_bounded_tape_and_compiles_a_bounded_amount(p
     assert (len(programs) <= 3, longest < 2000) == (True, True)
 
 
+@pytest.mark.parametrize("options", [{"strict": True}, {"min_work": 10**6}])
+def test_pieces_that_share_a_script_have_their_own_arrays_and_scalars(options):
+    def wave(u, bins):
+        new, total, first = u.copy(), u * 0, u * 2
+        for step in range(301):
+            old = u.copy()
+            new[1:-1] = 0.5 * (u[2:] + u[:-2])
+            new[0], new[-1] = step % 5, new[-2]
+            u[1:] -= 0.25 * old[:-1]
+            bins[[1, 1, 0]] += u[3]
+            total = total + new
+            u, new = new, u
+        return u, total, first, old
+
+    agree(wave, sample(67), np.zeros(100), rtol=0, **options)
+
+
 def test_changing_scalars_and_slices_do_not_make_the_pieces_differ(reference, programs):
     def integrate(x, forcing):
         energies = []

@@ -146,7 +146,7 @@ def test_a_chain_of_small_writes_takes_bounded_code_and_no_pass_over_the_whole(p
     scope = {"np": np}
     exec(f"def f(x):\n out, h = np.zeros(x.shape), x[0]\n for i in range(len(x)): {body}\n return out", scope)
     agree(scope["f"], sample((300, 311)), strict=True, memory=memory)
-    assert len(programs) <= 6
+    assert len(programs) <= 8
     report = tw.jit(scope["f"], memory=memory).explain(tw.spec((300, 311)))
     assert sum(output.nbytes for plan in report.plans for output in plan.graph.outputs) < 6 * 8 * 300 * 311
     assert report.flops < 30 * 300 * 311

@@ -33,9 +33,11 @@ class Report:
         stopped: str | None = None,
         held_bytes: int = 0,
         budget_bytes: int | None = None,
+        result_bytes: int | None = None,
     ) -> None:
         self.plans, self.breaks, self.stopped, self.held_bytes = tuple(plans), tuple(breaks), stopped, held_bytes
         self.budget_bytes = budget_bytes or max((plan.budget_bytes for plan in self.plans), default=0)
+        self._result_bytes = result_bytes
 
     @cached_property
     def peak_bytes(self) -> int:
@@ -49,6 +51,9 @@ class Report:
 
     @cached_property
     def result_bytes(self) -> int:
+        """What the call allocates for its results."""
+        if self._result_bytes is not None:
+            return self._result_bytes
         outputs = (output for plan in self.plans[-1:] for output in plan.graph.outputs)
         return sum(output.nbytes for output in outputs if is_in_memory(output))
 

@@ -17,7 +17,7 @@ import numpy as np
 
 from tilewise.errors import Break, GraphBreakError, Location
 from tilewise.options import Options
-from tilewise.trace import breaks, constants, datasets, formats, layout
+from tilewise.trace import breaks, constants, datasets, formats, inference, layout, trees
 from tilewise.trace.activity import Activity
 from tilewise.trace.cuts import Cutter
 from tilewise.trace.evaluator import Evaluator
@@ -49,6 +49,9 @@ class Call(Tracer):
         """Where the operation in progress was written."""
         self.breaks: dict[Break, int] = {}
         """Each with the number of times that it was met."""
+        self.blind_breaks = 0
+        """How many of them showed Python no value, not even as a shape."""
+        self.operations = 0
         self.elements_touched = 0
         self.last_row: tuple[weakref.ref[Lazy], Hashable] | None = None
         """The row that an integer index gave last, and the instruction that asked for it."""
@@ -96,6 +99,7 @@ class Call(Tracer):
             if self._composing:
                 return self.trace(arguments, keywords, handler)
             self.line = user_line()
+            self.operations += 1
             if not self.activities:  # A function is differentiated whole, so a loop around it sees one operation.
                 marks = self.cutter.marks
                 marks.append(len(self.tape))
@@ -140,7 +144,9 @@ class Call(Tracer):
             return self.trace(arguments, keywords, handler)
         except UnsupportedError as declined:
             detail = str(declined)
-        return breaks.run_in_numpy(self, function, arguments, keywords, breaks.reason(function, detail))
+        result = breaks.run_in_numpy(self, function, arguments, keywords, breaks.reason(function, detail))
+        self.blind_breaks += inference.is_static(function, arguments) and all(map(self.owns, trees.leaves(result)))
+        return result
 
     def trace(self, arguments: tuple[Any, ...], keywords: Mapping[str, Any], handler: Handler | None) -> Any:
         """Record an operation, or raise `UnsupportedError`."""

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 from tilewise.trace import layout
 from tilewise.trace.lazy import Storage
 from tilewise.trace.primitives import VIEWS
+from tilewise.trace.reruns import Reruns
 
 if TYPE_CHECKING:
     from tilewise.trace.call import Call
@@ -34,17 +35,17 @@ class Cutter:
     """`marks` has the length of the tape at the start of each operation. At `due` of them, `consider` is called."""
 
     def __init__(self) -> None:
+        self.reruns = Reruns()
+        self.restart()
+
+    def restart(self) -> None:
+        """The tape has been rewritten."""
         self.marks: list[int] = []
         self.due = FIRST_LOOK
         self._period = 0
         self._costs: list[int] = []
         """For each point of the round that has been watched, the bytes that a cut there would store."""
         self._line: tuple[str, int] | None = None
-
-    def restart(self) -> None:
-        """The tape has been rewritten."""
-        if self.marks:
-            self.__init__()  # type: ignore[misc]
 
     def consider(self, call: Call) -> None:
         count = len(self.marks)
@@ -98,6 +99,8 @@ class Cutter:
         chosen += sorted(sources, key=lambda source: source.version)
         if not chosen or not stays.isdisjoint(itertools.islice(call.tape, *older)):
             return False
+        for storage in chosen:
+            storage.in_loop |= any(write.access for write in storage.writes)
         return evaluator.can_spare(sum(each.fresh_bytes for each in chosen)) and evaluator.try_to_compute(chosen)
 
     def _signatures(self, call: Call) -> list[Hashable]:

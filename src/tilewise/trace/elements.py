@@ -21,6 +21,18 @@ LOOP_LENGTH = 256
 """After this many single elements, or breaks without work worth compiling, the function counts as a scalar loop."""
 
 
+_INTEGERS = frozenset({int})
+_BASIC = frozenset({int, slice, type(None), type(Ellipsis)})
+
+
+def is_view(array: Lazy, key: Any) -> bool:
+    """Whether a key of integers and slices picks out a view, which takes nothing but arithmetic on its layout."""
+    if type(key) is not tuple:
+        return type(key) is slice or (type(key) is int and len(array._shape) > 1)
+    kinds = set(map(type, key))
+    return kinds <= _BASIC and (len(key) < len(array._shape) or kinds != _INTEGERS) and bool(key)
+
+
 def memory_for(array: Lazy, key: Any) -> Any:
     """The NumPy array in which to look up `key` directly, or None if the access is to be traced."""
     call, storage = array._call, array._storage

@@ -59,6 +59,10 @@ class Evaluator:
         """A value no larger than the largest array given is cheap to store, beside computing it again."""
         self.compiled = False
         """Some work was large enough to be worth tracing."""
+        self.work = 0
+        """The element operations so far."""
+        self.numpy_bytes = 0
+        """The most scratch that NumPy would take for one program."""
         self.has_sorts = False
         """A sort has been recorded, so the tape has to be searched for them."""
         self.unsaved: dict[Storage, None] = {}
@@ -209,6 +213,8 @@ class Evaluator:
     def prepare(self, piece: Segment, held_bytes: int) -> Any:
         call, options = self.call, self.call.options
         cost = cache.cost(piece)
+        self.work += cost.work
+        self.numpy_bytes = max(self.numpy_bytes, cost.scratch_bytes)
         if (
             self.note_obstacle(piece, held_bytes, cost)
             or not cost.work
@@ -295,7 +301,7 @@ class Evaluator:
             storage.home, storage.writes, storage.waste = None, (), 0
         else:
             storage.writes.append(write)  # type: ignore[union-attr]
-            if storage.is_patchwork and call.cuts:
+            if storage.is_patchwork and len(storage.writes) >= MOST_WASTE and call.cuts:
                 self.due.setdefault(storage, False)
 
     def _sharing(self, storage: Storage) -> Iterator[bool]:

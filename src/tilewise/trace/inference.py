@@ -30,7 +30,8 @@ _SHORT_EXTENT = 12
 _MAX_ELEMENTS = 2**18
 
 
-def _is_static(function: Any, arguments: tuple[Any, ...]) -> bool:
+def is_static(function: Any, arguments: tuple[Any, ...]) -> bool:
+    """Whether the shapes of an operation's results are known to follow from those of its operands."""
     name = function.name if isinstance(function, Method) else getattr(function, "__name__", "")
     if function is operator.getitem:
         return not any(getattr(leaf, "dtype", None) == np.bool_ for leaf in trees.leaves(arguments[1]))
@@ -42,7 +43,7 @@ def _is_static(function: Any, arguments: tuple[Any, ...]) -> bool:
 
 def infer(function: Callable[..., Any], arguments: tuple[Any, ...], keywords: Mapping[str, Any]) -> Any:
     """The result with a `Spec` for each array and a zero for each scalar, or None if it cannot be known."""
-    if not _is_static(function, arguments):
+    if not is_static(function, arguments):
         return None
     shapes = [leaf.shape for leaf in trees.leaves((arguments, keywords)) if isinstance(leaf, Lazy | np.ndarray)]
     long = sorted({extent for shape in shapes for extent in shape if extent > _SHORT_EXTENT})

@@ -62,6 +62,7 @@ class Storage:
         "dtype",
         "has_readers",
         "home",
+        "in_loop",
         "memory",
         "order",
         "pinned",
@@ -96,6 +97,8 @@ class Storage:
         """The version before those."""
         self.home: Memory | None = None
         """The memory that has that version, and that the writes will go to."""
+        self.in_loop = False
+        """A long loop writes to parts of it."""
         self.waste = 0.0
         """Each small write adds nearly one, and a large one takes several off."""
 
@@ -328,10 +331,14 @@ class LazyArray(Lazy):
         return bool(np.any(self == value))
 
     def __getitem__(self, key: Any) -> Any:
-        memory = elements.memory_for(self, key)
-        if memory is not None:
+        call, storage = self._call, self._storage
+        if elements.is_view(self, key) and not call.closed and storage.constant_version != storage.version:
+            with call._lock:
+                item = HANDLERS[slice](self, key)
+        elif (memory := elements.memory_for(self, key)) is not None:
             return memory[key]
-        item = Lazy.__getitem__(self, key)
+        else:
+            item = Lazy.__getitem__(self, key)
         if type(key) is int and type(item) is LazyArray:
             self._call.last_row = weakref.ref(item), calling_instruction()
         return item

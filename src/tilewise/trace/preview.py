@@ -147,16 +147,18 @@ def explain(router: routing.Router, options: Options, arguments: Sequence[Any], 
             lifted[id(leaf)] = _lift_with_file(call, leaf)
         return lifted[id(leaf)]
 
-    stopped = None
+    stopped = result_bytes = None
     lent = boundary.Arguments(arguments, keywords, lift)
     try:
         with call, scope.running(call, router.function, options.modules):
             result = router.function(*lent.positional, **lent.keywords)
-        boundary.compute_results(call, (result, lent.reachable()))
+        parts = boundary.compute_results(call, (result, lent.reachable()))
+        result_bytes = sum(each.nbytes for each in {part._storage for part in parts.values()} if not each.pinned)
     except _Stop:
         stopped = f"{Location(*call.line)}: what follows depends on values, and explain computes none"
     finally:
         call.closed = True
         call.evaluator.locks.keep(())
     met = [each for each, count in call.breaks.items() if count]
-    return Report(call.evaluator.plans, met, stopped, call.evaluator.peak_held_bytes + call.evaluator.residents.nbytes)
+    held_bytes = call.evaluator.peak_held_bytes + call.evaluator.residents.nbytes
+    return Report(call.evaluator.plans, met, stopped, held_bytes, result_bytes=result_bytes)

@@ -25,6 +25,8 @@ from tilewise.trace.recorder import current_tracer
 from tilewise.trace.spec import Array
 
 _MAX_SIGNATURES = 1024
+_TRACED_PER_MIN_WORK = 16
+"""This many operations take about as long to trace as `min_work` element operations take NumPy."""
 
 
 def foreign_reason(leaves: Sequence[Any]) -> str | None:
@@ -110,7 +112,7 @@ def _names(code: CodeType) -> tuple[str, ...]:
 def _outline(leaf: Any) -> object:
     """What the amount of work may depend on. A number counts by its magnitude, since it may change on every call."""
     cls = type(leaf)
-    if issubclass(cls, np.ndarray | Lazy):
+    if cls is np.ndarray or issubclass(cls, np.ndarray | Lazy):
         return cls, leaf.shape, leaf.dtype
     if cls is int or cls is bool or (issubclass(cls, np.generic) and leaf.dtype.kind in "biu"):
         return int(leaf) if -16 < leaf < 16 else (cls, int(leaf).bit_length())
@@ -120,9 +122,12 @@ def _outline(leaf: Any) -> object:
 
 
 def _stays_small(call: Call, leaves: Sequence[Any]) -> bool:
-    if call.evaluator.compiled:
+    evaluator, options, count = call.evaluator, call.options, sum(call.breaks.values())
+    # Some large work does not repay tracing thousands of small operations beside it.
+    outweighed = evaluator.work * _TRACED_PER_MIN_WORK < call.operations * options.min_work
+    if evaluator.compiled and not (outweighed and evaluator.numpy_bytes <= options.memory):
         return False
-    if not call.breaks or max(sum(call.breaks.values()), call.elements_touched) >= LOOP_LENGTH:
+    if count == call.blind_breaks or max(count, call.elements_touched) >= LOOP_LENGTH:
         return True
     # Other values may take another branch. That is safe only if even all pairs of elements would fit the budget.
     elements = sum(math.prod(leaf.shape) for leaf in leaves if isinstance(leaf, np.ndarray))

@@ -32,10 +32,11 @@ class Run(NamedTuple):
         return self._replace(piece=self.piece._replace(feeds=[*map(substitute, self.piece.feeds)]))
 
     def perform(self, bind: Callable[[Memory], Array]) -> None:
-        piece, code = self.piece.fed([*map(bind, self.piece.feeds)]), self.code
-        if piece.structure.feeds != self.piece.structure.feeds and isinstance(code, cache.Compiled):
-            code = cache.compiled(piece, code.options, owner=None)
-        code(piece.feeds, piece.scalars, dict(enumerate(map(bind, self.destinations))))
+        piece, code, feeds = self.piece, self.code, [*map(bind, self.piece.feeds)]
+        moved = any(array.strides != planned[2] for array, planned in zip(feeds, piece.structure.feeds, strict=True))
+        if moved and isinstance(code, cache.Compiled):
+            code = cache.compiled(piece.fed(feeds), code.options, owner=None)
+        code(feeds, piece.scalars, dict(enumerate(map(bind, self.destinations))))
 
 
 class Copy(NamedTuple):

@@ -1,25 +1,21 @@
 """Compute storages whose pending writes go straight into memory.
 
-The work is divided into stages of one program each: all at once if that fits, and otherwise write by write. Memory
-that a stage overwrites and something later reads is copied first. A program writes in place where its plan has been
-proved to read first, and through scratch where not. All of it is planned before any of it runs, so a refusal changes
-nothing.
+The work is divided into stages of one program each: all at once where that fits and is quick, and otherwise write by
+write. All of it is planned before any of it runs, so a refusal changes nothing.
 """
 
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
-from tilewise.errors import Location, MemoryBudgetError, OverwriteError
-from tilewise.trace import cache, feeds, script, segment, windows
+from tilewise.errors import MemoryBudgetError
+from tilewise.trace import feeds, script, segment, windows
 from tilewise.trace.lazy import Access, Storage, Write
-from tilewise.trace.primitives import VIEWS
-from tilewise.trace.script import Action, Copy, Put, Run
-from tilewise.trace.spec import Memory, describe
-from tilewise.units import format_bytes
+from tilewise.trace.script import Put
+from tilewise.trace.spec import Memory
+from tilewise.trace.staging import Goal, Planned, Planner, Stage
 
 if TYPE_CHECKING:
     from tilewise.trace.evaluator import Evaluator
@@ -27,93 +23,108 @@ if TYPE_CHECKING:
 _MOST_BOXES = 32
 """A program writes at most this many separate parts of one storage."""
 
-_conflicts: cache.Recent[frozenset[tuple[int, int]]] = cache.Recent(cache.MAX_PROGRAMS)
-"""So that a plan that cannot write in place is not made again on every call."""
-
-
-class _Stage(NamedTuple):
-    outputs: list[tuple[int, Memory]]
-    """Values, each with its destination."""
-    made: dict[int, Memory]
-    """The versions that are in memory afterwards."""
-    after: int | None = None
-    """The id on the tape that it brings the work up to, if it is a single write."""
-    put: Put | None = None
-    """What then becomes of the outputs."""
-
-    @property
-    def overwritten(self) -> list[Memory]:
-        return [self.put.destination] if self.put else [memory for _, memory in self.outputs]
-
-
-class _Planned(NamedTuple):
-    script: list[Action]
-    snapshots: dict[int, Memory]
-    """Those that pending work goes on to read, by the ids that they stand for."""
-    peak_held_bytes: int
-
 
 def is_needed(storage: Storage) -> bool:
     """Whether a storage takes more than computing its version into fresh memory."""
-    return storage.home is not None or storage.is_patchwork
+    return storage.home is not None or storage.is_patchwork or (storage.in_loop and len(storage.writes) > 1)
 
 
 def commit(evaluator: Evaluator, storages: Sequence[Storage], scratch: bool, optional: bool) -> None:
-    """Unless they are `scratch`, the storages are results, and nothing else that is pending has to be kept right.
-
-    If the work is `optional`, it is refused where it would leave more than half of the budget taken.
-    """
+    """Put storages in memory. `Goal` says what `scratch` and `optional` mean."""
     live = evaluator.collect()
-    memories = {s: script.fresh(s.shape, s.dtype, s.order) if s.home is None else s.home for s in storages}
-    later = [value for storage in live if storage.memory is None and storage not in memories for value in storage.roots]
-    held_bytes = evaluator.scratch.held_bytes + scratch * sum(storage.fresh_bytes for storage in storages)
-    refusals = []
-    for stages in _arrangements(evaluator, memories):
-        try:
-            planned = _Planner(evaluator, stages, memories, held_bytes).plan(later, scratch, optional)
-            break
-        except MemoryBudgetError as refusal:
-            refusals.append(refusal)
+    memories = [script.fresh(s.shape, s.dtype, s.order) if s.home is None else s.home for s in storages]
+    goal = Goal(
+        evaluator.call.external_feeds,
+        {storage.version: memory for storage, memory in zip(storages, memories, strict=True)},
+        [memory for storage, memory in zip(storages, memories, strict=True) if is_needed(storage)],
+        [value for storage in live if storage.memory is None and storage not in storages for value in storage.roots],
+        evaluator.scratch.held_bytes + scratch * sum(storage.fresh_bytes for storage in storages),
+        scratch,
+        optional,
+    )
+    if any(storage.in_loop for storage in storages) and evaluator.call.computes:
+        planned = evaluator.call.cutter.reruns.plan(evaluator, storages, goal, _plan)
     else:
-        raise min(refusals, key=lambda refusal: refusal.needed_bytes)
+        planned = _plan(evaluator, storages, goal)
 
     # If the run is interrupted, what it has written must not be written again.
-    versions = [storage.version for storage in storages]
     fresh = [storage.home is None for storage in storages]
     for storage in storages:
         if storage.pinned:
             evaluator.drop_writes(storage)
-    made = evaluator.perform(planned.script, [*memories.values(), *planned.snapshots.values()], planned.peak_held_bytes)
+    made = evaluator.perform(planned.script, [*memories, *planned.snapshots.values()], planned.peak_held_bytes)
     evaluator.replace_feeds(dict(zip(planned.snapshots, made[len(storages) :], strict=True)), live)
-    for storage, version, is_fresh, memory in zip(storages, versions, fresh, made, strict=False):
+    for storage, version, is_fresh, memory in zip(storages, goal.finished, fresh, made, strict=False):
         storage.version = version
         evaluator.settle(storage, memory, scratch and is_fresh)
     evaluator.collect()
 
 
-def _arrangements(evaluator: Evaluator, memories: Mapping[Storage, Memory]) -> Iterator[list[_Stage]]:
+def _plan(evaluator: Evaluator, storages: Sequence[Storage], goal: Goal) -> Planned:
+    refusals = []
+    for stages in _arrangements(evaluator, {storage: goal.finished[storage.version] for storage in storages}):
+        try:
+            return Planner(evaluator, stages, goal).plan()
+        except MemoryBudgetError as refusal:
+            refusals.append(refusal)
+    raise min(refusals, key=lambda refusal: refusal.needed_bytes)
+
+
+def _arrangements(evaluator: Evaluator, memories: Mapping[Storage, Memory]) -> Iterator[list[Stage]]:
     """Ways to divide the work, the fastest first. Each gives the same values."""
     written = [storage for storage in memories if is_needed(storage)]
     plain = [(storage.version, memory) for storage, memory in memories.items() if not is_needed(storage)]
-    rest = [_Stage(plain, dict(plain))] if plain else []
-    singly = _one_by_one(evaluator, written, memories)
-    if any(storage.is_patchwork for storage in written) or any(stage.put for stage in singly):
+    rest = [Stage(plain, dict(plain))] if plain else []
+    writes = [write for storage in written for write in storage.writes]
+    # To the graph, a part that is written is a pass over the whole, with a test of each position.
+    sparse = any(write.positions for write in writes)
+    patchwork = any(storage.is_patchwork for storage in written)
+    repeated = patchwork or any(storage.in_loop for storage in written)
+    in_turn = sparse or (repeated and not _are_independent(evaluator, written, plain, memories))
+
+    def together() -> Iterator[list[Stage]]:
+        outputs = plain + [output for s in written for output in _outputs(evaluator, s, memories[s])]
+        yield [Stage(outputs, {storage.version: memory for storage, memory in memories.items()})]
+
+    if not in_turn:
+        yield from together()
+    if in_turn or len(writes) + len(rest) > 1:
+        singly = _one_by_one(evaluator, written, memories)
         yield singly + rest
         if rest:
             yield rest + singly
-        return
-    apart = [_Stage(_outputs(evaluator, s, memories[s]), {s.version: memories[s]}) for s in written]
-    outputs = [output for stage in rest + apart for output in stage.outputs]
-    yield [_Stage(outputs, {storage.version: memory for storage, memory in memories.items()})]
-    if len(rest + singly) > 1:
-        yield singly + rest
-        if rest:
-            yield rest + singly
-        if len(apart) > 1:
-            yield rest + sorted(apart, key=lambda stage: -max(stage.made))
+    if not (sparse or patchwork):
+        if in_turn:
+            yield from together()
+        if len(written) > 1:
+            latest_first = sorted(written, key=lambda storage: -storage.version)
+            yield rest + [Stage(_outputs(evaluator, s, memories[s]), {s.version: memories[s]}) for s in latest_first]
 
 
-def _one_by_one(evaluator: Evaluator, storages: Sequence[Storage], memories: Mapping[Storage, Memory]) -> list[_Stage]:
+def _are_independent(
+    evaluator: Evaluator,
+    written: Sequence[Storage],
+    plain: Sequence[tuple[int, Memory]],
+    memories: Mapping[Storage, Memory],
+) -> bool:
+    """Whether the writes to parts go to separate memory that exists, and nothing reads what they make."""
+    partial = {write.version for storage in written for write in storage.writes if write.access}
+    if any(storage.home is None for storage in written) or len(partial) > _MOST_BOXES:
+        return False
+    values = [value for value, _ in plain] + [write.value for storage in written for write in storage.writes]
+    if not partial.isdisjoint(segment.reachable(evaluator.call.tape, evaluator.call.external_feeds, values)):
+        return False
+    accesses = {storage: dict.fromkeys(write.access for write in storage.writes) for storage in written}
+    return all(_lie_apart([windows.view(memories[s], access) for access in accesses[s]]) for s in written)
+
+
+def _lie_apart(memories: Sequence[Memory]) -> bool:
+    return len(memories) <= _MOST_BOXES and not any(
+        itertools.starmap(feeds.overlap, itertools.combinations(memories, 2))
+    )
+
+
+def _one_by_one(evaluator: Evaluator, storages: Sequence[Storage], memories: Mapping[Storage, Memory]) -> list[Stage]:
     stages = []
     for storage in storages:
         memory = memories[storage]
@@ -124,7 +135,7 @@ def _one_by_one(evaluator: Evaluator, storages: Sequence[Storage], memories: Map
                 staged = {each: script.fresh(*evaluator.call.type_of(each), None) for each in (value, *positions)}
                 put = Put(staged[value], [staged[each] for each in positions], outputs[0][1], ufunc)
                 outputs = [*staged.items()]
-            stages.append(_Stage(outputs, {version: memory}, version, put))
+            stages.append(Stage(outputs, {version: memory}, version, put))
     return sorted(stages, key=lambda stage: stage.after or 0)
 
 
@@ -139,149 +150,7 @@ def _outputs(evaluator: Evaluator, storage: Storage, home: Memory) -> list[tuple
         by_field.setdefault(field, {})[access] = value
     for field, values in by_field.items():
         boxes = [(value, windows.view(home, access)) for access, value in values.items()]
-        pairs = itertools.combinations([memory for _, memory in boxes], 2)
-        if len(boxes) > _MOST_BOXES or any(itertools.starmap(feeds.overlap, pairs)):
+        if not _lie_apart([memory for _, memory in boxes]):
             boxes = [(evaluator.call.read_through(storage, field), windows.view(home, field))]
         outputs += boxes
     return outputs
-
-
-class _Planner:
-    def __init__(
-        self, evaluator: Evaluator, stages: Sequence[_Stage], memories: Mapping[Storage, Memory], held_bytes: int
-    ) -> None:
-        self.evaluator, self.tape = evaluator, evaluator.call.tape
-        self.finished = {storage.version: memory for storage, memory in memories.items()}
-        self.targets = [memory for storage, memory in memories.items() if is_needed(storage)]
-        self.stages = [stage._replace(outputs=[*stage.outputs], made={**stage.made}) for stage in stages]
-        self.held_bytes = self.peak_held_bytes = held_bytes
-        self.copies: list[list[Copy]] = [[] for _ in stages]
-        """The snapshots that are taken before each stage."""
-        self.lifetimes: dict[int, tuple[Memory, int, int]] = {}
-        """Memory that only the script needs, by its `id`, with its first stage and its last."""
-        self.makers: dict[int, int] = {}
-        self._snapshots: dict[int, Memory] = {}
-
-    def plan(self, later: Sequence[int], required: bool, optional: bool) -> _Planned:
-        known = dict(self.evaluator.call.external_feeds)
-        last_readers = windows.last_readers(self.tape) if len(self.stages) > 1 else {}
-        inputs = []
-        for number, stage in enumerate(self.stages):
-            read, reached = windows.read_by(self.tape, known, [value for value, _ in stage.outputs])
-            inputs.append({value: self._as_it_was(value, window, number) for value, window in read.items()})
-            if stage.put:
-                self.lifetimes |= {id(memory): (memory, number, number) for _, memory in stage.outputs}
-            if stage.after is not None:
-                shared = [v for v in sorted(reached.difference(read)) if last_readers.get(v, v) > stage.after]
-                self._keep(shared, stage, number)
-            known |= stage.made
-            self.makers |= dict.fromkeys(stage.made, number)
-
-        # Of the versions that the script makes, only the last of each storage is there for later work.
-        known = self.evaluator.call.external_feeds | self.finished
-        read, end = windows.read_by(self.tape, known, later)[0], len(self.stages)
-        at_risk = {value: each for value, each in read.items() if self._first_overwrite(each, end) is not None}
-        lasting_bytes = self.held_bytes - self.evaluator.scratch.held_bytes
-        lasting_bytes += sum(each.memory.nbytes for each in at_risk.values())
-        if at_risk and (optional or not required) and not self.evaluator.can_spare(lasting_bytes):
-            if required:
-                raise MemoryBudgetError("it can wait", lasting_bytes)
-            at_risk = {}
-        snapshots = {value: self._as_it_was(value, window, end) for value, window in at_risk.items()}
-
-        changes = [0] * (end + 2)
-        for memory, first, last in self.lifetimes.values():
-            changes[first] += memory.nbytes
-            changes[last + 1] -= memory.nbytes
-        actions: list[Action] = []
-        for number, (stage, extra_bytes) in enumerate(zip(self.stages, itertools.accumulate(changes), strict=False)):
-            actions += self.copies[number]
-            actions += self._program(stage, inputs[number], extra_bytes)
-            actions += [stage.put] if stage.put else []
-        return _Planned(actions, snapshots, self.peak_held_bytes)
-
-    def _keep(self, values: Sequence[int], stage: _Stage, number: int) -> None:
-        """Store what later stages read too, if it is no larger than what this one writes."""
-        limit_bytes = max(4 * stage.outputs[0][1].nbytes, feeds.NEGLIGIBLE_BYTES)
-        for value in values:
-            name, operands, _, shape, dtype, _ = self.tape[value]
-            small = math.prod(shape) * dtype.itemsize <= limit_bytes
-            if small and operands and name not in VIEWS and value not in stage.made and dtype.names is None:
-                memory = stage.made[value] = script.fresh(shape, dtype, None)
-                stage.outputs.append((value, memory))
-                self.lifetimes[id(memory)] = memory, number, number
-
-    def _first_overwrite(self, window: windows.Window, reader: int) -> int | None:
-        if not any(feeds.overlap(window.memory, target) for target in self.targets):
-            return None
-        for number in range(self.makers.get(window.whole, -1) + 1, reader):
-            if any(feeds.overlap(window.memory, destination) for destination in self.stages[number].overwritten):
-                return number
-        return None
-
-    def _as_it_was(self, value: int, window: windows.Window, reader: int) -> Memory:
-        """The memory in which the stage `reader` finds a value: a snapshot, if an earlier one overwrites it."""
-        memory = window.memory
-        if (writer := self._first_overwrite(window, reader)) is not None:
-            if value not in self._snapshots:
-                copied = self._snapshots[value] = script.fresh_like(memory)
-                self.copies[writer].append(Copy(memory, copied))
-                self.lifetimes[id(copied)] = copied, writer, reader
-            memory = self._snapshots[value]
-        if (key := id(feeds.owner(memory))) in self.lifetimes:
-            self.lifetimes[key] = *self.lifetimes[key][:2], reader
-        return memory
-
-    def _program(self, stage: _Stage, inputs: Mapping[int, Memory], extra_bytes: int) -> list[Action]:
-        destinations = [memory for _, memory in stage.outputs]
-        piece = segment.cut(self.tape, inputs, [(value, script.order_of(memory)) for value, memory in stage.outputs])
-        before: list[Copy] = []
-        after: list[Copy] = []
-        options = self.evaluator.call.options
-        while True:
-            placed = piece.into(destinations)
-            key = placed.structure, options.memory, options.threads
-            overlapping = any(overlaps for _, overlaps in placed.structure.destinations)
-            if not overlapping or (conflicts := _conflicts.get(key)) is None:
-                try:
-                    code = self._prepare(placed, extra_bytes)
-                    return [*before, *self._checks(piece, extra_bytes), Run(placed, code, destinations), *after]
-                except OverwriteError as error:
-                    conflicts = frozenset((at, segment.feed_of(placed.structure, n)) for at, n in error.conflicts)
-                    _conflicts.put(key, conflicts)
-            results, sources = ({pair[side] for pair in conflicts} for side in (0, 1))
-            read = list(piece.feeds)
-            if sum(read[n].nbytes for n in sources) < sum(destinations[n].nbytes for n in results):
-                for n in sources:
-                    before.append(Copy(read[n], script.fresh_like(read[n])))
-                    read[n] = before[-1].destination
-                    extra_bytes += read[n].nbytes
-                piece = piece.fed(read)
-            else:
-                for n in results:
-                    after.append(Copy(script.fresh_like(destinations[n]), destinations[n]))
-                    destinations[n] = after[-1].source
-                    extra_bytes += destinations[n].nbytes
-
-    def _checks(self, piece: segment.Segment, extra_bytes: int) -> list[Run]:
-        """A computed index that is out of range must raise before anything is written."""
-        if not segment.checks(piece.structure):
-            return []
-        alone = piece._replace(structure=piece.structure._replace(results=()))
-        return [Run(alone, self._prepare(alone, extra_bytes), ())]
-
-    def _prepare(self, piece: segment.Segment, extra_bytes: int) -> object:
-        held_bytes = self.held_bytes + extra_bytes
-        self.peak_held_bytes = max(self.peak_held_bytes, held_bytes)
-        try:
-            return self.evaluator.code_for(piece, held_bytes)
-        except MemoryBudgetError as refusal:
-            if not extra_bytes or not piece.lines:
-                raise
-            _, _, _, shape, dtype = piece.structure.steps[-1]
-            cause = (
-                f"{Location(*piece.lines[-1])}: this write of {describe(shape, dtype)} overwrites elements that are "
-                f"still to be read, so {format_bytes(extra_bytes)} have to be copied."
-            )
-            advice = str(refusal)[str(refusal).index("\nThe budget is") :]
-            raise MemoryBudgetError(cause + advice, refusal.needed_bytes) from None

@@ -91,6 +91,12 @@ def select(x: Lazy, key: Any) -> tuple[Lazy, bool]:
     return _view(x, "slice", (("key", tuple(positions)),), tuple(shape), tuple(strides)), element
 
 
+@implements(slice)
+def basic_view(x: Lazy, key: Any) -> Lazy:
+    """For a key that `elements.is_view`."""
+    return select(x, key)[0]
+
+
 def _is_position(item: Any, x: Lazy) -> bool:
     if type(item) is LazyScalar:
         # Its value picks the code, which is worth a compilation only if it saves computing the whole of `x`.

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewise.trace import feeds, kinds, layout, selection
+from tilewise.trace import elements, feeds, kinds, layout, selection
 from tilewise.trace.call import Call
 from tilewise.trace.functions import views
 from tilewise.trace.functions.operands import WEAK, arrays, call_of, compiled, read_as
@@ -134,6 +134,8 @@ def converted(target: Lazy, value: Any, shape: Shape | None = None) -> Lazy:
 
     `shape` is that of the elements that are assigned, if they are picked by arrays.
     """
+    if type(value) is LazyArray and value._call is target._call and value._shape == target._shape and shape is None:
+        return value
     if not isinstance(value, Lazy | np.ndarray):
         if isinstance(value, list | tuple) and any(isinstance(each, Lazy) for each in value):
             value = np.stack(value)
@@ -164,7 +166,8 @@ def overwrite_where(target: Lazy, mask: Any, value: Lazy) -> None:
 def setitem(x: Lazy, key: Any, value: Any) -> None:
     if not x._writeable:
         raise ValueError("assignment destination is read-only")
-    if _through_mask(x, key, value) or HANDLERS[ADVANCED](x, key, value) is not NotImplemented:
+    basic = type(value) is not selection.Selection and (type(key) is int or elements.is_view(x, key))
+    if not basic and (_through_mask(x, key, value) or HANDLERS[ADVANCED](x, key, value) is not NotImplemented):
         return
     target, element = views.select(x, key)
     # Python ends `x[key] += y` by assigning the updated view to itself.
