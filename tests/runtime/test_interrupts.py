@@ -77,6 +77,21 @@ def test_scratch_is_freed_although_the_traceback_is_kept(monkeypatch):
     assert not arena._claims
 
 
+def test_an_interrupted_write_touches_only_its_own_part_and_nothing_afterwards():
+    def update(u, x):
+        u[::2] += np.cos(x[:, None] - x).sum(axis=1)
+
+    u, x = np.full(4_000_000, 0.5), np.zeros(2_000_000)
+    function = tw.jit(update, strict=True, threads=2)
+    function.compile(u, x)
+    cpu_seconds_to_stop(lambda: function(u, x))
+    left = u.copy()
+    time.sleep(0.1)
+    np.testing.assert_array_equal(u, left)
+    assert (u[1::2] == 0.5).all()
+    assert not x.any()
+
+
 def test_ctrl_c_does_not_wait_for_llvm(monkeypatch):
     optimised, may_go_on = machine._optimised, threading.Event()
 
