@@ -147,6 +147,63 @@ def pot_sinkhorn_log(scale: float) -> LibraryCall:
     return LibraryCall(solve, (mass, mass.copy(), cost, 0.5), ("scipy",), branches=True)
 
 
+def pyscf_rccsd(scale: float) -> LibraryCall:
+    """Its contractions go through `lib.einsum`, and it builds an intermediate as large as the largest integrals."""
+    from pyscf.cc import rccsd
+
+    occupied, virtual = _scaled(scale, 8, 72)
+    rng = np.random.default_rng(0)
+    integrals, eris = _Integrals(rng, occupied, virtual), rccsd._ChemistsERIs()
+    eris.fock = _fock(rng, occupied, virtual)
+    eris.mo_energy = eris.fock.diagonal().copy()
+    for block in ("oooo", "ovoo", "ovov", "oovv", "ovvo", "ovvv", "vvvv"):
+        setattr(eris, block, integrals.chemists(block))
+    t1 = 0.02 * rng.standard_normal((occupied, virtual))
+    t2 = 0.02 * rng.standard_normal((occupied, occupied, virtual, virtual))
+    solver = SimpleNamespace(level_shift=0.0, cc2=False)
+    return LibraryCall(rccsd.update_amps, (solver, t1, np.ascontiguousarray(t2 + t2.transpose(1, 0, 3, 2)), eris))
+
+
+def scipy_lombscargle(scale: float) -> LibraryCall:
+    from scipy.signal import lombscargle
+
+    rng, (samples, frequencies) = np.random.default_rng(0), _scaled(scale, 4000, 4000)
+    times = np.sort(rng.uniform(0, 100, samples))
+    signal = np.sin(3 * times) + rng.standard_normal(samples)
+    return LibraryCall(lombscargle, (times, signal, np.linspace(0.1, 10, frequencies)), branches=True)
+
+
+def _cosine_transform(k: np.ndarray, x: np.ndarray) -> np.ndarray:
+    from scipy.integrate import simpson
+
+    return simpson(np.cos(k[:, None] * x) * np.exp(-x), x=x)
+
+
+def scipy_simpson(scale: float) -> LibraryCall:
+    count, points = _scaled(scale, 6000, 6000)
+    return LibraryCall(_cosine_transform, (np.linspace(0, 9, count), np.linspace(0, 3, points) ** 2), ("scipy",))
+
+
+def _perplexity(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    from scipy.spatial.distance import cdist
+    from scipy.stats import entropy
+
+    return np.exp(entropy(np.exp(-cdist(x, y, "sqeuclidean")), axis=1))
+
+
+def scipy_entropy(scale: float) -> LibraryCall:
+    return LibraryCall(_perplexity, tuple(_points(scale, 5000)), ("scipy",), branches=True)
+
+
+def scipy_rbf(scale: float) -> LibraryCall:
+    """The object holds its nodes, and measures distances with `cdist`."""
+    from scipy.interpolate import Rbf
+
+    rng, (nodes, queries) = np.random.default_rng(0), _scaled(scale, 500, 60_000)
+    x, y = rng.uniform(-1, 1, (2, nodes))
+    return LibraryCall(Rbf(x, y, np.sin(3 * x) * y, smooth=0.1), tuple(rng.uniform(-1, 1, (2, queries))))
+
+
 CALLS: dict[str, Callable[[float], LibraryCall]] = {
     "ebcc GCCSD update_amps": ebcc_gccsd,
     "ebcc RCCSD update_amps": ebcc_rccsd,
@@ -155,4 +212,9 @@ CALLS: dict[str, Callable[[float], LibraryCall]] = {
     "scipy.special.logsumexp": scipy_logsumexp,
     "scipy.special.softmax": scipy_softmax,
     "ot.bregman.sinkhorn_log": pot_sinkhorn_log,
+    "pyscf rccsd.update_amps": pyscf_rccsd,
+    "scipy.signal.lombscargle": scipy_lombscargle,
+    "scipy.integrate.simpson": scipy_simpson,
+    "scipy.stats.entropy": scipy_entropy,
+    "scipy.interpolate.Rbf": scipy_rbf,
 }

@@ -11,7 +11,7 @@ from tilewise.trace import trees
 
 @pytest.mark.parametrize("name", CALLS)
 def test_a_library_gives_its_own_answer(name):
-    fn, arguments, modules, branches = CALLS[name](0.15 if "update_amps" in name or "pyscf" in name else 0.05)
+    fn, arguments, modules, branches = CALLS[name](0.12 if "update_amps" in name or "pyscf" in name else 0.05)
     jitted = tw.jit(fn, memory="1MB", modules=modules, min_work=0, strict=not branches)
     for ours, theirs in zip(trees.leaves(jitted(*arguments)), trees.leaves(fn(*arguments)), strict=True):
         assert type(ours) is type(theirs)

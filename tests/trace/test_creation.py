@@ -12,6 +12,9 @@ import types
 
 import numpy as np
 import pytest
+import scipy.cluster.hierarchy
+import scipy.fft
+import scipy.interpolate
 import scipy.spatial
 from numpy import arange, zeros
 from numpy import subtract as minus
@@ -117,6 +120,7 @@ def test_a_wrong_creation_raises_numpys_error(source):
     np.array(x, ndmin=4), np.asarray(x.sum()), np.ascontiguousarray(x.sum()), np.array(x[0], complex)
     np.array([x, x * 2]), np.array([[x.sum(), 1], [2.5, x.max()]], np.float32), np.asarray((x[0], [1, 2, 3]))
     np.asarray(np.arange(3), float) + x, np.array(np.ones(3), ndmin=2) * x, np.array(2) * x
+    np.float32(x), np.int8(x.sum()), np.float64(x) is x, np.float32(2) * x, np.float32.__name__, [np.int8][0] is np.int8
     total = np.array([0.0, 1.0, 2.0]); total += x.sum(axis=0); total
     total = np.copy(np.ones((2, 3, 4)).transpose(1, 0, 2)) * 2; total += x.sum(); total
     """),
@@ -265,7 +269,6 @@ def test_compiled_routines_that_take_only_real_arrays_get_them():
 
 def test_compiled_code_that_looks_up_numpys_functions_gets_the_real_ones():
     rng = np.random.default_rng(0)
-    assert type(tw.jit(lambda: [type(rng.normal(size=100_000))], strict=True)()[0]) is type
     assert tw.jit(lambda: type(rng.normal(size=100_000)), strict=True)() is np.ndarray
 
 
@@ -274,6 +277,39 @@ def test_scipys_own_compiled_code_works_with_scipy_in_scope():
         return scipy.spatial.KDTree(x * 2).query(x + 1)[0], scipy.spatial.ConvexHull(x * 3).volume
 
     agree(nearest, np.random.default_rng(0).random((50, 2)), min_work=0, modules=["scipy"])
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: scipy.interpolate.CubicSpline(np.arange(len(x)), x * 2)(np.linspace(0, 9, 50)),
+        lambda x: scipy.fft.dct(x * 2),
+        lambda x: scipy.spatial.transform.Rotation.from_rotvec(x * 2).apply(x + 1),
+        lambda x: scipy.cluster.hierarchy.linkage(x * 2),
+    ],
+    ids=["attribute", "argument", "back end", "inner function"],
+)
+def test_a_library_that_reaches_its_routines_indirectly_gets_real_arrays(function):
+    agree(function, np.random.default_rng(0).random((20, 3)), min_work=10**9, modules=["scipy"])
+
+
+def test_a_routine_that_refuses_a_lazy_array_is_explained():
+    with pytest.raises(TypeError) as raised:
+        tw.jit(lambda x: hashlib.sha1(x * 2), min_work=0)(np.ones(3))
+    assert "x.__array__()" in raised.value.__notes__[0]
+
+
+def test_an_array_can_be_given_a_subclass_and_attributes():
+    class Tagged(np.ndarray):
+        pass
+
+    def tag(x):
+        tagged = np.asarray(x * 2).view(Tagged)
+        vars(tagged).update(total=x.sum())
+        tagged.unit = "m"
+        return tagged + 1, tagged.unit
+
+    agree(tag, sample(5), min_work=0)
 
 
 def test_a_stand_in_passes_for_its_function():

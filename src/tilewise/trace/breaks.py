@@ -235,17 +235,27 @@ def _resume(call: Call, result: Any, operands: Sequence[tuple[Lazy, Lazy]], give
             if any(feeds.overlap(leaf, other) for other in given):
                 continue
             call.evaluator.scratch.add(leaf)
-        if not (lazy and kinds.is_plain(leaf)):
+        if not (lazy and kinds.is_plain(leaf)) or _is_to_be_tagged(leaf, operands):
             _expose(call, leaf, [_memory(part) for _, part in sources])
         elif same := [array for array, _ in sources if array._origin is leaf]:
             replacements[id(leaf)] = same[0]
         else:
             alone = type(leaf) is np.ndarray and owners[id(feeds.owner(leaf))] == 1 and not sources
-            pinned = not (alone and leaf.flags.writeable and leaf.flags.forc)
+            pinned = not (alone and leaf.flags.writeable and _is_dense(leaf))
             volatile = any(part._storage.volatile for _, part in sources)
             replacements[id(leaf)] = call.adopt(leaf, pinned=pinned, volatile=volatile)
             call.evaluator.cheap_bytes = max(call.evaluator.cheap_bytes, feeds.snapshot_bytes(leaf))
     return trees.map_leaves(lambda leaf: replacements.get(id(leaf), leaf), result)
+
+
+def _is_to_be_tagged(array: Any, operands: Sequence[tuple[Lazy, Lazy]]) -> bool:
+    """An array that has just been given a subclass is about to get attributes, which a lazy one cannot take."""
+    cls = type(array)
+    return cls not in (np.ndarray, np.recarray) and all(type(operand._origin) is not cls for operand, _ in operands)
+
+
+def _is_dense(array: Any) -> bool:
+    return bool(array.transpose(np.argsort(array.strides)).flags.f_contiguous)
 
 
 def _expose(call: Call, way_in: Any, memories: Sequence[Any]) -> None:

@@ -116,20 +116,9 @@ def run(
     def settle(leaf: Any) -> Any:
         if not call.owns(leaf) or leaf._storage in given:
             return leaf
-        if leaf is result and _is_rearranged(leaf, operands):
-            leaf = keep(call, call.value(leaf))
         return call.value(leaf) if not leaf._storage.pinned and stays_plain(call, leaf.size) else _mark(leaf)
 
     return trees.map_leaves(settle, result)
-
-
-def _is_rearranged(result: Lazy, operands: Sequence[Lazy]) -> bool:
-    """Whether a result is fresh, and was taken for another's memory only because it is in neither C's order nor F's."""
-    made = result._origin
-    if type(made) is not np.ndarray or not made.flags.writeable or made.flags.forc:
-        return False
-    shared = any(np.may_share_memory(made, array._storage.memory) for array in operands)  # type: ignore[arg-type]
-    return not shared and made.transpose(result._storage.order).flags.c_contiguous
 
 
 def _is_unread(array: Any) -> bool:

@@ -2,13 +2,17 @@
 
 Most compiled routines convert their arguments, and that is an ordinary break. But Cython's typed arguments, buffers
 and `torch.from_numpy` check the type in C, where a lazy array cannot pass. Code that calls them has usually made the
-array, or called `np.asarray` on it, a few lines before. So a function that names such a routine gets real arrays from
-NumPy wherever they fit the budget.
+array, or called `np.asarray` on it, a few lines before. So such code gets real arrays from NumPy wherever they fit the
+budget. It is known by the names that it uses:
+
+- it names a routine, or a function of its module that does;
+- it is a method in a module that has a routine, since an object keeps arrays for its other methods;
+- its module has a routine that no function names, and which therefore reaches them as an argument.
 """
 
 import functools
 import sys
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from importlib.machinery import EXTENSION_SUFFIXES
 from types import CellType, CodeType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -17,6 +21,8 @@ import numpy as np
 
 from tilewise.trace.cache import Recent
 
+Namespace = dict[str, Any]
+
 _MAX_CODES = 4096
 _BUFFER_READERS = frozenset({"_hashlib", "_blake2", "_md5", "_sha1", "_sha3", "_struct", "binascii", "mmap", "zlib"})
 """The rest of the standard library takes any object."""
@@ -24,33 +30,31 @@ _IN_PLACE_NAMES = frozenset({"memoryview", "frombuffer", "readinto", "recv_into"
 """These are known by name alone, since most are methods of objects that exist only at run time."""
 _FILLING_NAMES = frozenset({"random", "standard_normal", "standard_exponential", "standard_gamma", "permuted"})
 """A `Generator`'s methods that take `out=`."""
+_PYTHON_CALLABLES = (FunctionType, MethodType, functools.partial, np.ufunc)
 
 _known: Recent[tuple[CodeType, int, bool]] = Recent(_MAX_CODES)
 
 
-def names_routine(frame: FrameType, cells: Sequence[CellType], traced: Container[int]) -> bool:
-    """Whether a frame's code names such a routine, other than those whose `id` is in `traced`."""
-    code = frame.f_code
+def may_call_routine(frame: FrameType, cells: Sequence[CellType], traced: Container[int]) -> bool:
+    """Whether a frame's code is such code. Routines whose `id` is in `traced` have formulas, and do not count."""
+    code, namespace = frame.f_code, frame.f_globals
     known = _known.get(id(code))
     if known is None or known[1] != len(sys.modules):  # It may import the routine itself.
-        known = code, len(sys.modules), _search(code, frame.f_globals, cells, traced)
+        named = [namespace[name] for name in _names(code) if name in namespace]
+        helpers = [each.__code__ for each in _functions(named, namespace)]
+        found = _names_routine(code, namespace, list(_contents(cells)) if code.co_freevars else [], traced)
+        found = found or any(_names_routine(helper, namespace, [], traced) for helper in helpers)
+        known = code, len(sys.modules), found or _reaches_routine(code, namespace, traced)
         _known.put(id(code), known)
     return known[2]
 
 
-def _search(code: CodeType, namespace: dict[str, Any], cells: Sequence[CellType], traced: Container[int]) -> bool:
-    names = set(code.co_names)
-    keywords = {
-        item for constant in code.co_consts if type(constant) is tuple for item in constant if type(item) is str
-    }
+def _names_routine(code: CodeType, namespace: Namespace, enclosed: list[Any], traced: Container[int]) -> bool:
+    names = _names(code)
+    keywords = {item for each in code.co_consts if type(each) is tuple for item in each if type(item) is str}
     if names & _IN_PLACE_NAMES or "buffer" in keywords or ("out" in keywords and names & _FILLING_NAMES):
         return True
-    values = [source[name] for source in (namespace, sys.modules) for name in names if name in source]
-    for cell in cells if code.co_freevars else ():
-        try:
-            values.append(cell.cell_contents)
-        except ValueError:  # The variable has not been assigned yet.
-            continue
+    values = enclosed + [source[name] for source in (namespace, sys.modules) for name in names if name in source]
     entered = set()
     while values:
         value = values.pop()
@@ -59,27 +63,77 @@ def _search(code: CodeType, namespace: dict[str, Any], cells: Sequence[CellType]
                 return True
         elif id(value) not in entered and value is not np:
             entered.add(id(value))
-            attributes = object.__getattribute__(value, "__dict__")
-            values += [attributes[name] for name in names if name in attributes]
+            values += [_globals(value)[name] for name in names if name in _globals(value)]
     return False
+
+
+def _reaches_routine(code: CodeType, namespace: Namespace, traced: Container[int]) -> bool:
+    """By an attribute or an argument. Only the package's own count: a script imports much that it barely uses."""
+    package, items = _package(namespace.get("__name__")), namespace.copy()
+    routines = {name for name, value in items.items() if _compiled_package(value, traced) == package}
+    if not routines or code.co_varnames[:1] in (("self",), ("cls",)):
+        return bool(routines)
+    routines = {name for name in routines if not issubclass(type(items[name]), type)}  # A base class, for methods.
+    members = [m for value in items.values() if issubclass(type(value), type) for m in vars(value).values()]
+    return bool(routines.difference(*(_names(f.__code__) for f in _functions([*items.values(), *members], namespace))))
+
+
+def _compiled_package(value: Any, traced: Container[int]) -> str | None:
+    """The package of a routine or of a compiled module."""
+    if issubclass(type(value), ModuleType):
+        return _package(_globals(value).get("__name__")) if _is_compiled(value) else None
+    return _package(_home(value)) if id(value) not in traced and _is_routine(value) else None
+
+
+def _functions(values: Iterable[Any], namespace: Namespace) -> Iterator[FunctionType]:
+    """Those of one module, from under their decorators."""
+    for value in values:
+        while type(value) in (FunctionType, staticmethod, classmethod):
+            if type(value) is FunctionType and value.__globals__ is namespace:
+                yield value
+            value = getattr(value, "__wrapped__", None)
+
+
+def _names(code: CodeType) -> set[str]:
+    return set(code.co_names).union(*(_names(inner) for inner in code.co_consts if type(inner) is CodeType))
 
 
 def _is_routine(value: Any) -> bool:
     cls = type(value)
     # f2py converts its arguments.
-    if (
-        not callable(value)
-        or cls in (FunctionType, MethodType, functools.partial, np.ufunc)
-        or cls.__name__ == "fortran"
-    ):
+    if not callable(value) or cls in _PYTHON_CALLABLES or cls.__name__ == "fortran":
         return False
     if issubclass(cls, type):
-        file = getattr(sys.modules.get(value.__module__), "__file__", None)
-        compiled = str(file).endswith(tuple(EXTENSION_SUFFIXES))
+        takes_no_arrays = issubclass(value, BaseException) or hasattr(value, "__enter__")
+        compiled = _is_compiled(sys.modules.get(value.__module__)) and not takes_no_arrays
     else:
         compiled = type(cls.__call__) is not FunctionType and not hasattr(value, "cache_info")
     if not compiled:
         return False
-    module = getattr(value, "__module__", None) or type(getattr(value, "__self__", value)).__module__
-    package = str(module).partition(".")[0]
+    package = _package(_home(value))
     return package in _BUFFER_READERS or not (package in sys.stdlib_module_names or package == "numpy")
+
+
+def _is_compiled(module: ModuleType | None) -> bool:
+    return module is not None and str(_globals(module).get("__file__")).endswith(tuple(EXTENSION_SUFFIXES))
+
+
+def _home(routine: Any) -> str:
+    return getattr(routine, "__module__", None) or type(getattr(routine, "__self__", routine)).__module__
+
+
+def _package(module_name: object) -> str:
+    return str(module_name).partition(".")[0]
+
+
+def _globals(module: ModuleType) -> Namespace:
+    """Without waking a module that loads itself on first use."""
+    return object.__getattribute__(module, "__dict__")  # type: ignore[no-any-return]
+
+
+def _contents(cells: Sequence[CellType]) -> Iterator[Any]:
+    for cell in cells:
+        try:
+            yield cell.cell_contents
+        except ValueError:  # The variable has not been assigned yet.
+            continue

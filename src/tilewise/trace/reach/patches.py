@@ -12,19 +12,35 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from importlib.machinery import EXTENSION_SUFFIXES
 from types import CellType, CodeType, FrameType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tilewise.runtime import locks
 from tilewise.trace.cache import Recent
-from tilewise.trace.reach.stand_ins import STAND_INS, StandIn, current_scope, is_numpys, package_of, register_numpy
+from tilewise.trace.reach.stand_ins import (
+    CASTS,
+    STAND_INS,
+    StandIn,
+    current_scope,
+    is_numpys,
+    package_of,
+    register_numpy,
+)
 
 _NUMPY_MODULES = ("numpy", "numpy.linalg", "numpy.fft", "numpy.lib.stride_tricks")
 _LOADS = frozenset({"LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM"})
 _KEEPS = frozenset({"STORE_ATTR", "STORE_GLOBAL", "STORE_NAME"})
+_KEEPS_IN_OBJECT = ["LOAD_FAST", "STORE_ATTR"]
 _MAX_NAMESPACES = 64
 _MAX_CODES = 4096
+
+
+class _Use(NamedTuple):
+    """An attribute that some code loads."""
+
+    name: str
+    called: bool
 
 
 class _Patch:
@@ -101,9 +117,9 @@ class _Attribute:
         if frame is None or frame.f_globals.get("__package__") in _FRONT_END:
             return value
         scope = current_scope()
-        if scope is not None and scope.covers(frame) and _asks_for(frame, self._name):
-            return STAND_INS.get(id(value), value)
-        return value
+        if scope is None or not scope.covers(frame) or (use := _use_by(frame)) is None or use.name != self._name:
+            return value
+        return STAND_INS.get(id(value)) or (CASTS.get(id(value), value) if use.called else value)
 
     def __set__(self, module: object, value: Any) -> None:
         self._namespace[self._name] = value
@@ -129,7 +145,7 @@ class _Module(_Patch):
         if self._scanned != len(STAND_INS):
             self._scanned, namespace = len(STAND_INS), vars(self._module)
             for name, value in namespace.copy().items():
-                if id(value) in STAND_INS:
+                if id(value) in STAND_INS or id(value) in CASTS:
                     setattr(self._watchful, name, _Attribute(namespace, name))
         self._module.__class__ = self._watchful
 
@@ -146,7 +162,7 @@ _namespaces: dict[int, _Names] = {}
 _packages: dict[str, tuple[object, list[_Patch]]] = {}
 _compiled_modules: dict[ModuleType, _Module] = {}
 _cells: dict[int, _Cell] = {}
-_loads: Recent[tuple[CodeType, dict[int, str]]] = Recent(_MAX_CODES)
+_loads: Recent[tuple[CodeType, dict[int, _Use]]] = Recent(_MAX_CODES)
 
 
 @contextlib.contextmanager
@@ -234,26 +250,29 @@ def _contents(cell: CellType) -> Any:
         return None
 
 
-def _asks_for(frame: FrameType, name: str) -> bool:
-    """Whether the frame's own instruction looks up `name`. C code has no frame, and passes for its caller."""
+def _use_by(frame: FrameType) -> _Use | None:
+    """What the frame's own instruction looks up. C code has no frame, and would pass for its caller."""
     while frame.f_code.co_name == "__getattr__" and frame.f_back is not None:  # A module that forwards to NumPy.
         frame = frame.f_back
     code = frame.f_code
     known = _loads.get(id(code))
     if known is None:
-        known = code, _attributes_called(code)
+        known = code, dict(_uses(code))
         _loads.put(id(code), known)
-    return known[1].get(frame.f_lasti) == name
+    return known[1].get(frame.f_lasti)
 
 
-def _attributes_called(code: CodeType) -> dict[int, str]:
+def _uses(code: CodeType) -> Iterator[tuple[int, _Use]]:
     """The attributes that code loads, by offset, but for those that it only keeps or compares by identity."""
     steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
-    return {
-        step.offset: step.argval
-        for position, step in enumerate(steps)
-        if step.opname in _LOADS
-        and not any(after.opname == "IS_OP" for after in steps[position + 1 : position + 3])
-        and not any(after.opname in _KEEPS for after in steps[position + 1 : position + 2])
-        and [after.opname for after in steps[position + 1 : position + 3]] != ["LOAD_FAST", "STORE_ATTR"]
-    }
+    calls = {_start(step) for step in steps if step.opname.startswith("CALL")} - {(None, None)}
+    for position, step in enumerate(steps):
+        after = [later.opname for later in steps[position + 1 : position + 3]]
+        if step.opname in _LOADS and not ("IS_OP" in after or after[0] in _KEEPS or after == _KEEPS_IN_OBJECT):
+            yield step.offset, _Use(step.argval, _start(step) in calls and after[0] not in _LOADS)
+
+
+def _start(step: dis.Instruction) -> tuple[int | None, int | None]:
+    """Where in the source its expression starts. That of a call starts with its function."""
+    place = step.positions
+    return (None, None) if place is None or place.col_offset is None else (place.lineno, place.col_offset)

@@ -13,6 +13,13 @@ from tilewise.trace.reach.stand_ins import Scope, package_of
 _NEVER = frozenset({"", "builtins", "functools", "numpy", "tilewise"})
 """The front end and NumPy are built on the real functions."""
 
+_SIGNS_OF_A_TYPE_CHECK = ("LazyArray", "buffer API", "No matching signature", "incompatible function arguments")
+"""What CPython, Cython and pybind11 say."""
+_ADVICE = (
+    "tilewise: a compiled routine may have been given a lazy array. "
+    "`x.__array__()` gives a real one, and so does `np.asarray(x)` in a package that is not in `modules=`."
+)
+
 
 @contextlib.contextmanager
 def running(call: Call, function: Callable[..., Any], modules: Iterable[str]) -> Iterator[None]:
@@ -39,6 +46,10 @@ def running(call: Call, function: Callable[..., Any], modules: Iterable[str]) ->
         call.scope = scope
         try:
             yield
+        except TypeError as error:
+            if outer is None and any(sign in str(error) for sign in _SIGNS_OF_A_TYPE_CHECK):
+                error.add_note(_ADVICE)
+            raise
         finally:
             call.scope = outer
 

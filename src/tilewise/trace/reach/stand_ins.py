@@ -16,6 +16,7 @@ import numpy as np
 from tilewise.trace import breaks, constants, datasets, kinds, trees
 from tilewise.trace.call import Call
 from tilewise.trace.lazy import NO_KEYWORDS, Lazy
+from tilewise.trace.primitives import COMPILED_DTYPES
 from tilewise.trace.reach import creation, natives
 from tilewise.trace.recorder import current_tracer
 from tilewise.trace.registry import HANDLERS
@@ -101,6 +102,9 @@ class StandIn:
 STAND_INS: dict[int, StandIn] = {}
 """By the `id` of the function."""
 
+CASTS: dict[int, StandIn] = {}
+"""For NumPy's scalar types, as in `np.float32(x)`. A type has many other uses, so these are only for calling."""
+
 
 def register_numpy() -> None:
     """Give a stand-in to each of NumPy's functions that can stay lazy."""
@@ -109,6 +113,7 @@ def register_numpy() -> None:
     routes |= dict.fromkeys(creation.CREATORS, _created) | dict.fromkeys(creation.CONVERTERS, _converted)
     for function, route in routes.items():
         STAND_INS.setdefault(id(function), StandIn(function, route))
+    CASTS.update({id(dtype.type): StandIn(dtype.type, _cast) for dtype in COMPILED_DTYPES})
 
 
 def is_numpys(function: Function) -> bool:
@@ -126,7 +131,7 @@ def _feeds_routine(call: Call, frame: FrameType) -> bool:
     """Whether an array that is made here may go to compiled code that accepts only a real one."""
     package = package_of(frame.f_globals.get("__name__"))
     return any(
-        natives.names_routine(caller, call.scope.cells, STAND_INS)
+        natives.may_call_routine(caller, call.scope.cells, STAND_INS)
         for caller in call.scope.callers(frame)
         if package_of(caller.f_globals.get("__name__")) == package
     )
@@ -146,6 +151,15 @@ def _converted(
     if not arguments or is_importing(call, frame):
         return NotImplemented
     return creation.convert(call, function, arguments, keywords, functools.partial(_feeds_routine, call, frame))
+
+
+def _cast(
+    call: Call, frame: FrameType, function: Function, arguments: tuple[Any, ...], keywords: Mapping[str, Any]
+) -> Any:
+    if len(arguments) != 1 or keywords or not call.owns(arguments[0]):
+        return NotImplemented
+    array = _converted(call, frame, np.asarray, (*arguments, function), keywords)
+    return array if array is NotImplemented or array.ndim else array[()]
 
 
 def _lifted(
