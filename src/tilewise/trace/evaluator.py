@@ -291,6 +291,9 @@ class Evaluator:
             # Without values, memory that the body has made for itself has to stay as it is for each run.
             if storage.pinned or call.computes or not isinstance(storage.memory, np.ndarray):
                 storage.home = storage.memory
+            # If a loop's last rounds were forgotten with their array, they would be left to the graph.
+            if storage.in_loop and storage.home is not None:
+                self.unsaved[storage] = None
             if storage.pinned:
                 self.unsaved[storage] = None
                 if storage.volatile or any(self._sharing(storage)):
@@ -299,6 +302,7 @@ class Evaluator:
         storage.waste = min(max(storage.waste + 1 - _SMALL_WRITES * share, 0), MOST_WASTE + 1)
         if not (write.access or write.positions or storage.pinned):
             storage.home, storage.writes, storage.waste = None, (), 0
+            self.unsaved.pop(storage, None)
         else:
             storage.writes.append(write)  # type: ignore[union-attr]
             if storage.is_patchwork and len(storage.writes) >= MOST_WASTE and call.cuts:

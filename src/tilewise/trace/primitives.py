@@ -182,6 +182,8 @@ def _run_window(site: Site, x: Any, axes: tuple[int, ...]) -> Any:
 
 
 def _run_copy(site: Site, x: Any, order: Order) -> Any:
+    if len(order) < 2:
+        return np.array(x)
     return np.copy(x.transpose(order), order="C").transpose(np.argsort(order))
 
 

@@ -101,12 +101,13 @@ class _Binding:
 
     def action(self, action: Action) -> Action:
         if isinstance(action, Copy):
-            return Copy(*map(self._memory, action))
+            source = self._scalars.get(id(action.source))
+            return Copy(self._memory(action.source) if source is None else source, self._memory(action.destination))
         if isinstance(action, Put):
             return action._replace(destination=self._memory(action.destination))
         piece, code, destinations = action
         scalars = [self._scalars[id(scalar)] for scalar in piece.scalars]
-        same = [scalar.tobytes() for scalar in scalars] == [scalar.tobytes() for scalar in piece.scalars]
+        same = all(new.data.tobytes() == old.data.tobytes() for new, old in zip(scalars, piece.scalars, strict=True))
         piece = piece._replace(feeds=[*map(self._memory, piece.feeds)], scalars=scalars)
         if not same and isinstance(code, cache.Compiled):
             code = cache.compiled(piece, code.options, self._owner)
@@ -116,6 +117,8 @@ class _Binding:
         whole = self._memories.get(id(memory.base or memory))
         if whole is None:
             return memory  # type: ignore[no-any-return]
+        if not memory.access:
+            return whole
         if (key := (id(whole), memory.access)) not in self._views:
             self._views[key] = windows.view(whole, memory.access)
         return self._views[key]

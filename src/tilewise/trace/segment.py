@@ -214,7 +214,8 @@ def run_in_numpy(
                 if ends[operand] < len(values):
                     values[operand] = None
     if not destinations:
-        return [in_order(np.asarray(values[i]), order) for i, order in structure.results]
+        typed = zip(structure.results, result_dtypes(structure), strict=True)  # A scalar has lost its byte order.
+        return [in_order(np.asarray(values[i], dtype), order) for (i, order), dtype in typed]
     for position, (i, _) in enumerate(structure.results):
         files.copy(values[i], destinations[position])
     return [*destinations.values()]

@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from tilewise.errors import Location, MemoryBudgetError, OverwriteError
-from tilewise.trace import cache, feeds, script, segment, windows
+from tilewise.trace import cache, feeds, files, script, segment, windows
 from tilewise.trace.primitives import VIEWS
 from tilewise.trace.script import Action, Copy, Put, Run
 from tilewise.trace.spec import Memory, describe
@@ -20,6 +20,8 @@ from tilewise.units import format_bytes
 
 if TYPE_CHECKING:
     from tilewise.trace.evaluator import Evaluator
+
+_MOST_MOVED_BYTES = 2**14
 
 _conflicts: cache.Recent[frozenset[tuple[int, int]]] = cache.Recent(cache.MAX_PROGRAMS)
 """So that a plan that cannot write in place is not made again on every call."""
@@ -149,6 +151,8 @@ class Planner:
         return memory
 
     def _program(self, stage: Stage, inputs: Mapping[int, Memory], extra_bytes: int) -> list[Action]:
+        if stage.after is not None and (moved := self._move(stage, inputs)) is not None:
+            return [moved]
         destinations = [memory for _, memory in stage.outputs]
         piece = segment.cut(self.tape, inputs, [(value, script.order_of(memory)) for value, memory in stage.outputs])
         before: list[Copy] = []
@@ -178,6 +182,18 @@ class Planner:
                     after.append(Copy(script.fresh_like(destinations[n]), destinations[n]))
                     destinations[n] = after[-1].source
                     extra_bytes += destinations[n].nbytes
+
+    def _move(self, stage: Stage, inputs: Mapping[int, Memory]) -> Copy | None:
+        """A write of a scalar, or of a few elements that are in memory, needs no program."""
+        (value, destination), *others = stage.outputs
+        if others or destination.nbytes > _MOST_MOVED_BYTES or not self.evaluator.call.computes:
+            return None
+        while value not in inputs and self.tape[value][0] in ("copy", "broadcast"):
+            value = self.tape[value][1][0]
+        if value not in inputs and self.tape[value][0] != "constant":
+            return None
+        source = inputs[value] if value in inputs else self.tape[value][2][0][1]
+        return None if files.is_on_file(destination) or files.is_on_file(source) else Copy(source, destination)
 
     def _checks(self, piece: segment.Segment, extra_bytes: int) -> list[Run]:
         """A computed index that is out of range must raise before anything is written."""

@@ -57,7 +57,6 @@ def commit(evaluator: Evaluator, storages: Sequence[Storage], scratch: bool, opt
     for storage, version, is_fresh, memory in zip(storages, goal.finished, fresh, made, strict=False):
         storage.version = version
         evaluator.settle(storage, memory, scratch and is_fresh)
-    evaluator.collect()
 
 
 def _plan(evaluator: Evaluator, storages: Sequence[Storage], goal: Goal) -> Planned:

@@ -14,8 +14,8 @@ from tilewise.trace.call import Call
 from tilewise.trace.functions import views
 from tilewise.trace.functions.operands import WEAK, arrays, call_of, compiled, read_as
 from tilewise.trace.layout import Shape
-from tilewise.trace.lazy import Access, Lazy, LazyArray, Write
-from tilewise.trace.primitives import PARTS, view_dtype
+from tilewise.trace.lazy import Access, Lazy, LazyArray, LazyScalar, Write
+from tilewise.trace.primitives import PARTS, VIEWS, view_dtype
 from tilewise.trace.registry import HANDLERS, UnsupportedError, implements
 from tilewise.trace.spec import DType
 
@@ -64,9 +64,11 @@ def overwrite(target: Any, value: Lazy, scattered: Write | None = None, share: f
     target = lazy_target(call, target)
     storage, access, shape, dtype = target._storage, target._access, target._shape, target.dtype
     contents = read_as(call, value, dtype)
-    if not target.size:
+    if 0 in shape:
         return
-    call.selections.detach()
+    size = math.prod(shape)
+    if call.selections:
+        call.selections.detach()
     if value._shape != shape:
         contents = call.record("broadcast", (contents,), (), shape, dtype)
     # As a value of its own, it is no view of memory that another write may change first.
@@ -74,16 +76,16 @@ def overwrite(target: Any, value: Lazy, scattered: Write | None = None, share: f
         "copy", (contents,), (("order", storage.order if not access else _order(target)),), shape, dtype
     )
     version = _replaced(call, storage.version, storage.shape, storage.dtype, access, contents)
-    if access and storage.dtype.names is None:
+    if access and call.tape[version][0] in VIEWS:
         version = call.record("copy", (version,), (("order", storage.order),), storage.shape, storage.dtype)
     if scattered is not None:
         write = scattered._replace(access=access, version=version)
-    elif target.nbytes == storage.nbytes and storage.dtype.names is None:
+    elif size * dtype.itemsize == storage.nbytes and storage.dtype.names is None:
         write = Write((), version, version)
     else:
         write = Write(access, contents, version)
     storage.has_readers = True
-    call.evaluator.note_write(storage, write, share * target.size / math.prod(storage.shape))
+    call.evaluator.note_write(storage, write, share * size / math.prod(storage.shape))
 
 
 def _order(x: Lazy) -> layout.Order:
@@ -134,8 +136,11 @@ def converted(target: Lazy, value: Any, shape: Shape | None = None) -> Lazy:
 
     `shape` is that of the elements that are assigned, if they are picked by arrays.
     """
-    if type(value) is LazyArray and value._call is target._call and value._shape == target._shape and shape is None:
+    call = target._call
+    if isinstance(value, Lazy) and value._call is call and shape is None and value._shape in (target._shape, ()):
         return value
+    if (type(value) is float or type(value) is int) and (dtype := target.dtype).kind == "f" and dtype.isnative:
+        return call.new(call.constant(dtype.type(value)), (), dtype, (), scalar=True)
     if not isinstance(value, Lazy | np.ndarray):
         if isinstance(value, list | tuple) and any(isinstance(each, Lazy) for each in value):
             value = np.stack(value)
@@ -174,7 +179,7 @@ def setitem(x: Lazy, key: Any, value: Any) -> None:
     if type(value) is LazyArray and value._storage is x._storage and value._access == target._access:
         return
     check_overwritable(target, "assignment destination")
-    if element and np.ndim(value):
+    if element and type(value) not in WEAK and type(value) is not LazyScalar and np.ndim(value):
         raise UnsupportedError("where it puts a sequence in one element")
     overwrite(target, converted(target, value))
 
