@@ -147,3 +147,12 @@ def test_a_computed_mask_or_length_is_a_break_that_does_not_need_the_whole_array
         return gaps[x > 4].sum(1), np.bincount(gaps.astype(int).ravel())
 
     agree(near, sample(1500), memory="2MB")
+
+
+@pytest.mark.parametrize(
+    "source", ["np.repeat(x, y)", "np.compress(y > 0, x)", "np.bincount(y * 2)", "np.histogram(x)", "x[y > 0] * 2"]
+)
+def test_explain_does_not_guess_a_shape_that_depends_on_values(source):
+    report = tw.jit(program(f"x = x * 2; {source}")).explain(tw.spec(10), tw.spec(10, int))
+    assert report.stopped
+    assert len(report.breaks) == 1

@@ -18,14 +18,12 @@ from tilewise.trace.lazy import Lazy, Method
 from tilewise.trace.registry import HANDLERS
 from tilewise.trace.spec import Spec
 
-_STATIC = frozenset(
-    {"accumulate", "cumprod", "cumsum", "diff", "gradient", "convolve", "outer", "cross", "interp", "searchsorted"}
-    | {"append", "column_stack", "concatenate", "dstack", "hstack", "stack", "vstack", "meshgrid", "pad", "tile"}
-    | {"argpartition", "argsort", "partition", "sort", "median", "percentile", "quantile"}
-    | {"average", "corrcoef", "cov", "nanmax", "nanmean", "nanmin", "nanstd", "nansum", "nanvar", "reduce"}
-    | {"angle", "around", "isclose", "nan_to_num", "round", "select", "sinc"}
-    | {"diag", "roll", "take", "take_along_axis", "tril", "triu"}
+_UFUNC_METHODS = frozenset({"accumulate", "outer", "reduce"})
+_SHAPED_BY_VALUES = frozenset({"bincount", "compress", "histogram", "ix_"})
+_SHAPED_BY_SECOND = frozenset(
+    {"delete", "insert", "pad", "repeat", "resize", "tile", "array_split", "split", "dsplit", "hsplit", "vsplit"}
 )
+"""The values of their second argument decide the shape, and a stand-in for an array has others."""
 _SHORT_EXTENT = 12
 _MAX_ELEMENTS = 2**18
 
@@ -37,8 +35,13 @@ def is_static(function: Any, arguments: tuple[Any, ...]) -> bool:
         return not any(getattr(leaf, "dtype", None) == np.bool_ for leaf in trees.leaves(arguments[1]))
     if function is np.where:
         return len(arguments) == 3
+    if name in _SHAPED_BY_SECOND:
+        return len(arguments) > 1 and not any(isinstance(x, Lazy | np.ndarray) for x in trees.leaves(arguments[1]))
+    if name in _SHAPED_BY_VALUES:
+        return False
     library = getattr(function, "__module__", None) in ("numpy.linalg", "numpy.fft") and name != "lstsq"
-    return library or isinstance(function, np.ufunc) or name in _STATIC or name in HANDLERS or function in HANDLERS
+    known = name in _UFUNC_METHODS or name in HANDLERS or function in HANDLERS
+    return library or isinstance(function, np.ufunc) or known
 
 
 def infer(function: Callable[..., Any], arguments: tuple[Any, ...], keywords: Mapping[str, Any]) -> Any:

@@ -55,7 +55,7 @@ def histogram(a: Any, bins: Any = 10, range: Any = None, density: Any = None, we
     values: Any = views.ravel(x)
     extremes = np.empty(0, x.dtype)
     if range is None and not np.ndim(bins):
-        extremes = x._call.look_at(np.stack([values.min(), values.max()]), np.copy, "the range of np.histogram")  # type: ignore[arg-type]
+        extremes = x._call.look_at(np.stack([values.min(), values.max()]), np.array, "the range of np.histogram")  # type: ignore[arg-type]
     edges = np.histogram_bin_edges(extremes, bins, range)
     count, table = len(edges) - 1, making.held(x._call, edges.copy())
     if np.ndim(bins):

@@ -74,7 +74,7 @@ def concatenate(
                 )
     empties = [np.empty(0, each) for each in dict.fromkeys(x.dtype for x in pieces)]
     wanted_out = None if out is None else np.empty(0, out.dtype)
-    element = compiled(np.concatenate(empties, out=wanted_out, dtype=dtype, casting=casting).dtype)  # type: ignore[call-overload]
+    element = compiled(np.concatenate(empties, out=wanted_out, dtype=dtype, casting=casting).dtype)
     call, shape = first._call, (*first.shape[:axis], sum(x.shape[axis] for x in pieces), *first.shape[axis + 1 :])
     value = call.record(
         "concatenate", tuple(read_as(call, x, element) for x in pieces), (("axis", axis),), shape, element
@@ -143,7 +143,7 @@ def block(nested: Any, /) -> Any:
 
 @implements(np.insert)
 def insert(arr: Any, obj: Any, values: Any, axis: Any = None) -> Any:
-    if type(obj) is not int and not (type(obj) is not Lazy and issubclass(type(obj), np.integer)):
+    if type(obj) is not int and not issubclass(type(obj), np.integer):
         raise UnsupportedError("except at one integer")
     x: Any = arrays(arr, *([values] if isinstance(values, Lazy) else []))[0]
     x, axis = (views.ravel(x), 0) if axis is None else (x, normalize_axis_index(axis, x.ndim))
@@ -197,4 +197,4 @@ _split_along("dsplit", 3, 2)
 def unstack(x: Any, /, *, axis: Any = 0) -> tuple[Any, ...]:
     if not x.ndim:
         raise ValueError("Input array must be at least 1-d.")
-    return tuple(views.moveaxis(x, axis, 0))  # type: ignore[arg-type]
+    return tuple(views.moveaxis(x, axis, 0))
