@@ -151,7 +151,7 @@ def pyscf_rccsd(scale: float) -> LibraryCall:
     """Its contractions go through `lib.einsum`, and it builds an intermediate as large as the largest integrals."""
     from pyscf.cc import rccsd
 
-    occupied, virtual = _scaled(scale, 8, 72)
+    occupied, virtual = _scaled(scale, 8, 76)
     rng = np.random.default_rng(0)
     integrals, eris = _Integrals(rng, occupied, virtual), rccsd._ChemistsERIs()
     eris.fock = _fock(rng, occupied, virtual)

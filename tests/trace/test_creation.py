@@ -431,3 +431,20 @@ def test_a_loop_over_tiny_arrays_soon_gets_numpys_own():
     made = tw.jit(lambda: [is_lazy(np.array([1.0, step])) for step in range(1000)], min_work=0)()
     assert made[0]
     assert not any(made[500:])
+
+
+def test_the_copy_of_a_held_array_leaves_the_budget_if_the_array_has_not_changed():
+    holder = types.new_class("Holder")()
+
+    def scaled(x, change):
+        total = (x * holder.table + np.transpose(holder.table)).sum(axis=0)
+        holder.table[0, 0] += change
+        return total
+
+    holder.table = sample((800, 800))
+    jitted, x = tw.jit(scaled, memory="12MB", strict=True), sample(800)
+    assert jitted.explain(x, 0).peak_bytes < 10**6
+    assert holder.table.nbytes < jitted.explain(x, 1).peak_bytes < 2 * holder.table.nbytes
+    for change in (0, 1):
+        expected = scaled(x, 0)
+        assert_same(jitted(x, change), expected)

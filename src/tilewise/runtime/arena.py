@@ -53,6 +53,14 @@ def take(nbytes: int) -> Arena:
         return Arena(nbytes)
 
 
+def pages(nbytes: int) -> mmap.mmap:
+    """Memory for a large array, which goes back to the system with its last reference."""
+    memory = _map(nbytes, "a copy of an array")
+    with contextlib.suppress(AttributeError, OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return memory
+
+
 def check_room(nbytes: int, purpose: str) -> None:
     """Raise `MemoryError` unless this much could be allocated: for libraries that end the process when they cannot."""
     _map(nbytes, purpose).close()

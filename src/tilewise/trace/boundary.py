@@ -139,6 +139,7 @@ def compute_results(call: Call, tree: Any) -> dict[int, Lazy]:
             if isinstance(memory, np.ndarray | Spec) and not call.owns(memory):
                 evaluator.scratch.discard(memory)
         evaluator.collect()
+        evaluator.drop_copies()
     wanted = unique([*(part._storage for part in parts.values() if part._storage.memory is None), *evaluator.unsaved])
 
     def survivors() -> list[Storage]:

@@ -223,13 +223,18 @@ class Call(Tracer):
             if array.dtype not in COMPILED_DTYPES:
                 raise UnsupportedError(f"for {array.dtype}")
             if storage.volatile and storage.memory is not None:
-                return self.evaluator.capture(self.value(array))
+                if not array._access or array.nbytes < storage.nbytes or storage.dtype not in COMPILED_DTYPES:
+                    return self.evaluator.capture(self.value(array))
+                # One feed serves all the transposes of an array.
+                return self._viewed(self.evaluator.capture(storage.memory), storage.dtype, array._access)  # type: ignore[arg-type]
             storage.has_readers = True
             array._id, array._seen = self.read_through(storage, array._access), storage.version
         return array._id
 
     def read_through(self, storage: Storage, access: Access) -> int:
-        value, dtype = storage.version, storage.dtype
+        return self._viewed(storage.version, storage.dtype, access)
+
+    def _viewed(self, value: int, dtype: DType, access: Access) -> int:
         for name, attributes, shape in access:
             dtype = view_dtype(dtype, name, attributes)
             value = self.record(name, (value,), attributes, shape, dtype)

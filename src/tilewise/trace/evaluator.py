@@ -32,6 +32,9 @@ T = TypeVar("T")
 _PLAN_RESERVE_BYTES = 2**20
 """Left for tiles when a budget is suggested for a plan that has not been made."""
 
+_COSTLY_COPIES = 32
+"""A copy is worth getting rid of if this many would not fit the budget."""
+
 _SMALL_WRITES = 8
 """A write is small if this many of them would not fill its storage."""
 
@@ -72,6 +75,7 @@ class Evaluator:
         self.pieces = 0
         """How often something has been computed."""
         self._declined_bytes = 0
+        self._originals: dict[int, feeds.Original] = {}
         self._captured: dict[Hashable, int] = {}  # So that what is read twice is one feed.
 
     def can_spare(self, count_bytes: int) -> bool:
@@ -356,10 +360,19 @@ class Evaluator:
         self.cheap_bytes = max(self.cheap_bytes, count_bytes)
         if feeds.can_change(plain) and (count_bytes <= feeds.NEGLIGIBLE_BYTES or self.can_spare(count_bytes)):
             known[feed] = self._snapshot(plain)
+            if count_bytes > self.call.options.memory // _COSTLY_COPIES:
+                self._originals[feed] = feeds.Original(plain)
         else:
             self._declined_bytes += count_bytes
             self.locks.add(feed, array)
         return feed
+
+    def drop_copies(self) -> None:
+        """The body has ended, so arrays that it did not change after all can be read where they are."""
+        known, originals, self._originals = self.call.external_feeds, self._originals, {}
+        for feed, original in originals.items() if not self.unsaved else ():
+            if feed in known and (array := original.get()) is not None and feeds.same_bits(known[feed], array):
+                known[feed] = array
 
     def protect(self, targets: Sequence[Memory] | None, what: str | None) -> list[int]:
         """Make pending work independent of memory that is about to change; of all memory, if `targets` is None.

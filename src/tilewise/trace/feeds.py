@@ -13,6 +13,8 @@ from typing import Any
 
 import numpy as np
 
+from tilewise.runtime import arena
+from tilewise.trace import layout
 from tilewise.trace.formats import mapping_of
 from tilewise.trace.spec import Array, Memory, Spec
 
@@ -21,7 +23,7 @@ NEGLIGIBLE_BYTES = 1024
 
 ADDRESSABLE_BYTES = 2**60
 
-_COMPARED_AT_ONCE = 8192
+_COMPARED_AT_ONCE = 16384
 _OVERLAP_EFFORT = 1000
 
 
@@ -106,16 +108,47 @@ def snapshot_bytes(memory: Memory) -> int:
 def snapshot(memory: Memory) -> Memory:
     if isinstance(memory, Spec):
         return Spec(memory.shape, memory.dtype, memory.strides)
-    copied = distinct(memory).copy(order="K")
+    source = distinct(memory)
+    copied = source.copy(order="K") if source.nbytes <= arena.KEPT_BYTES else _mapped_copy(source)
     return copied if copied.shape == memory.shape else np.broadcast_to(copied, memory.shape)
+
+
+def _mapped_copy(source: Array) -> Array:
+    """What `malloc` has given out may stay resident after it is freed, when the budget counts on its being gone."""
+    order = layout.copy_order(source.shape, source.strides, source.itemsize, "K")
+    strides = layout.dense(source.shape, order, source.itemsize)
+    copied: Array = np.ndarray(source.shape, source.dtype, arena.pages(source.nbytes), strides=strides)
+    copied[...] = source
+    return copied
 
 
 def same_bits(first: Array, second: Array) -> bool:
     """For arrays of one shape and dtype. It allocates little, however large they are."""
     if first.size <= _COMPARED_AT_ONCE:
         return first.tobytes() == second.tobytes()
+    if distinct(first).shape == distinct(second).shape:
+        first, second = distinct(first), distinct(second)
     pairs: Any = np.nditer([first, second], ["external_loop", "buffered"], buffersize=_COMPARED_AT_ONCE)
-    return all(left.tobytes() == right.tobytes() for left, right in pairs)
+    if first.dtype.kind == "V" or first.itemsize > 8:
+        return all(left.tobytes() == right.tobytes() for left, right in pairs)
+    bits = np.dtype(f"u{first.itemsize}")
+    return not any(np.count_nonzero(left.view(bits) != right.view(bits)) for left, right in pairs)
+
+
+class Original:
+    """The array that a copy was made of, for as long as the user keeps its memory."""
+
+    def __init__(self, array: Array) -> None:
+        whole: Any = owner(array)
+        self._owner = weakref.ref(whole)
+        self._layout = array.shape, array.dtype, address(array) - address(whole), array.strides
+
+    def get(self) -> Array | None:
+        whole, (shape, dtype, offset_bytes, strides) = self._owner(), self._layout
+        try:
+            return None if whole is None else np.ndarray(shape, dtype, whole, offset_bytes, strides)
+        except (TypeError, ValueError):  # It has gaps, or has been resized.
+            return None
 
 
 def can_change(array: Array) -> bool:
