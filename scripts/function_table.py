@@ -137,8 +137,8 @@ def fate(source: str) -> str:
     try:
         with tw.options(memory="1kB"):
             graph = traced_graph(as_function(source), **_operands())
-    except tw.GraphBreakError:
-        return "break"
+    except tw.GraphBreakError:  # Either a break, or a write that takes several programs.
+        return "break" if tw.jit(as_function(source)).explain(**_operands()).breaks else "compiled"
     return "on tiles" if any(isinstance(each, nodes.Opaque) for each in nodes.operations(graph)) else "compiled"
 
 
