@@ -97,7 +97,13 @@ def resolve(validated: Mapping[str, object]) -> Options:
     Options(memory=64000000, threads=3, min_work=0, strict=True)
     """
     chosen = {**_scoped.get(), **validated}
-    return _settle(*[chosen[name] if name in chosen else os.environ.get(variable) for name, variable in _VARIABLES])
+    return _settle(*[chosen[name] if name in chosen else environment(variable) for name, variable in _VARIABLES])
+
+
+def environment(variable: str) -> str | None:
+    """`os.environ.get`, which is slow for a variable that is not set. Every call asks for ten of those."""
+    raw = getattr(os.environ, "_data", None) if os.supports_bytes_environ else None
+    return None if raw is not None and variable.encode() not in raw else os.environ.get(variable)
 
 
 def options(**kwargs: Unpack[OptionArguments]) -> contextlib.AbstractContextManager[None]:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from tilewise import version
-from tilewise.options import Options
+from tilewise.options import Options, environment
 from tilewise.runtime import arena, disk, keys, locks
 from tilewise.runtime.image import Image
 from tilewise.runtime.program import Program
@@ -27,11 +27,11 @@ _LLVM_ADDRESS_BYTES = 256 * 2**20
 
 def settings() -> Hashable:
     """What the environment adds to the key of a compiled program."""
-    return os.environ.get("TILEWISE_CPU"), os.environ.get("TILEWISE_DUMP")
+    return environment("TILEWISE_CPU"), environment("TILEWISE_DUMP")
 
 
 def dumping() -> bool:
-    if not os.environ.get("TILEWISE_DUMP"):
+    if not environment("TILEWISE_DUMP"):
         return False
     locks.require("tilewise.dump")
     from tilewise import dump

@@ -10,10 +10,11 @@ sizes = pytest.mark.parametrize("size", [3, 100_003])
 always = tw.jit(min_work=0, memory="4MB")
 
 
-def test_scalars_that_compare_equal_do_not_share_code():
+@sizes
+def test_scalars_that_compare_equal_do_not_share_code(size):
     times = always(lambda x, k: x * k)
-    assert [times(np.int8([3]), k).dtype for k in (1, 1.0, True)] == [np.int8, np.float64, np.int8]
-    assert [np.signbit(times(np.ones(1), k))[0] for k in (0.0, -0.0, 0.0)] == [False, True, False]
+    assert [times(np.full(size, 3, np.int8), k).dtype for k in (1, 1.0, True)] == [np.int8, np.float64, np.int8]
+    assert [np.signbit(times(np.ones(size), k))[-1] for k in (0.0, -0.0, 0.0)] == [False, True, False]
 
 
 def test_closures_and_random_draws_are_read_on_every_call():
@@ -31,7 +32,7 @@ def test_an_update_does_not_read_what_it_has_written(size):
         np.subtract(t, t[::-1], out=t)
         return a, t
 
-    agree(running, np.arange(float(size)), min_work=0)
+    agree(running, np.arange(float(size)), strict=True, threads=3)
 
 
 @sizes
@@ -49,6 +50,18 @@ def test_arguments_may_overlap_on_a_later_call(size):
 
 
 @sizes
+def test_a_closure_variable_counts_with_the_contents_that_it_had_when_it_was_read(size):
+    buffer = np.zeros(size)
+
+    def reuse(x):
+        first = x + buffer
+        buffer[:] = 5
+        return first, x + buffer
+
+    assert_same(always(reuse)(np.ones(size)), (np.ones(size), np.full(size, 6.0)))
+
+
+@sizes
 def test_a_buffer_counts_with_the_contents_that_it_had_when_it_was_read(size):
     def refill(x):
         buffer = np.zeros(size, like=np.empty(0))  # `like=` keeps it plain.
@@ -59,9 +72,11 @@ def test_a_buffer_counts_with_the_contents_that_it_had_when_it_was_read(size):
     agree(refill, np.ones(size))
 
 
-def test_a_trivial_result_is_fresh_and_in_its_operands_order():
-    x = np.ones((2, 3), order="F")
-    same, view = always(lambda x: (x * 1, x[::2]))(x)
+@sizes
+def test_a_trivial_result_is_fresh_and_in_its_operands_order(size):
+    x = np.ones((size, 3), order="F")
+    same, twin, view = always(lambda x: (x * 1, x * 1, x[::2]))(x)
+    assert not np.shares_memory(same, twin)
     assert (np.shares_memory(same, x), np.shares_memory(view, x), same.flags.f_contiguous) == (False, True, True)
 
 
@@ -87,6 +102,14 @@ def test_tiles_of_minus_infinity_add_nothing_to_a_softmax():
     assert always(lambda s: np.exp(s - s.max()).sum())(scores) == 2
 
 
+@sizes
+def test_the_unused_lanes_of_a_vector_enter_no_reduction(size):
+    agree(
+        lambda x: (x.max(), (-x).min(), x.argmax(), (x / x).prod(), np.exp(x * 0).sum(), (x < 0).all()),
+        np.full(size, -2.0),
+    )
+
+
 def test_long_float32_sums_and_variances_keep_their_accuracy():
     assert always(np.sum)(np.ones(20_000_000, np.float32)) == 20_000_000
     assert always(np.var)(np.resize([1e9 - 1, 1e9 + 1], 100_002)) == 1
@@ -105,15 +128,24 @@ def test_the_meaning_and_layout_of_an_array_are_respected(size):
         assert_same(doubled(x), (x * 2, (x * 2).sum()), order=False)
 
 
-def test_repeated_indices_count_as_in_numpy_and_a_bad_one_raises_at_its_line():
-    def count(once, every):
-        once[[0, 0]] += 1
-        np.add.at(every, [0, 0], 1)
-        for key in (2, [2]):
+@sizes
+@pytest.mark.parametrize("terms", [2, 300_007])
+def test_repeated_indices_count_as_in_numpy_and_a_bad_one_raises_at_its_line(size, terms):
+    def count(once, every, index):
+        last = once * 0
+        once[index] += 1
+        np.add.at(every, index, 1)
+        last[index] = np.arange(len(index))
+        for key in (size, [size]):
             try:
                 (once * 2)[key]
             except IndexError:
                 every[1] += 1
-        return once + every
+            try:
+                once[key] = 9
+            except IndexError:
+                every[1] += 1
+        return once + every, last
 
-    agree(count, np.zeros(2), np.zeros(2), min_work=0)
+    index = np.random.default_rng(0).integers(-size, size, terms) // 3 * 3
+    agree(count, np.zeros(size), np.zeros(size), np.maximum(index, -size), strict=True, memory="4MB")

@@ -24,6 +24,8 @@ from tilewise.trace.location import user_line
 from tilewise.trace.recorder import current_tracer
 from tilewise.trace.spec import Array
 
+_PLAIN = frozenset({np.ndarray, int, float, bool, str, type(None)})
+"""The usual arguments, which are not lazy and lead to no other array."""
 _MAX_SIGNATURES = 1024
 _TRACED_PER_MIN_WORK = 16
 """This many operations take about as long to trace as `min_work` element operations take NumPy."""
@@ -42,7 +44,10 @@ def open_call(leaves: Sequence[Any]) -> Call | None:
     tracer = current_tracer()
     if isinstance(tracer, Call):
         return tracer
-    return next((leaf._call for leaf in leaves if isinstance(leaf, Lazy) and not leaf._call.closed), None)
+    for leaf in leaves:
+        if isinstance(leaf, Lazy) and not leaf._call.closed:
+            return leaf._call
+    return None
 
 
 class Router:
@@ -59,10 +64,12 @@ class Router:
         self._small: set[Hashable] = set()
 
     def __call__(self, options: Options, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
-        leaves = trees.leaves((*arguments, *keywords.values()))
-        if (outer := open_call(leaves)) is not None:
+        leaves: Sequence[Any] = (*arguments, *keywords.values())
+        plain = _PLAIN.issuperset(map(type, leaves))
+        leaves = leaves if plain else trees.leaves(leaves)
+        if (outer := open_call(() if plain else leaves)) is not None:
             return boundary.run_nested(outer, self.function, arguments, keywords, options.modules)
-        nearby = self._nearby(leaves)
+        nearby = self._nearby(() if plain else leaves)
         signature = None
         if not (always_compiles(options) or self._differentiates):
             signature = (
@@ -99,7 +106,7 @@ class Router:
             except ValueError:  # The variable has not been assigned yet.
                 continue
         for leaf in (*leaves, getattr(function, "__self__", None)):
-            if type(leaf) is not np.ndarray and not isinstance(leaf, Lazy):
+            if leaf is not None and type(leaf) is not np.ndarray and not isinstance(leaf, Lazy):
                 values += getattr(leaf, "__dict__", {}).values()
         return [value for value in values if issubclass(type(value), np.ndarray)]
 
