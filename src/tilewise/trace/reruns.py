@@ -13,7 +13,7 @@ from tilewise.trace import cache, feeds, files, segment, windows
 from tilewise.trace.lazy import Storage
 from tilewise.trace.script import Action, Copy, Put, Run
 from tilewise.trace.spec import Memory, Spec
-from tilewise.trace.staging import Goal, Planned
+from tilewise.trace.stages import Goal, Planned
 
 if TYPE_CHECKING:
     from tilewise.trace.evaluator import Evaluator

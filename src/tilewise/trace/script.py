@@ -79,7 +79,7 @@ class Put(NamedTuple):
 
     def perform(self, bind: Callable[[Memory], Array]) -> None:
         with np.errstate(all="ignore"):
-            put = operator.setitem if self.ufunc is None else self.ufunc.at
+            put: Any = operator.setitem if self.ufunc is None else self.ufunc.at
             put(bind(self.destination), tuple(map(bind, self.positions)), bind(self.source))
 
 

@@ -14,7 +14,7 @@ from tilewise import ir
 from tilewise.errors import Location
 from tilewise.graph import build
 from tilewise.graph.files import through_files
-from tilewise.graph.nodes import Graph, Input
+from tilewise.graph.nodes import Graph, Input, Output
 from tilewise.trace import encoding, files, layout
 from tilewise.trace.feeds import overlap, place
 from tilewise.trace.layout import Order, Shape
@@ -144,7 +144,7 @@ def to_graph(segment: Segment, parameters: Sequence[int] = ()) -> Graph:
         views.append(lower(name, site, [views[i] for i in operands], dict(attributes)))
         if name == "within":
             offenders.append(build.output(attributes[0][1].offender(views[-1], site.location), None, site.location))
-    outputs = []
+    outputs: list[Output] = []
     for (i, order), (shape, dtype) in zip(results, result_types(segment.structure), strict=True):
         strides, shared = (
             destinations[len(outputs)] if destinations else (layout.dense(shape, order, dtype.itemsize), ())

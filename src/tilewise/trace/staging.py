@@ -1,219 +1,273 @@
-"""Turn stages of work, each one program, into a script that is safe and fits the budget.
+"""Turn a script into the stages of a native library, which has neither NumPy to copy with nor an allocator to call.
 
-Memory that a stage overwrites and something later reads is copied first. A program writes in place where its plan has
-been proved to read first, and through scratch where not.
+A copy becomes a program, memory that the script allocates becomes a part of the arena, and arrays that it holds
+become the library's own data. Each program is planned anew, in what the others leave of the budget.
 """
 
-from __future__ import annotations
+import dataclasses
+from collections import Counter
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 
-import itertools
-import math
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+import numpy as np
 
-from tilewise.errors import Location, MemoryBudgetError, OverwriteError
-from tilewise.trace import cache, feeds, files, script, segment, windows
-from tilewise.trace.primitives import VIEWS
-from tilewise.trace.script import Action, Copy, Put, Run
-from tilewise.trace.spec import Memory, describe
-from tilewise.units import format_bytes
+from tilewise import pipeline
+from tilewise.errors import GraphBreakError, MemoryBudgetError, OverwriteError
+from tilewise.export import puts
+from tilewise.export.abi import Status
+from tilewise.export.launch import Check, Place, Stage
+from tilewise.graph.nodes import Graph
+from tilewise.loops.tasks import opaque_values
+from tilewise.options import Options
+from tilewise.runtime.abi import WORD_BYTES
+from tilewise.schedule import arena
+from tilewise.schedule.plan import Plan
+from tilewise.target import Target
+from tilewise.trace import encoding, feeds, layout, limits, script, segment, windows
+from tilewise.trace.lazy import Access
+from tilewise.trace.primitives import view_dtype
+from tilewise.trace.script import Copy, Put, Run, Script
+from tilewise.trace.segment import Segment, Structure
+from tilewise.trace.spec import Array, Memory, Spec
+from tilewise.units import format_budget, format_bytes
 
-if TYPE_CHECKING:
-    from tilewise.trace.evaluator import Evaluator
-
-_MOST_MOVED_BYTES = 2**14
-
-_conflicts: cache.Recent[frozenset[tuple[int, int]]] = cache.Recent(cache.MAX_PROGRAMS)
-"""So that a plan that cannot write in place is not made again on every call."""
-
-
-class Stage(NamedTuple):
-    outputs: list[tuple[int, Memory]]
-    """Values, each with its destination."""
-    made: dict[int, Memory]
-    """The versions that are in memory afterwards."""
-    after: int | None = None
-    """The id on the tape that it brings the work up to, if it is a single write."""
-    put: Put | None = None
-    """What then becomes of the outputs."""
-
-    @property
-    def overwritten(self) -> list[Memory]:
-        return [self.put.destination] if self.put else [memory for _, memory in self.outputs]
+_Step = Run | Put
 
 
-class Planned(NamedTuple):
-    script: list[Action]
-    snapshots: dict[int, Memory]
-    """Those that pending work goes on to read, by the ids that they stand for."""
-    peak_held_bytes: int
+@dataclasses.dataclass(frozen=True)
+class Delivery:
+    """A result, as a view of some memory, and the row-major tensor that is to receive it."""
+
+    source: Memory
+    access: Access
+    tensor: Spec
 
 
-class Goal(NamedTuple):
-    """What a script starts from, and has to leave behind."""
-
-    known: dict[int, Memory]
-    """The feeds."""
-    finished: dict[int, Memory]
-    """The versions to compute, each with its memory."""
-    targets: list[Memory]
-    """That part of the memory which is written bit by bit, or has contents already."""
-    later: list[int]
-    """The values that stay pending."""
-    held_bytes: int
-    scratch: bool
-    """Otherwise the versions are results, and what stays pending is kept right only if that can be spared."""
-    optional: bool
-    """The work is to be refused where it would leave more than half of the budget taken."""
-
-
-class Planner:
-    def __init__(self, evaluator: Evaluator, stages: Sequence[Stage], goal: Goal) -> None:
-        self.evaluator, self.tape, self.goal = evaluator, evaluator.call.tape, goal
-        self.stages = [stage._replace(outputs=[*stage.outputs], made={**stage.made}) for stage in stages]
-        self.held_bytes = self.peak_held_bytes = goal.held_bytes
-        self.copies: list[list[Copy]] = [[] for _ in stages]
-        """The snapshots that are taken before each stage."""
-        self.lifetimes: dict[int, tuple[Memory, int, int]] = {}
-        """Memory that only the script needs, by its `id`, with its first stage and its last."""
-        self.makers: dict[int, int] = {}
-        self._snapshots: dict[int, Memory] = {}
-
-    def plan(self) -> Planned:
-        goal, known = self.goal, dict(self.goal.known)
-        last_readers = windows.last_readers(self.tape) if len(self.stages) > 1 else {}
-        inputs = []
-        for number, stage in enumerate(self.stages):
-            read, reached = windows.read_by(self.tape, known, [value for value, _ in stage.outputs])
-            inputs.append({value: self._as_it_was(value, window, number) for value, window in read.items()})
-            if stage.put:
-                self.lifetimes |= {id(memory): (memory, number, number) for _, memory in stage.outputs}
-            if stage.after is not None:
-                shared = [v for v in sorted(reached.difference(read)) if last_readers.get(v, v) > stage.after]
-                self._keep(shared, stage, number)
-            known |= stage.made
-            self.makers |= dict.fromkeys(stage.made, number)
-
-        # Of the versions that the script makes, only the last of each storage is there for later work.
-        read, end = windows.read_by(self.tape, goal.known | goal.finished, goal.later)[0], len(self.stages)
-        at_risk = {value: each for value, each in read.items() if self._first_overwrite(each, end) is not None}
-        lasting_bytes = self.held_bytes - self.evaluator.scratch.held_bytes
-        lasting_bytes += sum(each.memory.nbytes for each in at_risk.values())
-        if at_risk and (goal.optional or not goal.scratch) and not self.evaluator.can_spare(lasting_bytes):
-            if goal.scratch:
-                raise MemoryBudgetError("it can wait", lasting_bytes)
-            at_risk = {}
-        snapshots = {value: self._as_it_was(value, window, end) for value, window in at_risk.items()}
-
-        changes = [0] * (end + 2)
-        for memory, first, last in self.lifetimes.values():
-            changes[first] += memory.nbytes
-            changes[last + 1] -= memory.nbytes
-        actions: list[Action] = []
-        for number, (stage, extra_bytes) in enumerate(zip(self.stages, itertools.accumulate(changes), strict=False)):
-            actions += self.copies[number]
-            actions += self._program(stage, inputs[number], extra_bytes)
-            actions += [stage.put] if stage.put else []
-        return Planned(actions, snapshots, self.peak_held_bytes)
-
-    def _keep(self, values: Sequence[int], stage: Stage, number: int) -> None:
-        """Store what later stages read too, if that is cheap."""
-        limit_bytes = max(
-            4 * stage.outputs[0][1].nbytes, min(self.evaluator.cheap_bytes, self.evaluator.call.options.memory // 16)
-        )
-        for value in values:
-            name, operands, _, shape, dtype, _ = self.tape[value]
-            small = math.prod(shape) * dtype.itemsize <= limit_bytes
-            if small and operands and name not in VIEWS and value not in stage.made and dtype.names is None:
-                memory = stage.made[value] = script.fresh(shape, dtype, None)
-                stage.outputs.append((value, memory))
-                self.lifetimes[id(memory)] = memory, number, number
-
-    def _first_overwrite(self, window: windows.Window, reader: int) -> int | None:
-        if not any(feeds.overlap(window.memory, target) for target in self.goal.targets):
-            return None
-        for number in range(self.makers.get(window.whole, -1) + 1, reader):
-            if any(feeds.overlap(window.memory, destination) for destination in self.stages[number].overwritten):
-                return number
-        return None
-
-    def _as_it_was(self, value: int, window: windows.Window, reader: int) -> Memory:
-        """The memory in which the stage `reader` finds a value: a snapshot, if an earlier one overwrites it."""
-        memory = window.memory
-        if (writer := self._first_overwrite(window, reader)) is not None:
-            if value not in self._snapshots:
-                copied = self._snapshots[value] = script.fresh_like(memory)
-                self.copies[writer].append(Copy(memory, copied))
-                self.lifetimes[id(copied)] = copied, writer, reader
-            memory = self._snapshots[value]
-        if (key := id(feeds.owner(memory))) in self.lifetimes:
-            self.lifetimes[key] = *self.lifetimes[key][:2], reader
-        return memory
-
-    def _program(self, stage: Stage, inputs: Mapping[int, Memory], extra_bytes: int) -> list[Action]:
-        if stage.after is not None and (moved := self._move(stage, inputs)) is not None:
-            return [moved]
-        destinations = [memory for _, memory in stage.outputs]
-        piece = segment.cut(self.tape, inputs, [(value, script.order_of(memory)) for value, memory in stage.outputs])
-        before: list[Copy] = []
-        after: list[Copy] = []
-        options = self.evaluator.call.options
-        while True:
-            placed = piece.into(destinations)
-            key = placed.structure, options.memory, options.threads
-            overlapping = any(overlaps for _, overlaps in placed.structure.destinations)
-            if not overlapping or (conflicts := _conflicts.get(key)) is None:
-                try:
-                    code = self._prepare(placed, extra_bytes)
-                    return [*before, *self._checks(piece, extra_bytes), Run(placed, code, destinations), *after]
-                except OverwriteError as error:
-                    conflicts = frozenset((at, segment.feed_of(placed.structure, n)) for at, n in error.conflicts)
-                    _conflicts.put(key, conflicts)
-            results, sources = ({pair[side] for pair in conflicts} for side in (0, 1))
-            read = list(piece.feeds)
-            if sum(read[n].nbytes for n in sources) < sum(destinations[n].nbytes for n in results):
-                for n in sources:
-                    before.append(Copy(read[n], script.fresh_like(read[n])))
-                    read[n] = before[-1].destination
-                    extra_bytes += read[n].nbytes
-                piece = piece.fed(read)
-            else:
-                for n in results:
-                    after.append(Copy(script.fresh_like(destinations[n]), destinations[n]))
-                    destinations[n] = after[-1].source
-                    extra_bytes += destinations[n].nbytes
-
-    def _move(self, stage: Stage, inputs: Mapping[int, Memory]) -> Copy | None:
-        """A write of a scalar, or of a few elements that are in memory, needs no program."""
-        (value, destination), *others = stage.outputs
-        if others or destination.nbytes > _MOST_MOVED_BYTES or not self.evaluator.call.computes:
-            return None
-        while value not in inputs and self.tape[value][0] in ("copy", "broadcast"):
-            value = self.tape[value][1][0]
-        if value not in inputs and self.tape[value][0] != "constant":
-            return None
-        source = inputs[value] if value in inputs else self.tape[value][2][0][1]
-        return None if files.is_on_file(destination) or files.is_on_file(source) else Copy(source, destination)
-
-    def _checks(self, piece: segment.Segment, extra_bytes: int) -> list[Run]:
-        """A computed index that is out of range must raise before anything is written."""
-        if not segment.checks(piece.structure):
-            return []
-        alone = piece._replace(structure=piece.structure._replace(results=()))
-        return [Run(alone, self._prepare(alone, extra_bytes), ())]
-
-    def _prepare(self, piece: segment.Segment, extra_bytes: int) -> object:
-        held_bytes = self.held_bytes + extra_bytes
-        self.peak_held_bytes = max(self.peak_held_bytes, held_bytes)
+def stage(
+    actions: Script, deliveries: Sequence[Delivery], tensors: Sequence[Spec], options: Options, target: Target
+) -> tuple[list[Stage], dict[str, Array]]:
+    """The stages, and the library's data by symbol. `tensors` are the script's arguments and those of `deliveries`."""
+    homes = {id(tensor): position for position, tensor in enumerate(tensors)}
+    steps = _delivered([_as_run(each) if isinstance(each, Copy) else each for each in actions], deliveries, homes)
+    stager = _Stager(homes, options, target)
+    while True:
         try:
-            return self.evaluator.code_for(piece, held_bytes)
-        except MemoryBudgetError as refusal:
-            if not extra_bytes or not piece.lines:
-                raise
-            _, _, _, shape, dtype = piece.structure.steps[-1]
-            cause = (
-                f"{Location(*piece.lines[-1])}: this write of {describe(shape, dtype)} overwrites elements that are "
-                f"still to be read, so {format_bytes(extra_bytes)} have to be copied."
-            )
-            advice = str(refusal)[str(refusal).index("\nThe budget is") :]
-            raise MemoryBudgetError(cause + advice, refusal.needed_bytes) from None
+            return stager.stages([*filter(_has_effect, steps)]), stager.constants
+        except _InPlaceError as error:
+            steps = [part for step in steps for part in _through_scratch(step, error.args[0])]
+
+
+class _InPlaceError(Exception):
+    """A plan for the structure that is its argument would write what it has yet to read."""
+
+
+def _whole(memory: Memory) -> Memory:
+    return (memory.base or memory) if isinstance(memory, Spec) else memory
+
+
+def _as_run(copy: Copy) -> Run:
+    source, destination = map(_as_numbers, copy)
+    order = script.order_of(destination)
+    step = "copy", (0,), (("order", order),), source.shape, source.dtype
+    piece = Segment(Structure((), (), (step,), ((1, order),)), [], [], [("<copy>", 0)]).fed([source])
+    return Run(piece.into([destination]), None, [destination])
+
+
+def _as_numbers(memory: Memory) -> Memory:
+    """Records, and whatever else has no arithmetic, are copied as their bytes."""
+    if memory.dtype in encoding.COMPILED_DTYPES:
+        return memory
+    if not isinstance(memory, Spec):
+        return memory[..., None].view(np.uint8)
+    viewed = Spec((*memory.shape, memory.dtype.itemsize), np.dtype(np.uint8), (*memory.strides, 1))
+    viewed.base, viewed.offset_bytes = memory.base or memory, memory.offset_bytes
+    return viewed
+
+
+def _has_effect(step: _Step) -> bool:
+    return (
+        isinstance(step, Put)
+        or any(each.size for each in step.destinations)
+        or bool(segment.checks(step.piece.structure))
+    )
+
+
+def _through_scratch(run: _Step, structure: Structure) -> list[_Step]:
+    """A run of that structure as one that writes nothing in place, and then the copies."""
+    if isinstance(run, Put) or run.piece.structure != structure:
+        return [run]
+    drafts = [*map(script.fresh_like, run.destinations)]
+    return [Run(run.piece.into(drafts), None, drafts), *map(_as_run, map(Copy, drafts, run.destinations))]
+
+
+def _delivered(runs: list[_Step], deliveries: Sequence[Delivery], homes: dict[int, int]) -> list[_Step]:
+    """Have each result computed where it belongs, and copy only those that cannot be. `homes` gains the former."""
+    views = [windows.view(each.source, each.access) for each in deliveries]
+    waiting = []
+    for delivery, view in zip(deliveries, views, strict=True):
+        whole = _whole(view)
+        fills = view.nbytes == whole.nbytes and layout.is_contiguous(view.shape, view.strides, view.dtype.itemsize)
+        if isinstance(whole, Spec) and id(whole) not in homes and fills:
+            homes[id(whole)] = homes[id(delivery.tensor)]
+        else:
+            waiting.append((delivery, view))
+
+    uses = Counter(id(_whole(memory)) for run in runs for memory in run.memories)
+    movable = {id(each) for run in runs for each in run.destinations if uses[id(each)] == 1} - homes.keys()
+    moved = [delivery for delivery, _ in waiting if id(delivery.source) in movable]
+    copies = [Copy(view, delivery.tensor) for delivery, view in waiting if id(delivery.source) not in movable]
+    return [*(_redirected(run, moved) if isinstance(run, Run) else run for run in runs), *map(_as_run, copies)]
+
+
+def _redirected(run: Run, deliveries: Sequence[Delivery]) -> Run:
+    """The run with these views of its results, in their tensors, in place of the results themselves."""
+    if not any(each.source is memory for each in deliveries for memory in run.destinations):
+        return run
+    structure, lines = run.piece.structure, list(run.piece.lines)
+    steps, results, destinations = list(structure.steps), [], []
+    first_step = len(structure.feeds) + len(structure.scalars)
+    for (whole, order), memory in zip(structure.results, run.destinations, strict=True):
+        views = [each for each in deliveries if each.source is memory]
+        if not views:
+            results.append((whole, order))
+            destinations.append(memory)
+        for delivery in views:
+            value, dtype = whole, memory.dtype
+            for name, attributes, shape in delivery.access:
+                dtype = view_dtype(dtype, name, attributes)
+                steps.append((name, (value,), attributes, shape, dtype))
+                lines.append(lines[value - first_step] if value >= first_step else ("<view>", 0))
+                value = first_step + len(steps) - 1
+            results.append((value, layout.c_order(delivery.tensor.ndim)))
+            destinations.append(delivery.tensor)
+    structure = structure._replace(steps=tuple(steps), results=tuple(results))
+    return Run(run.piece._replace(structure=structure, lines=lines).into(destinations), None, destinations)
+
+
+class _Stager:
+    def __init__(self, homes: Mapping[int, int], options: Options, target: Target) -> None:
+        self.homes, self.options, self.target = homes, options, target
+        self.constants: dict[str, Array] = {}
+        self._stored: dict[Hashable, tuple[str, Array, Array]] = {}
+        self._plans: dict[Hashable, Plan] = {}
+
+    def stages(self, steps: Sequence[_Step]) -> list[Stage]:
+        runs = [step for step in steps if isinstance(step, Run)]
+        if not runs:
+            return [Stage(pipeline.make_plan(Graph((), ()), self.options, self.target), [], [], 0)]
+        # The arena has the outcomes of one program's checks, then the script's arrays, then one program's scratch.
+        start = arena.aligned(WORD_BYTES * max(len(segment.checks(run.piece.structure)) for run in runs))
+        offsets, tops = self._place_arrays(steps)
+        varying = _varying_scalars(runs)
+
+        def places(memories: Iterable[Memory]) -> Iterator[Place]:
+            for memory in memories:
+                if isinstance(memory, Spec):
+                    home = self.homes.get(key := id(_whole(memory)))
+                    yield from _pieces(
+                        memory, home, memory.offset_bytes + (start + offsets[key] if home is None else 0)
+                    )
+                else:
+                    symbol, stored = self._store(memory)
+                    yield from _pieces(stored, symbol, 0)
+
+        stages = []
+        for step, top in zip(steps, tops, strict=True):
+            if isinstance(step, Put):
+                memories = [*map(_as_numbers, step.memories)]
+                stages.append(Stage(_native_put(step.ufunc, memories), [*places(memories)], [], start + top))
+                continue
+            piece, parameters = step.piece, varying[step.piece.structure]
+            checks = [_check(each, number) for number, each in enumerate(segment.checks(piece.structure))]
+            found = [*places([*piece.feeds, *(np.asarray(piece.scalars[n]) for n in parameters), *step.destinations])]
+            found += [Place(None, check.offset_bytes) for check in checks]
+            stored = piece.fed([each if isinstance(each, Spec) else self._store(each)[1] for each in piece.feeds])
+            try:
+                stages.append(Stage(self._plan(stored, parameters, top), found, checks, start + top))
+            except OverwriteError:
+                raise _InPlaceError(piece.structure) from None
+        return stages
+
+    def _place_arrays(self, runs: Sequence[_Step]) -> tuple[dict[int, int], list[int]]:
+        """The offset of each array that the script allocates, by its `id`, and how far they reach during each run."""
+        lifetimes: dict[int, arena.Lifetime] = {}
+        for number, run in enumerate(runs):
+            for whole in map(_whole, run.memories):
+                if isinstance(whole, Spec) and id(whole) not in self.homes:
+                    first = lifetimes[id(whole)].start if id(whole) in lifetimes else number
+                    lifetimes[id(whole)] = arena.Lifetime(whole.nbytes, first, number)
+        offsets, _ = arena.place([*lifetimes.values()])
+        tops = [0] * len(runs)
+        for offset, (nbytes, first, last) in zip(offsets, lifetimes.values(), strict=True):
+            tops[first : last + 1] = [max(top, offset + arena.aligned(nbytes)) for top in tops[first : last + 1]]
+        return dict(zip(lifetimes, offsets, strict=True)), tops
+
+    def _store(self, array: Array) -> tuple[str, Array]:
+        """The symbol of an array's elements in the library, and the array as it lies there."""
+        content = array.tobytes() if array.nbytes <= arena.ALIGNMENT else feeds.address(array)
+        key = content, array.shape, array.strides, array.dtype
+        if key not in self._stored:
+            symbol, elements = f"constant{len(self.constants)}", feeds.distinct(array)
+            gapless = elements.transpose(script.order_of(elements)).flags.c_contiguous
+            self.constants[symbol] = elements if gapless else elements.copy(order="K")
+            # The array is kept, or another might get its address.
+            self._stored[key] = symbol, np.broadcast_to(self.constants[symbol], array.shape), array
+        return self._stored[key][:2]
+
+    def _plan(self, piece: Segment, parameters: Sequence[int], held_bytes: int) -> Plan:
+        key = (
+            piece.structure,
+            tuple(s.tobytes() for n, s in enumerate(piece.scalars) if n not in parameters),
+            held_bytes,
+        )
+        if key not in self._plans:
+            left = dataclasses.replace(self.options, memory=max(self.options.memory - held_bytes, 1))
+            try:
+                plan = pipeline.make_plan(segment.to_graph(piece, parameters), left, self.target)
+            except MemoryBudgetError as error:
+                raise self._refusal(error.needed_bytes, held_bytes) if held_bytes else error from None
+            if held_bytes > self.options.memory:
+                raise self._refusal(0, held_bytes)
+            for value in opaque_values(plan)[:1]:
+                where = f"{value.locations[0]}: " if value.locations else ""
+                raise GraphBreakError(f"{where}this operation calls into Python, which an exported library cannot do.")
+            self._plans[key] = plan
+        return self._plans[key]
+
+    def _refusal(self, plan_bytes: int, held_bytes: int) -> MemoryBudgetError:
+        needed_bytes = held_bytes + max(plan_bytes, 1)
+        return MemoryBudgetError(
+            f"exported, the function holds {format_bytes(held_bytes)} between its programs, with any results that have "
+            f"to be copied into row-major order.\nThe budget is {format_bytes(self.options.memory)}. "
+            f'It would fit with memory="{format_budget(needed_bytes)}".',
+            needed_bytes,
+        )
+
+
+def _pieces(memory: Memory, home: int | str | None, offset_bytes: int) -> list[Place]:
+    pieces = encoding.pieces(memory.shape, memory.dtype, memory.strides, offset_bytes)
+    return [Place(home, piece.offset_bytes) for piece in pieces]
+
+
+def _native_put(ufunc: np.ufunc | None, memories: Sequence[Memory]) -> puts.Put:
+    source, *positions, destination = (next(encoding.pieces(m.shape, m.dtype, m.strides)) for m in memories)
+    steps = tuple(each.strides[0] for each in positions)
+    name = None if ufunc is None else ufunc.__name__
+    return puts.Put(name, source.dtype, source.shape, source.strides, steps, destination.shape, destination.strides)
+
+
+def _varying_scalars(runs: Sequence[Run]) -> dict[Structure, list[int]]:
+    """The positions of the scalars that differ between runs of one structure, such as the rounds of a loop."""
+    seen: dict[Structure, list[set[bytes]]] = {}
+    for run in runs:
+        values = seen.setdefault(run.piece.structure, [set() for _ in run.piece.scalars])
+        for each, scalar in zip(values, run.piece.scalars, strict=True):
+            each.add(scalar.tobytes())
+    return {key: [position for position, each in enumerate(values) if len(each) > 1] for key, values in seen.items()}
+
+
+def _check(allowed: limits.Limits, number: int) -> Check:
+    before, has_number, after = (allowed.message + allowed.place).partition("{}")
+    status = Status.INDEX if allowed.error == "IndexError" else Status.VALUE
+    if not has_number:
+        before, after = f"{before}: found ", "."
+    return Check(number * WORD_BYTES, limits.NONE, status, before, after)

@@ -92,7 +92,7 @@ def _without_copy(memory: Memory, access: Access) -> Memory | None:
     return view(memory, access[start:])
 
 
-def last_readers(tape: Mapping[int, Entry]) -> dict[int, int]:
+def last_readers(tape: dict[int, Entry]) -> dict[int, int]:
     """For each id, the greatest of those that read it, directly or through views."""
     last: dict[int, int] = {}
     for value, (name, operands, *_) in reversed(tape.items()):

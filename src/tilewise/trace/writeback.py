@@ -15,7 +15,7 @@ from tilewise.trace import feeds, script, segment, windows
 from tilewise.trace.lazy import Access, Storage, Write
 from tilewise.trace.script import Put
 from tilewise.trace.spec import Memory
-from tilewise.trace.staging import Goal, Planned, Planner, Stage
+from tilewise.trace.stages import Goal, Planned, Planner, Stage
 
 if TYPE_CHECKING:
     from tilewise.trace.evaluator import Evaluator

@@ -23,10 +23,10 @@ class _Use(NamedTuple):
     step: Step
     path: Path
     buffer: Buffer
-    index: tuple[Index, ...]
+    element: tuple[Index, ...]
 
     def address(self, offset_bytes: int = 0) -> Index:
-        return ix.combine(zip(self.index, self.buffer.strides, strict=True), offset_bytes)
+        return ix.combine(zip(self.element, self.buffer.strides, strict=True), offset_bytes)
 
 
 def check_overwrites(plan: Plan) -> None:

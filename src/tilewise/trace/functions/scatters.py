@@ -21,7 +21,13 @@ _INDEX = np.dtype(np.int64)
 _FEW = 8
 """A write is sparse if its terms and positions take no more than this fraction of its array, and of the budget."""
 
-_REDUCERS = {np.add: "sum", np.subtract: "sum", np.multiply: "prod", np.maximum: "max", np.minimum: "min"}
+_REDUCERS: dict[np.ufunc, str] = {
+    np.add: "sum",
+    np.subtract: "sum",
+    np.multiply: "prod",
+    np.maximum: "max",
+    np.minimum: "min",
+}
 
 
 class _Terms:
