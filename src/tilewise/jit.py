@@ -105,7 +105,7 @@ class Jitted(Generic[P, R]):
             return Jitted, (self.__wrapped__, dict(self._options))
         # As a decorator it has taken the function's name, so that is the only way that either can be found.
         if self.__module__ != "__main__" or not isinstance(self.__wrapped__, FunctionType):
-            return self.__qualname__
+            return str(self.__qualname__)
         return _from_twin, (self._twin, self.__qualname__, dict(self._options))
 
     @property

@@ -95,7 +95,7 @@ def test_under_any_address_space_limit_a_call_works_or_raises_memory_error(pytho
 
         print(*(outcome(megabytes * 2**20) for megabytes in (8, 100, 170, 200, 500)))
         import tilewise.pipeline
-        print(*(outcome(megabytes * 2**20) for megabytes in (2, 16, 36, 48, 64, 128)))
+        print(*(outcome(megabytes * 2**20) for megabytes in (2, 16, 36, 48, 64, 128, 200)))
     """
     for line in python(STATUS + script).splitlines():
         assert set(line.split()) == {"MemoryError", "works"}

@@ -4,6 +4,7 @@ A target that the host cannot run keeps its vector width and register count, and
 instructions: LLVM splits the vectors.
 """
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -24,12 +25,16 @@ from tilewise.target import Target
 _X86_LEVELS = {"avx512": ("avx512f", "avx512bw", "avx512dq", "avx512vl"), "avx2": ("avx2", "fma"), "sse2": ()}
 _LEAST_WORKING_BYTES = 32 * 2**20
 _WORKING_BYTES_PER_CHARACTER = 100
+_THREAD_HEAP_BYTES = 128 * 2**20
+"""What glibc maps to give a thread a heap. Without one, it takes a whole page for each of LLVM's small objects."""
 _BRIEF_CHARACTERS = 20_000
 """LLVM is done with a module of this size before Ctrl-C would seem slow."""
 
 _lock = threading.RLock()
 # llvmlite takes a lock of its own for each call, also when garbage is collected, and does nothing about forks.
 locks.await_at_fork(_lock, getattr(llvm.ffi.lib, "_lock", _lock))
+# It unloads no code once it knows of the exit, but it misses that if it is first imported by an exit handler.
+locks.call_at_exit(getattr(llvm.common, "_at_shutdown", lambda: None))
 _library_numbers = itertools.count()
 
 
@@ -65,7 +70,10 @@ def compile_object(text: str, target: Target) -> bytes:
             _check_room(len(text))
             return bytes(_machine(target).emit_object(_optimised(text, _machine(target))))
 
-    return work() if len(text) <= _BRIEF_CHARACTERS or locks.exiting else pool.interruptibly(work)
+    if len(text) > _BRIEF_CHARACTERS and not locks.exiting:
+        with contextlib.suppress(MemoryError):  # A worker needs more room than the main thread.
+            return pool.interruptibly(work)
+    return work()
 
 
 def compile_portable_object(text: str, target: Target) -> bytes:
@@ -101,7 +109,8 @@ def load(code: bytes, names: Sequence[str]) -> list[Symbol]:
 
 def _check_room(characters: int) -> None:
     """LLVM ends the process when an allocation fails."""
-    arena.check_room(_LEAST_WORKING_BYTES + _WORKING_BYTES_PER_CHARACTER * characters, "the compiler")
+    heap_bytes = 0 if threading.current_thread() is threading.main_thread() else _THREAD_HEAP_BYTES
+    arena.check_room(_LEAST_WORKING_BYTES + heap_bytes + _WORKING_BYTES_PER_CHARACTER * characters, "the compiler")
 
 
 @functools.cache

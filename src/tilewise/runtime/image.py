@@ -74,9 +74,9 @@ class Image(NamedTuple):
 
     def rows(self, tables: Sequence[int]) -> list[dict[PhaseRow, Word]]:
         """The table of phases, given what stands for the address of each phase's numbers."""
-        rows, first_counter = [], 0
+        rows: list[dict[PhaseRow, Word]] = []
+        first_counter = 0
         for phase, table in zip(self.phases, tables, strict=True):
-            row: tuple[Word, ...]
             row = phase.task, table, phase.tasks, phase.threads, phase.scratch_offset, phase.thread_bytes
             rows.append(dict(zip(PhaseRow, (*row, first_counter), strict=True)))
             first_counter += 1 + phase.threads

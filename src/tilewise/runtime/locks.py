@@ -11,6 +11,7 @@ import importlib
 import os
 import threading
 import weakref
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 
 compiler = threading.RLock()
@@ -20,6 +21,7 @@ exiting = False
 """Set once the main thread has taken the locks for good. It can still compile, but no other can."""
 
 _awaited: list[AbstractContextManager[object]] = []
+_at_exit: list[Callable[[], None]] = []
 _tables: "weakref.WeakSet[threading.RLock]" = weakref.WeakSet()
 _forking = threading.local()
 
@@ -42,6 +44,13 @@ def await_at_fork(*locks: AbstractContextManager[object]) -> None:
     _awaited.extend(locks)
 
 
+def call_at_exit(function: Callable[[], None]) -> None:
+    """As `atexit.register`, which does nothing for a caller that is itself an exit handler."""
+    _at_exit.append(function)
+    if exiting:
+        function()
+
+
 def _before_fork() -> None:
     _forking.held = contextlib.ExitStack()
     _forking.held.enter_context(compiler)
@@ -56,6 +65,8 @@ def _before_exit() -> None:
     compiler.acquire()
     for lock in _awaited:
         lock.__enter__()
+    for function in _at_exit:
+        function()
 
 
 def _after_fork() -> None:

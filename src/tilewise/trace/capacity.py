@@ -17,7 +17,7 @@ def excess(structure: Structure, cost: Cost) -> str | None:
     """Why a segment cannot be compiled, if it cannot."""
     if cost.operations > MOST_OPERATIONS:
         return f"{cost.operations:,} operations are more than the {MOST_OPERATIONS:,} that one program may have"
-    for shape, dtype, *_ in (*structure.feeds, *result_types(structure)):
+    for shape, dtype in (*(feed[:2] for feed in structure.feeds), *result_types(structure)):
         if len(shape) == _MOST_AXES and dtype.kind == "c":
             return f"a complex array of more than {_MOST_AXES - 1} axes is not compiled"
     return None
