@@ -126,10 +126,10 @@ class _NestWriter:
         for scope in self.skeleton.scopes:
             if scope.split and isinstance(scope.key, int):
                 self.slot = (regions.tile(scope.depth, scope.extent).first // self.sizing.sizes[scope][-1],)
-                for root, position in zip(self.skeleton.nest.roots, self.skeleton.nest.axes[scope.key], strict=True):
-                    if isinstance(root, Reduce | Contract) and position >= len(root.shape):
-                        partials = self.partials[root] = Partials((self.sizing.slots, *root.shape), root)
-                        assembler.names[partials] = f"{assembler.names[root]}'"
+                for root in self.skeleton.nest.partial_roots(scope.key, self.tiling.orbit):
+                    assert isinstance(root, Reduce | Contract)
+                    partials = self.partials[root] = Partials((self.sizing.slots, *root.shape), root)
+                    assembler.names[partials] = f"{assembler.names[root]}'"
 
     def write(self) -> None:
         assembler, top, threads = self.assembler, self.skeleton.top, self.estimate.threads

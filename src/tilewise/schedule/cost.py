@@ -108,8 +108,7 @@ class CostModel:
             cycles += result_bytes * byte_cycles(2 * result_bytes) / threads
         split_cycles = cycles
         if tiling.split is not None:
-            roots = zip(nest.roots, nest.axes[tiling.split], strict=True)
-            partials = [root for root, position in roots if position >= len(root.shape)]
+            partials = nest.partial_roots(tiling.split, tiling.orbit)
             partial_bytes = sum(sizing.slots * r.size * r.element_bytes + ALIGNMENT * len(r.dtypes) for r in partials)
             nbytes += partial_bytes
             cycles += 2000 + partial_bytes * (FRESH_CYCLES_PER_BYTE + 3 * byte_cycles(partial_bytes))

@@ -59,7 +59,10 @@ class Forest:
 
     def matters(self, nest: Nest) -> bool:
         """Whether a nest is worth more search than it takes to make it fit."""
-        return self.model.effort < _MOST_EFFORT and not self._largest.isdisjoint(nest.roots + nest.absorbed)
+        return self.model.effort < _MOST_EFFORT and self.is_among_largest(nest)
+
+    def is_among_largest(self, nest: Nest) -> bool:
+        return not self._largest.isdisjoint(nest.roots + nest.absorbed)
 
     def nest(self, roots: Iterable[Operation], stored: Collection[Operation]) -> Nest | None:
         """The nest of these roots, or None if they have no loop in common."""
@@ -132,7 +135,9 @@ class Forest:
                 distinct = all(p != q for other in axes for p, q in zip(positions, other, strict=True))
                 pass_of = build_ordered_schedule(legality).pass_of
                 complete = all(legality[root].home_floor for root in roots if root in read_inside)
-                if not (tied and distinct and complete and len({pass_of[root] for root in roots}) == 1):
+                # Unstored values are computed wherever they are needed, but a root only in its own iteration.
+                together = len(ends) == len(roots) or len({pass_of[root] for root in roots}) == 1
+                if not (tied and distinct and complete and together):
                     continue
             axes[positions] = sum(v.points for v in absorbed if legality[v].build_site)
         return tuple(sorted(axes, key=lambda positions: -axes[positions]))

@@ -43,6 +43,11 @@ class Nest(NamedTuple):
         """Whether its tiles write different elements of every root, and so can run at once."""
         return all(position < len(root.shape) for root, position in zip(self.roots, self.axes[axis], strict=True))
 
+    def partial_roots(self, split: int, orbit: tuple[int, ...]) -> list[Operation]:
+        """Those whose elements take terms from several ranges of a split axis, or of the orbit that it leads."""
+        axes = [self.axes[axis] for axis in (orbit if split in orbit else (split,))]
+        return [root for root, *places in zip(self.roots, *axes, strict=True) if max(places) >= len(root.shape)]
+
 
 class Structure(NamedTuple):
     """Which loops there are.

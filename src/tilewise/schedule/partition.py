@@ -17,6 +17,7 @@ from tilewise.schedule.forest import Forest, Partition, partition_of
 from tilewise.schedule.nest import Nest
 
 _LARGEST_VOLUNTARY_NEST = 24
+_MOST_BETWEEN = 4
 _WORTHWHILE_GAIN = 0.01
 
 
@@ -161,36 +162,81 @@ def _might_gain(forest: Forest, nests: list[Nest]) -> bool:
 
 def join(forest: Forest, partition: Partition, budget_bytes: int) -> Partition:
     """Give one pass to nests that compute, or read, the same large value."""
+    partition = _join_crowds(forest, partition, budget_bytes)
     seen: dict[Value, Operation] = {}
     owner = {root: nest for nest in partition.nests for root in nest.roots}
-    stored = partition.stored
     for nest in partition.nests:
         if not forest.matters(nest):
             continue
-        (root,) = nest.roots
+        root = nest.roots[-1]
         sources = [source for member in nest.absorbed + nest.roots for source in forest.sources[member]]
         large = [
             v for v in dict.fromkeys([*sources, root]) if v.size * v.element_bytes > 4 * forest.model.target.l2_bytes
         ]
         for other in dict.fromkeys(owner[seen[value]] for value in large if value in seen):
             pair = [other, owner[root]]
-            if (
-                _repeats_little(forest, pair)
-                or (joined := forest.nest(other.roots + owner[root].roots, stored)) is None
-            ):
-                continue
-            order = _in_order(forest, [joined if n is other else n for n in partition.nests if n is not pair[1]])
-            if order is None:
-                continue
-            trial = partition_of(forest, order)
-            if max(trial.live_bytes) <= max(partition.live_bytes) + budget_bytes // 16 and _cycles(
-                forest, trial, [joined], budget_bytes
-            ) < (1 - _WORTHWHILE_GAIN) * _cycles(forest, partition, pair, budget_bytes):
+            if not _repeats_little(forest, pair) and (trial := _joined(forest, partition, pair, budget_bytes)):
                 partition = trial
-                owner |= dict.fromkeys(joined.roots, joined)
+                owner = {root: nest for nest in partition.nests for root in nest.roots}
                 break
         seen |= dict.fromkeys(large, root)
     return partition
+
+
+def _join_crowds(forest: Forest, partition: Partition, budget_bytes: int) -> Partition:
+    """Try one pass for many nests that spend most of their work on one value, as the gradients of a function do.
+
+    Pair by pair that would take a search for each.
+    """
+    crowds: dict[Operation, list[Nest]] = {}
+    for nest in partition.nests:
+        heaviest = max(nest.absorbed, key=lambda value: value.points, default=None)
+        if heaviest is not None and heaviest.points >= max(root.points for root in nest.roots):
+            crowds.setdefault(heaviest, []).append(nest)
+    for crowd in crowds.values():
+        members = {member for nest in crowd for member in nest.absorbed + nest.roots}
+        worthwhile = len(crowd) > 2 and len(members) <= _LARGEST_VOLUNTARY_NEST and forest.is_among_largest(crowd[0])
+        if worthwhile and not _between(forest, partition, crowd):
+            partition = _joined(forest, partition, crowd, budget_bytes) or partition
+    return partition
+
+
+def _joined(forest: Forest, partition: Partition, nests: list[Nest], budget_bytes: int) -> Partition | None:
+    """The partition with one nest in the place of these and those between them, if that is possible and faster."""
+    between = _between(forest, partition, nests)
+    if len(between) > _MOST_BETWEEN:
+        return None
+    nests = nests + between
+    joined = forest.nest([root for nest in nests for root in nest.roots], partition.stored)
+    if joined is None:
+        return None
+    order = _in_order(
+        forest, [joined if nest is nests[0] else nest for nest in partition.nests if nest not in nests[1:]]
+    )
+    if order is None:
+        return None
+    trial = partition_of(forest, order)
+    if max(trial.live_bytes) > max(partition.live_bytes) + budget_bytes // 16:
+        return None
+    before = _cycles(forest, partition, nests, budget_bytes)
+    return trial if _cycles(forest, trial, [joined], budget_bytes) < (1 - _WORTHWHILE_GAIN) * before else None
+
+
+def _between(forest: Forest, partition: Partition, nests: list[Nest]) -> list[Nest]:
+    """The other nests that wait for one of these, and that one of these waits for."""
+    made = {root for nest in nests for root in nest.roots}
+    later = []
+    for nest in partition.nests:
+        if nest not in nests and not made.isdisjoint(forest.needs(nest)):
+            made.update(nest.roots)
+            later.append(nest)
+    needed = {value for nest in nests for value in forest.needs(nest)}
+    found = []
+    for nest in reversed(later):
+        if not needed.isdisjoint(nest.roots):
+            needed.update(forest.needs(nest))
+            found.append(nest)
+    return found
 
 
 def _repeats_little(forest: Forest, pair: list[Nest]) -> bool:

@@ -18,11 +18,12 @@ from tilewise.graph.symmetry import mirror
 from tilewise.schedule import grain
 from tilewise.schedule.cost import CostModel, Estimate
 from tilewise.schedule.layout import MatrixAxes
-from tilewise.schedule.nest import Key, Nest, Skeleton, Structure, TooManyInstancesError
+from tilewise.schedule.nest import Key, Nest, Skeleton, Store, Structure, TooManyInstancesError
 from tilewise.schedule.sizing import Tiling, product
 
 _NEGLIGIBLE_CYCLES = 50_000
 _LARGEST_ORBIT = 3
+_MANY_INSTANCES = 10
 _REFRESH_PERIOD = 4
 _TASKS_PER_THREAD = 6
 
@@ -106,7 +107,12 @@ class TileSearch:
             and (not self.nest.absorbed or guess.cycles < 1.3 * self.untiled.cycles / self.threads)
         ):
             return guess
-        found += filter(None, (self._best_on(descent, allowance_bytes) for descent in self._started_descents()))
+        plain, *orbital = self._started_descents()
+        in_orbit = list(filter(None, (self._best_on(descent, allowance_bytes) for descent in orbital)))
+        # Without the orbit, such a nest is slow both to run and to search.
+        if not (in_orbit and len(self._all_tiled) > _MANY_INSTANCES * len(self.nest.absorbed)):
+            found += filter(None, [self._best_on(plain, allowance_bytes)])
+        found += in_orbit
         if self.nest.absorbed and min(map(_cycles, found), default=math.inf) > 2 * self.untiled.cycles:
             found += filter(None, [self._best_on(self._uniform(), allowance_bytes)])
         return self._polish(min(found, key=_cycles), allowance_bytes) if found else None
@@ -156,19 +162,23 @@ class TileSearch:
             self._descents = [_Descent(self._descend(start)) for start in starts]
         return self._descents
 
+    @functools.cached_property
+    def _all_tiled(self) -> list[Store]:
+        """The instances that there are if every shared axis has a loop."""
+        probe = self._skeleton(Structure(frozenset(range(len(self.nest.axes)))))
+        return [store for store in probe.stores if not store.packed] if probe else []
+
     def _orbits(self) -> list[tuple[int, ...]]:
         """Sets of shared axes whose tiles some value is read at in more than one order, or is symmetric in."""
         nest = self.nest
         extents = [nest.extent(axis) for axis in range(len(nest.axes))]
-        if len(nest.roots) > 1 or not nest.absorbed or len(set(extents)) == len(extents):
-            return []
-        probe = self._skeleton(Structure(frozenset(range(len(extents)))))
-        if probe is None:
+        reads = (read for member in nest.absorbed + nest.roots for read in self.model.reads[member])
+        if not nest.absorbed or len(set(extents)) == len(extents) or any(read.source in nest.roots for read in reads):
             return []
         groups = {axis: frozenset([axis]) for axis in range(len(extents))}
         pairs: set[tuple[Key | None, Key | None]] = set()
         seen: dict[Operation, list[Key | None]] = {}
-        for store in (store for store in probe.stores if not store.packed):
+        for store in self._all_tiled:
             keys = [store.home.path[max(span.loops) + 1].key if span.loops else None for span in store.region]
             if set(earlier := seen.setdefault(store.value, keys)) == set(keys):
                 pairs.update(zip(earlier, keys, strict=True))
@@ -179,7 +189,8 @@ class TileSearch:
                 union = groups[a] | groups[b]
                 groups |= dict.fromkeys(union, union)
         orbits = sorted({tuple(sorted(group)) for group in groups.values() if 1 < len(group) <= _LARGEST_ORBIT})
-        return [orbit for orbit in orbits if len(set(map(nest.is_kept, orbit))) == 1]
+        # The first axis has the loop, whose iterations are independent only if all the axes are kept.
+        return [tuple(sorted(orbit, key=nest.is_kept)) for orbit in orbits]
 
     def _best_on(self, descent: Iterable[Choice], allowance_bytes: int) -> Choice | None:
         fitting: list[Choice] = []
