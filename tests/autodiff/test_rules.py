@@ -115,6 +115,12 @@ CASES = {
     "products": (lambda t: (t.prod(), t.prod((0, 2)), t.prod(1, keepdims=True)), 1 + T / 4),
     "products with zeros": (lambda a: (a.prod(1), a.prod(0), np.cumprod(a, 1)), WITH_ZEROS),
     "matrix products": (lambda a, b, v: (np.tanh(a @ b.T) / 3, a @ v, v @ v, a.T @ a), A, B, V),
+    "symmetric products": (
+        lambda a, t: (np.sin(a @ a.T) * V[:5], (g := np.einsum("qia,qjb->iajb", t, t)) / (2 + g.swapaxes(1, 3) ** 2)),
+        A,
+        T,
+    ),
+    "products with itself": (lambda s, t: (np.sin(s @ s), np.sin(t @ t.mT), np.einsum("ij,ji->ij", s, s)), SQUARE, T),
     "stacked products": (lambda t, a: (t @ a, t[:, None] @ np.swapaxes(t, 1, 2)), T, A),
     "einsums": (lambda t, a, s: np.einsum("ijk,kl,mk,nn->ilm", t, a, s, s), T, A, SQUARE),
     "einsum of diagonals": (lambda s, v: (np.einsum("ii,ij->ij", s, s), np.einsum("ii,j->", s, v)), SQUARE, V),

@@ -9,6 +9,7 @@ and either can be differentiated again. From the outside in:
     invariance      values whose cotangent is known to cancel
     cotangents      sums of contributions, to all of a value or to a box of it
     rules, slopes   the transpose of each primitive, and the derivative of each scalar operation
+    mirrors         one matrix product for both operands of a symmetric one
     products        cotangents as products of factors that have not been multiplied out
     program         flat steps, and the builder that adds to them
 

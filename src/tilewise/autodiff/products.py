@@ -177,13 +177,15 @@ class Product:
         spans = _widest(factor.varies for factor in inside.factors)
         if len(spans) > 1:
             # Both operands of a matrix product get the same cotangent, and share it only if neither takes it apart.
-            # Where it takes a pass anyway, the scalars join it too, and the two sums can be the results themselves.
-            first = [f for f in counted.factors if f.varies and f.varies <= spans[0]]
-            scaled = len(first) > 1 or self.b.steps[first[0].value][0] in OPS
-            outside, inside = counted.split(lambda f: not (any(map(f.varies.issubset, spans)) and (f.varies or scaled)))
-            outside, inside = (
-                (replace(outside, negative=False), -inside) if scaled and self.negative else (outside, inside)
-            )
+            outside, inside = counted.split(lambda f: not (f.varies and any(map(f.varies.issubset, spans))))
+            # Scalars join an operand that takes a pass anyway, so that the sum can be a result, and share its loops.
+            others, scalars = outside.split(lambda factor: factor.varies)
+            hosts = [span for span in spans if sum(factor.varies <= span for factor in inside.factors) > 1]
+            if not hosts and scalars.factors:
+                hosts = [f.varies for f in inside.factors if self.b.steps[f.value][0] in OPS]
+            if hosts:
+                spans.sort(key=lambda span: span != hosts[0])
+                outside, inside = replace(others, negative=False), replace(scalars, negative=self.negative) * inside
         operands = []
         for span in spans:
             own, inside = inside.split(lambda factor: factor.varies <= span)  # noqa: B023

@@ -75,7 +75,8 @@ def _pull_back(b: Builder, value: int, cotangent: Cotangent, places: Sequence[in
         return [[(whole(use.shape), use.gathered(product, axes))] for use in uses]
     if name not in RULES:
         raise NoDerivativeError(value)
-    return [[(whole(use.shape), RULES[name](use, product, **dict(attributes)))] for use in uses]
+    terms = [RULES[name](use, product, **dict(attributes)) for use in uses]
+    return [[(whole(use.shape), term)] if term else [] for use, term in zip(uses, terms, strict=True)]
 
 
 def _active(forward: Program, wanted: Collection[int], results: Collection[int]) -> list[int]:

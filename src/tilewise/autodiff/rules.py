@@ -1,7 +1,7 @@
 """The transpose of each primitive: from the cotangent of its result to that of one operand.
 
-A rule in `RULES` is given a `Use`, the whole cotangent, and the step's attributes as keywords. One in `PIECEWISE` is
-given a single piece, and returns pieces.
+A rule in `RULES` is given a `Use`, the whole cotangent, and the step's attributes as keywords. It may return None for
+zero. One in `PIECEWISE` is given a single piece, and returns pieces.
 """
 
 import functools
@@ -13,6 +13,7 @@ import numpy as np
 
 from tilewise.autodiff import program
 from tilewise.autodiff.cotangents import Piece
+from tilewise.autodiff.mirrors import symmetrised
 from tilewise.autodiff.products import Extents, Product, apply, note_shortcut
 from tilewise.autodiff.program import POSITION, UNIT, Box, Builder, Labels, labelled, shape_of, whole
 from tilewise.autodiff.slopes import SLOPES, Slope, indicator
@@ -66,7 +67,7 @@ class Use(NamedTuple):
         return range(len(self.result_shape) - len(self.b.shape(value)), len(self.result_shape))
 
 
-RULES: dict[str, Callable[..., Product]] = {}
+RULES: dict[str, Callable[..., Product | None]] = {}
 PIECEWISE: dict[str, Callable[..., Iterator[Piece]]] = {}
 
 
@@ -139,7 +140,7 @@ def _conjugate(use: Use, cotangent: Product) -> Product:
 
 
 @_rule(RULES, "absolute")
-def _absolute(use: Use, cotangent: Product) -> Product:
+def _absolute(use: Use, cotangent: Product) -> Product | None:
     z, x = use.broadcast()
     if x.dtype.kind != "c":
         return RULES["fabs"](use, cotangent)
@@ -285,7 +286,9 @@ def _prod(use: Use, cotangent: Product, axes: Labels) -> Product:
 
 
 @_rule(RULES, "einsum")
-def _einsum(use: Use, cotangent: Product, labels: Sequence[Labels], numpy: Sequence[Any], **hints: object) -> Product:
+def _einsum(
+    use: Use, cotangent: Product, labels: Sequence[Labels], numpy: Sequence[Any], **hints: object
+) -> Product | None:
     b, own = use.b, labelled(use.shape, labels[use.place])
     extents = {
         label: extent
@@ -298,12 +301,16 @@ def _einsum(use: Use, cotangent: Product, labels: Sequence[Labels], numpy: Seque
     operands = [use.read(value, each) for value, each in zip(use.operands, names, strict=True)]
     conjugates = cotangent.dtype.kind == "c" and numpy[0] in (np.vdot, np.vecdot)
     operands[0] = _conjugated(operands[0]) if conjugates else operands[0]
-    cotangent = cotangent.renamed(result_names)
+    cotangent, result = cotangent.renamed(result_names), use.read(use.result, result_names)
+    if len(operands) == 2 and (both := symmetrised(cotangent, operands[0], operands[1], result)):
+        if use.place:
+            return None
+        cotangent = both
     product = math.prod(operands[: use.place] + operands[use.place + 1 :], start=cotangent)
     found = product.summed({frame[label]: extent for label, extent in extents.items() if label not in own})
     if conjugates and use.place == 0:
         return _conjugated(found)
-    note_shortcut(found, operands[use.place], cotangent, use.read(use.result, result_names))
+    note_shortcut(found, operands[use.place], cotangent, result)
     return _on_diagonal(found, own, use.shape)
 
 
