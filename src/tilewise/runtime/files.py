@@ -99,7 +99,8 @@ def naming(file: File, verb: str) -> Iterator[None]:
         raise
     except Exception as error:
         number, cause = getattr(error, "errno", None) or errno.EIO, getattr(error, "strerror", None) or str(error)
-        raise OSError(number, f"cannot {verb} the array ({cause or type(error).__name__})", file.name) from error
+        cause = " ".join(cause.split()) or type(error).__name__
+        raise OSError(number, f"cannot {verb} the array ({cause})", file.name) from error
 
 
 def truncated(size_bytes: int, needed_bytes: int) -> OSError:

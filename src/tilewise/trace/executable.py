@@ -14,7 +14,21 @@ import numpy as np
 from tilewise.errors import GraphBreakError, Location
 from tilewise.options import Options
 from tilewise.runtime import locks
-from tilewise.trace import boundary, cache, constants, feeds, kinds, preview, routing, script, shortcut, trees
+from tilewise.trace import (
+    boundary,
+    cache,
+    constants,
+    datasets,
+    feeds,
+    files,
+    formats,
+    kinds,
+    preview,
+    routing,
+    script,
+    shortcut,
+    trees,
+)
 from tilewise.trace.call import Call
 from tilewise.trace.evaluator import Evaluator
 from tilewise.trace.lazy import Lazy, LazyScalar
@@ -138,6 +152,9 @@ class Executable(Generic[P, R]):
             for path, expected in self._expected.items()
             if type(expected) is Spec
         }
+        if any(formats.is_dataset(array) or files.is_on_file(array) for array in memory.values()):
+            # The plan depends on how a file is stored.
+            return self._router(self._options, args, kwargs)  # type: ignore[no-any-return]
         arrays = {key: np.asarray(array) for key, array in memory.items()}
         if not self._suits(arrays):
             return self._router(self._options, args, kwargs)  # type: ignore[no-any-return]
@@ -209,7 +226,7 @@ class Executable(Generic[P, R]):
             value = given[path]
             if type(expected) is not Spec:
                 error = None if shortcut.same_constant(value, expected) else ValueError
-            elif not (kinds.is_plain(value) or isinstance(value, Lazy)) or value.dtype != expected.dtype:
+            elif not _is_array(value) or value.dtype != expected.dtype:
                 error = TypeError  # type: ignore[assignment]
             else:
                 error = None if value.shape == expected.shape else ValueError
@@ -230,11 +247,15 @@ def _described(leaf: Any) -> Any:
     return Spec(leaf.shape, leaf.dtype, leaf.strides) if kinds.is_plain(leaf) else leaf
 
 
+def _is_array(value: Any) -> bool:
+    return kinds.is_plain(value) or isinstance(value, Lazy) or datasets.is_any(value)
+
+
 def _fresh(leaf: Any) -> Any:
     return copy.copy(leaf) if issubclass(type(leaf), np.ndarray) else leaf
 
 
 def _spell(value: Any) -> str:
-    if kinds.is_plain(value) or isinstance(value, Lazy | Spec):
+    if _is_array(value) or isinstance(value, Spec):
         return describe(value.shape, value.dtype)
     return repr(value) if np.isscalar(value) or value is None else kinds.name_of(value)
