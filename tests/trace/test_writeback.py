@@ -37,6 +37,8 @@ def allocated_bytes(function, *arguments):
     doubled = x * 2; x += 1; y += doubled; None
     x[:700] = x[:-701:-1]; None
     x[[5, 9, 5]] += z; np.add.at(y, ([1, 1], [2, 2]), z[:2]); None
+    x[:700, :700] += y[:700, :40] @ y[:700, :40].T; np.cumsum(y, 1, out=y); None
+    x[:, :40] = x[:, :40] @ y[:40, :40]; x += y[:, :30] @ y[:30] + y[:, 30:60] @ y[30:60]; None
     np.matmul(y[:, :50], y[:50], out=x); None
     """),
 )

@@ -2,7 +2,7 @@
 
 from tilewise import ir
 from tilewise.graph import index as ix
-from tilewise.graph.nodes import Graph, Map, Operation, Output, Read, Value
+from tilewise.graph.nodes import Contract, Graph, Map, Operation, Output, Read, Reduce, Value
 from tilewise.graph.symmetry import mirror
 
 
@@ -13,6 +13,9 @@ def assign_results(graph: Graph) -> Graph:
     for output in graph.outputs:
         if output.value is not None:
             direct = _without_copy(output)
+            # What accumulates in its result would destroy the inputs that lie there.
+            if output.overlaps and direct is not None and isinstance(direct.value, Reduce | Contract):
+                direct = None
             if direct is not None and (direct.value, direct.part) not in taken:
                 output = direct
             while (output.value, output.part) in taken:

@@ -223,7 +223,7 @@ def _selected(call: Call, recipe: _Recipe, made: dict[_Recipe, Lazy]) -> Lazy:
             function, handler = operator.getitem, HANDLERS[operator.getitem]
             operands = [recipe.view, (*[slice(None)] * recipe.axis, recipe.mask) if recipe.axis else recipe.mask]
         else:
-            function, handler = recipe.function, recipe.handler  # type: ignore[assignment]
+            function, handler = recipe.function, recipe.handler
             operands = [_selected(call, x, made) if isinstance(x, _Recipe) else x for x in recipe.operands]
             if breaks.is_in_place_operator(function):
                 operands[0] = operands[0].copy("K")  # type: ignore[union-attr]

@@ -1,7 +1,7 @@
 """Check that a plan reads no byte of an argument after it has written a result that lies in the same memory.
 
 A read is safe if it ends in an earlier phase than the first write, if it stays clear of the result's bytes, if the
-map that writes an element is the one that reads it, or if an earlier step of the same tile reads only that tile.
+map or scan that writes an element is the one that reads it, or if an earlier step of a tile reads only that tile.
 """
 
 from collections.abc import Iterator, Sequence
@@ -10,7 +10,7 @@ from typing import NamedTuple
 from tilewise.errors import OverwriteError
 from tilewise.graph import index as ix
 from tilewise.graph.index import Index
-from tilewise.graph.nodes import Map, Read
+from tilewise.graph.nodes import Map, Read, Scan
 from tilewise.schedule.plan import Buffer, Compute, Multiply, Pack, Plan, Space, Step
 from tilewise.schedule.validate.iterations import Path, common_depth, placed_steps, tile_depth
 
@@ -77,11 +77,14 @@ def _is_safe(read: _Use, offset_bytes: int, write: _Use, parallel: int) -> bool:
     (low, high), (first, last) = ix.bounds(address), ix.bounds(write.address())
     if high + read.buffer.itemsize <= first or last + write.buffer.itemsize <= low:
         return True
-    if read.phase > write.phase or read.time > write.time or read.buffer.itemsize > write.buffer.itemsize:
+    if read.phase > write.phase or read.buffer.itemsize > write.buffer.itemsize:
         return False
-    if read.step is write.step:
-        # What is read while a clamp holds is discarded.
-        return isinstance(write.step.value, Map) and ix.unclamped(address)[0] is write.address()
+    if read.step.value is write.step.value and write.buffer in getattr(read.step, "results", ()):
+        # Each element is computed once, by one of these steps. What is read while a clamp holds is discarded.
+        elementwise = isinstance(write.step.value, Map | Scan) and not getattr(write.step, "accumulate", True)
+        return elementwise and ix.unclamped(address)[0] is write.address()
+    if read.time >= write.time:
+        return False
     # Steps between the parallel loops are repeated by each thread, while others may be writing already.
     shared = common_depth(read.path, write.path)
     if shared < parallel or (place := _coordinates(address, write.buffer)) is None:
