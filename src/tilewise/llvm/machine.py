@@ -72,6 +72,7 @@ def compile_object(text: str, target: Target) -> bytes:
 
     if len(text) > _BRIEF_CHARACTERS and not locks.exiting:
         with contextlib.suppress(MemoryError):  # A worker needs more room than the main thread.
+            _check_room(len(text), in_worker=True)
             return pool.interruptibly(work)
     return work()
 
@@ -107,9 +108,9 @@ def load(code: bytes, names: Sequence[str]) -> list[Symbol]:
     return [Symbol(tracker[name], tracker) for name in names]
 
 
-def _check_room(characters: int) -> None:
+def _check_room(characters: int, in_worker: bool = False) -> None:
     """LLVM ends the process when an allocation fails."""
-    heap_bytes = 0 if threading.current_thread() is threading.main_thread() else _THREAD_HEAP_BYTES
+    heap_bytes = _THREAD_HEAP_BYTES if in_worker or threading.current_thread() is not threading.main_thread() else 0
     arena.check_room(_LEAST_WORKING_BYTES + heap_bytes + _WORKING_BYTES_PER_CHARACTER * characters, "the compiler")
 
 
