@@ -7,7 +7,7 @@ from dataclasses import asdict
 import numpy as np
 
 import tilewise as tw
-from benchmarks.accuracy import checked_error
+from benchmarks.accuracy import MismatchError, error_against
 from benchmarks.measure import Measurement, take_figures
 from benchmarks.report import format_scratch, format_seconds
 from benchmarks.suites import Row, Settings, attempt, summarise_speedups
@@ -59,7 +59,7 @@ def _measure(case: str, settings: Settings) -> Row:
         except WorkerError as error:
             peers[system] = Measurement(failure=str(error))
         else:
-            errors.append(checked_error(gradients, references))
+            errors.append(_checked_error(system, gradients, references))
     finished = [figures for figures in peers.values() if figures.failure is None]
     speedup = min((figures.warm_seconds / ours.warm_seconds for figures in finished), default=None)
     cells = _COLUMNS.format(
@@ -77,6 +77,14 @@ def _measure(case: str, settings: Settings) -> Row:
     systems = {system: asdict(figures) for system, figures in {"tilewise": ours, **peers}.items()}
     figures = {"speedup": speedup, "budget_bytes": budget_bytes, "error": max(errors, default=None), "systems": systems}
     return Row(case, cells, figures, "over budget" if (ours.scratch_bytes or 0) > budget_bytes else None)
+
+
+def _checked_error(peer: str, gradients: list[np.ndarray], references: list[np.ndarray]) -> float:
+    """Half of the digits must agree. In float32 the peers' own gradient of the entropy has only four right."""
+    error = error_against(gradients, references)
+    if error > np.finfo(references[0].dtype).eps ** 0.5:
+        raise MismatchError(f"differs from {peer} by {error:.1e} of the largest magnitude")
+    return error
 
 
 def _under(case: str, scale: float, budget_bytes: int, system: str) -> tuple[Measurement, list[np.ndarray]]:
