@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from numpy.lib.stride_tricks import sliding_window_view
+from scipy import special
 
 import tilewise as tw
 from differences import assert_gradient
@@ -103,6 +104,8 @@ CASES = {
     "broadcasts": (lambda a, v, s: a * v + s / (2 + v**2) - np.broadcast_to(v, (3, 1, 6)), A, V, np.array(0.7)),
     "powers": (lambda a: a**3 + (1 + a * a) ** -2 + a**4 + (2 + np.sin(a)) ** 1.5, A),
     "where and clip": (lambda a, v: np.where(a > v, a * v, np.exp(v)) + np.clip(a, -0.5, v + 3), A, V),
+    "exponents": (lambda a: (np.ldexp(a, np.arange(6)), np.frexp(a)[0], np.modf(3 * a)[0]), A),
+    "special functions": (lambda a: (special.erf(a), special.erfc(a), special.expit(a)), A),
     "transposes": (lambda t: t.transpose(2, 0, 1) ** 2 * t.T.swapaxes(1, 2), T),
     "reshapes": (lambda t: (t.reshape(12, 5) * t[0, 0], t.T.reshape(2, -1) ** 2, t.reshape(3, 2, 10).sum(2)), T),
     "slices": (lambda a: (a[1:, ::2] * a[:-1, 1::2], a[::-1, None, 2][1:4] ** 2, a[3, 4] * a[::-2][:, ::-3]), A),

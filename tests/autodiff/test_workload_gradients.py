@@ -1,10 +1,11 @@
-"""The gradients of the benchmark programs: their values beside JAX's, and their plans at full size."""
+"""The gradients of the benchmark programs, beside JAX's."""
 
 import numpy as np
 import pytest
 
 import tilewise as tw
-from benchmarks.suites.gradients import CASES, gradients_under, weights_for
+from benchmarks.suites import Settings
+from benchmarks.suites.gradients import CASES, gradients_under, rows, weights_for
 from benchmarks.systems import weighted_sum
 from benchmarks.worker import Worker
 from benchmarks.workloads import WORKLOADS
@@ -30,3 +31,10 @@ def test_gradients_match_jax_s_in_float64(case, worker):
     gradient = tw.jit(tw.grad(weighted_sum(WORKLOADS[case].fn, count), range(count)), strict=True, memory="2MB")
     for ours, theirs in zip(gradient(*arguments), worker.run(gradients_under, "jax", case, arguments), strict=True):
         np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-12 * abs(theirs).max(), strict=True)
+
+
+def test_the_suite_measures_a_gradient_and_its_scratch():
+    (row,) = rows(Settings(scale=0.01, systems=("tilewise",), only=("gravity",)))
+    assert row.failure is None
+    assert row.figures["budget_bytes"] == 2 * WORKLOADS["gravity"].budget
+    assert row.figures["systems"]["tilewise"]["warm_seconds"] > 0
