@@ -22,7 +22,7 @@ def accumulate(ufunc: np.ufunc, a: Any, axis: Any = 0, dtype: Any = None, out: A
     if axis is None and x.ndim > 1:
         raise ValueError("accumulate does not allow multiple axes")
     call, axis = x._call, normalize_axis_index(axis or 0, x.ndim)
-    wanted = out.dtype if dtype is None and out is not None else dtype
+    wanted = out.dtype.type if dtype is None and out is not None else dtype
     element = compiled(ufunc.accumulate(np.zeros(1, compiled(x.dtype)), dtype=wanted).dtype)
     # In float16 every step rounds, and that is too coarse to be counted as another order of summation.
     if ufunc not in REDUCERS or element.char == "e" or (element.kind == "c" and ufunc is not np.add):
