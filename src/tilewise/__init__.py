@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from tilewise.errors import Error, ExportError, GraphBreakError, MemoryBudgetError, RecompileWarning
 from tilewise.gradients import grad, value_and_grad, vjp
 from tilewise.jit import einsum, jit
-from tilewise.options import options
+from tilewise.options import cluster_spec, options
 from tilewise.runtime import locks as _locks
 from tilewise.runtime import thread_limit as _thread_limit
 from tilewise.version import VERSION as __version__  # noqa: N811
@@ -63,6 +63,7 @@ __all__ = [
     "RecomputeWarning",
     "Report",
     "__version__",
+    "cluster_spec",
     "einsum",
     "formula",
     "grad",

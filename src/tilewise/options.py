@@ -38,6 +38,23 @@ _LEAST_DEFAULT_MEMORY_BYTES = 2**20
 _FLAG_WORDS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
 
 
+@dataclass(frozen=True)
+class ClusterSpec:
+    """A cluster that exists only in a model. Make one with `tw.cluster_spec`."""
+
+    workers: int
+    threads: int
+
+    def __repr__(self) -> str:
+        return f"cluster_spec({self.workers}, threads={self.threads})"
+
+
+def cluster_spec(workers: SupportsIndex, threads: SupportsIndex = 1) -> ClusterSpec:
+    """Stand for an `executor` in `explain`: so many workers with this machine's processor, and `threads` each."""
+    counts = (("workers", workers), ("threads", threads))
+    return ClusterSpec(*(_parse(name, n, f"{name}={n!r}", _parse_positive) for name, n in counts))
+
+
 @dataclass(frozen=True, slots=True)
 class Options:
     """The settled options of one call."""
@@ -56,13 +73,16 @@ class Options:
     """Allow rewrites that change NumPy's bits or add cancellation."""
     progress: bool | None = field(default=None, repr=False)
     """Whether a long program shows a bar. With `None`, it does on a terminal or in a notebook."""
+    executor: Any = field(default=None, repr=False)
+    """A `distributed.Client` to run on, or a `ClusterSpec`. `memory` is then for each worker."""
     defaults: frozenset[str] = field(default=frozenset(), repr=False, compare=False)
     """The options that nobody set. Concurrent calls share the default `memory` and `threads`."""
 
     @property
-    def for_planning(self) -> tuple[int, int, bool]:
+    def for_planning(self) -> tuple[object, ...]:
         """Those that a plan depends on."""
-        return self.memory, self.threads, self.fastmath
+        local = self.memory, self.threads, self.fastmath
+        return local if self.executor is None else (*local, self.executor, self.min_work)
 
 
 class OptionArguments(TypedDict, total=False):
@@ -75,6 +95,7 @@ class OptionArguments(TypedDict, total=False):
     modules: str | ModuleType | Iterable[str | ModuleType] | None
     fastmath: bool | None
     progress: bool | None
+    executor: Any
 
 
 def validate(given: Mapping[str, object]) -> dict[str, object]:
@@ -138,9 +159,9 @@ def _settle(*sources: object) -> Options:
     return Options(**values, defaults=frozenset(defaults))
 
 
-def _parse(name: str, value: object, setting: str) -> object:
+def _parse(name: str, value: object, setting: str, parser: Callable[[object], Any] | None = None) -> Any:
     try:
-        return _PARSERS[name](value)
+        return (parser or _PARSERS[name])(value)
     except (TypeError, ValueError) as error:
         raise type(error)(f"{setting}: {error}") from None
 
@@ -169,6 +190,18 @@ def _parse_count(value: object, least: int, most: int | None = None) -> int:
     if most is not None and count > most:
         raise ValueError(f"it must be at most {most}. Leave it out for the default.")
     return count
+
+
+def _parse_positive(value: object) -> int:
+    return _parse_count(value, 1)
+
+
+def _parse_executor(value: object) -> object:
+    if not isinstance(value, (ClusterSpec, getattr(sys.modules.get("distributed"), "Client", ClusterSpec))):
+        raise TypeError(f"expected a distributed.Client, not {type(value).__name__}.")
+    if getattr(value, "asynchronous", False):
+        raise ValueError("a call waits for its result, so it needs a client that is not asynchronous.")
+    return value
 
 
 def _parse_flag(value: object) -> bool:
@@ -223,6 +256,7 @@ _PARSERS: dict[str, Callable[[object], object]] = {
     "modules": _parse_modules,
     "fastmath": _parse_flag,
     "progress": _parse_flag,
+    "executor": _parse_executor,
 }
 _DEFAULTS: dict[str, Callable[[], object]] = {
     "memory": _default_memory_bytes,
@@ -232,6 +266,7 @@ _DEFAULTS: dict[str, Callable[[], object]] = {
     "modules": tuple,
     "fastmath": lambda: False,
     "progress": lambda: None,
+    "executor": lambda: None,
 }
 _VARIABLES = tuple((name, f"TILEWISE_{name.upper()}") for name in _PARSERS)
 

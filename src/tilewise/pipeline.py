@@ -25,6 +25,8 @@ from tilewise.runtime.callbacks import Callback
 from tilewise.runtime.code import CodeCache
 from tilewise.runtime.image import Image, Phase, Reference, Result, Unit
 from tilewise.runtime.program import Program
+from tilewise.schedule.cluster.grid import ClusterTarget
+from tilewise.schedule.cluster.search import can_be_repeated, schedule_for_cluster
 from tilewise.schedule.plan import Plan
 from tilewise.schedule.search import schedule
 from tilewise.schedule.validate import validate
@@ -43,6 +45,18 @@ def make_plan(graph: Graph, options: Options, target: Target | None = None) -> P
     dump.plan(plan)
     validate(plan)
     warn_of_recomputation(plan, lambda memory: schedule(graph, memory, options.threads, target))
+    return plan
+
+
+def make_cluster_plan(graph: Graph, options: Options, target: ClusterTarget) -> Plan:
+    """A plan for the workers, each of which has `options.memory`; or for this process, if it has to run here."""
+    if not can_be_repeated(graph):
+        return make_plan(graph, options)
+    dump.graph(graph)
+    graph = loosen(graph) if options.fastmath else graph
+    plan = schedule_for_cluster(graph, options.memory, target)
+    dump.plan(plan)
+    warn_of_recomputation(plan, lambda memory: schedule_for_cluster(graph, memory, target))
     return plan
 
 

@@ -6,14 +6,15 @@ The pipeline, with every stage, is imported only when something has to be compil
 from __future__ import annotations
 
 import dataclasses
+import importlib
 import os
 from collections.abc import Callable, Hashable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from tilewise import version
-from tilewise.options import Options, environment
+from tilewise.options import ClusterSpec, Options, environment
 from tilewise.runtime import arena, disk, keys, locks
 from tilewise.runtime.image import Image
 from tilewise.runtime.program import Program
@@ -44,12 +45,17 @@ def make_plan(graph: Callable[[], Graph], options: Options) -> Plan:
         _import_llvm()
         from tilewise import pipeline
 
-        return pipeline.make_plan(graph(), options)
+        if options.executor is None:
+            return pipeline.make_plan(graph(), options)
+        target, budget_bytes = _dask("cluster").describe(options)
+        return pipeline.make_cluster_plan(graph(), dataclasses.replace(options, memory=budget_bytes), target)
 
 
 def obtain(identity: Hashable, graph: Callable[[], Graph], options: Options) -> Program:
     """The program for a graph. `identity` is plain data that is equal only for equal graphs."""
     with locks.compiler:
+        if options.executor is not None:
+            return _for_cluster(graph(), options)
         cache = disk.configured()
         key = _key(identity, options) if cache.limit_bytes and not dumping() else None
         if key is not None and (stored := cache.read(key)) is not None:
@@ -68,6 +74,19 @@ def obtain(identity: Hashable, graph: Callable[[], Graph], options: Options) -> 
         if (contents := program.image.to_bytes()) is not None:
             cache.write(key, contents)
         return program
+
+
+def _for_cluster(graph: Graph, options: Options) -> Program:
+    """Not a `Program`, but called as one is."""
+    if isinstance(options.executor, ClusterSpec):
+        raise TypeError(f"{options.executor} has no workers, so it can be given only to `explain`.")
+    program: Program = _dask("program").for_plan(graph, make_plan(lambda: graph, options), options)
+    return program
+
+
+def _dask(name: str) -> Any:
+    """By name, since it lies above this module and is needed only with an executor."""
+    return importlib.import_module(f"tilewise.interop.dask.{name}")
 
 
 def _key(identity: Hashable, options: Options) -> bytes | None:

@@ -42,6 +42,9 @@ class Estimate(NamedTuple):
 class CostModel:
     """Estimates nests of one graph."""
 
+    copies = 1
+    """How many times over the threads that are planned for exist, as they do on a cluster."""
+
     def __init__(self, layouts: Layouts, target: Target) -> None:
         self.layouts, self.target = layouts, target
         self.reads = {operation: nodes.reads(operation) for operation in nodes.operations(layouts.graph)}

@@ -54,6 +54,10 @@ def whole(extent: int) -> Span:
     return _span(ix.constant(0), ix.constant(extent - 1), {}, extent - 1)
 
 
+def fixed(positions: range) -> Span:
+    return _span(ix.constant(positions[0]), ix.constant(positions[-1]), {}, len(positions) - 1)
+
+
 @functools.lru_cache(maxsize=4096)
 def tile(depth: int, extent: int) -> Span:
     """The current tile of the loop at `depth`."""

@@ -10,6 +10,8 @@ from functools import cached_property
 from tilewise.errors import Break, Location
 from tilewise.graph.files import is_in_memory, is_load
 from tilewise.schedule import explain, html
+from tilewise.schedule.cluster.grid import ClusterTarget
+from tilewise.schedule.cluster.tasks import Distribution
 from tilewise.schedule.explain import Level, Section, Table, counted
 from tilewise.schedule.plan import Plan
 from tilewise.schedule.work import Work, count_work, recompute
@@ -71,6 +73,16 @@ class Report:
         return sum(count for value, count in moved if is_load(value) == loads)
 
     @cached_property
+    def tasks(self) -> int:
+        """How many tasks the cluster is given. Without an executor there are none."""
+        return sum(each.task_count for each in self._distributions)
+
+    @cached_property
+    def moved_bytes(self) -> int:
+        """An upper bound on what is sent to, between and from the workers, other than the chunks of `dask.array`s."""
+        return sum(each.moved_bytes for each in self._distributions)
+
+    @cached_property
     def flops(self) -> int:
         """The arithmetic of the compiled code. A multiply-add is two."""
         return sum(self._work[plan].flops for plan in self.plans)
@@ -110,6 +122,11 @@ class Report:
         return {plan: count_work(plan) for plan in dict.fromkeys(self.plans)}
 
     @cached_property
+    def _distributions(self) -> list[Distribution]:
+        made = {plan: Distribution(plan) for plan in set(self.plans) if isinstance(plan.target, ClusterTarget)}
+        return [made[plan] for plan in self.plans if plan in made]
+
+    @cached_property
     def _numpy_levels(self) -> list[Level]:
         levels = (level for plan in self.plans for level in explain.numpy_levels(plan.source))
         return [Level(duration, nbytes + self.held_bytes) for duration, nbytes in levels]
@@ -131,17 +148,34 @@ class Report:
         if self.plans:
             budget = format_bytes(self.budget_bytes)
             threads = max((phase.threads for plan in self.plans for phase in plan.phases), default=1)
+            runners = counted(threads, "thread")
+            if self._distributions:
+                cluster = self._distributions[0].target
+                runners = f"{counted(cluster.workers, 'worker')} of {counted(cluster.threads, 'thread')}"
+                budget += " on each worker"
             theirs = f"NumPy would need about {format_bytes(self.numpy_bytes)}"
             rows = [
                 ("Scratch", f"{format_bytes(self.peak_bytes)} of the budget of {budget}. {theirs}."),
                 ("Results", format_bytes(self.result_bytes)),
                 ("Work", f"{_flops(self.flops)}, {self.recompute:,.2f} times that of the program as written"),
-                ("Time", f"{_duration(self.seconds)} on {counted(threads, 'thread')}"),
+                ("Time", f"{_duration(self.seconds)} on {runners}"),
             ]
+        rows += self._cluster_summary() if self._distributions else []
         if self.read_bytes or self.written_bytes:
             rows.append(("Files", f"{format_bytes(self.read_bytes)} read, {format_bytes(self.written_bytes)} written"))
         rows.append(("Breaks", f"{len(self.breaks):,}, whose work and time are not counted" if self.breaks else "none"))
         return rows + ([("Stopped", self.stopped)] if self.stopped else [])
+
+    def _cluster_summary(self) -> list[tuple[str, ...]]:
+        stages = counted(sum(len(each.stages) for each in self._distributions), "stage")
+        shards = counted(sum(each.shard_count for each in self._distributions), "shard")
+        local = len(self.plans) - len(self._distributions)
+        here = f". This process runs {counted(local, 'plan')}, for overwriting a file that is read" if local else ""
+        given = format_bytes(max(each.argument_bytes for each in self._distributions))
+        return [
+            ("Tasks", f"{self.tasks:,}: {shards} in {stages}, and those that send, join and merge pieces{here}"),
+            ("Moved", f"at most {format_bytes(self.moved_bytes)}. A shard is given up to {given} of the arguments"),
+        ]
 
     def _fallbacks(self) -> list[Table]:
         places = [(Location(file, line), reason) for file, line, reason in self.breaks[:_MOST_BREAKS]]

@@ -19,6 +19,8 @@ from tilewise.graph.simplify import Simplify
 from tilewise.graph.streaming import stream
 from tilewise.schedule.agreement import make_sums_agree
 from tilewise.schedule.assemble import Assembler
+from tilewise.schedule.cluster.cost import ClusterModel
+from tilewise.schedule.cluster.grid import ClusterTarget
 from tilewise.schedule.cost import FRESH_CYCLES_PER_BYTE, CostModel
 from tilewise.schedule.forest import Forest, Partition
 from tilewise.schedule.fuse import fuse
@@ -64,7 +66,9 @@ def schedule(graph: Graph, budget_bytes: int, threads: int, target: Target) -> P
     programs = _programs(graph)
     # The threads' stacks and the pages of the code become resident too, so the arena leaves them some room.
     room_bytes = budget_bytes - min(budget_bytes // 16, _RESERVE_BYTES_PER_THREAD * (threads + 1))
-    cut = (_Program(each.source, *cut_long_sums(each.simple, 2 * threads * target.l2_bytes)) for each in programs)
+    # On a cluster a result has no one place in memory that partial sums could share.
+    cache_bytes = 2**200 if isinstance(target, ClusterTarget) else 2 * threads * target.l2_bytes
+    cut = (_Program(each.source, *cut_long_sums(each.simple, cache_bytes)) for each in programs)
     if found := list(filter(None, (_fastest(program, room_bytes, threads, target) for program in cut))):
         return ir.replace(min(found, key=_cycles).plan, budget_bytes=budget_bytes)
     least = min((_least(program, threads, target) for program in programs), key=lambda each: each.plan.peak_bytes)
@@ -86,7 +90,9 @@ def _streamed(graph: Graph) -> Graph:
 
 
 def _forest(fused: Graph, threads: int, target: Target) -> Forest:
-    return Forest(CostModel(lay_out(fused, target), target), threads)
+    layouts = lay_out(fused, target)
+    model = ClusterModel(layouts, target) if isinstance(target, ClusterTarget) else CostModel(layouts, target)
+    return Forest(model, threads)
 
 
 def _fastest(program: _Program, budget_bytes: int, threads: int, target: Target) -> _Found | None:

@@ -129,7 +129,7 @@ class TileSearch:
             orders = [strategy.axes]
         for order in orders:
             sizes: dict[Key, int] = {}
-            wanted = _TASKS_PER_THREAD * self.threads
+            wanted = _TASKS_PER_THREAD * self.threads * self.model.copies
             for axis in (shared[position] for position in order if position in shared):
                 if wanted > 1:
                     sizes[axis] = _shrunk(nest.extent(axis), self._grain(axis), None, wanted)

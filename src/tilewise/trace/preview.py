@@ -136,7 +136,10 @@ def explain(router: routing.Router, options: Options, arguments: Sequence[Any], 
     locks.require("tilewise.schedule.report")
     from tilewise.schedule.report import Report
 
-    if (reason := routing.foreign_reason(trees.leaves((arguments, keywords)))) is not None:
+    function, leaves = router.function, trees.leaves((arguments, keywords))
+    if options.executor is not None and (dask := routing.dask_front_end(leaves)) is not None:
+        function = dask.on_files(function)
+    elif (reason := routing.foreign_reason(leaves)) is not None:
         return Report([], [Break(*user_line(), reason)])
     call = _Preview(options, router.owner)
     lifted: dict[int, Any] = {}
@@ -150,8 +153,8 @@ def explain(router: routing.Router, options: Options, arguments: Sequence[Any], 
     stopped = result_bytes = None
     lent = boundary.Arguments(arguments, keywords, lift)
     try:
-        with call, scope.running(call, router.function, options.modules):
-            result = router.function(*lent.positional, **lent.keywords)
+        with call, scope.running(call, function, options.modules):
+            result = function(*lent.positional, **lent.keywords)
         parts = boundary.compute_results(call, (result, lent.reachable()))
         result_bytes = sum(each.nbytes for each in {part._storage for part in parts.values()} if not each.pinned)
     except _Stop:

@@ -6,6 +6,7 @@ turns out to be small, later ones go straight to the body.
 
 import inspect
 import math
+import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from types import CodeType
 from typing import Any
@@ -14,6 +15,7 @@ import numpy as np
 
 from tilewise.errors import GraphBreakError, Location
 from tilewise.options import Options
+from tilewise.runtime import locks
 from tilewise.trace import boundary, kinds, trees
 from tilewise.trace.activity import Differentiating
 from tilewise.trace.call import Call
@@ -37,6 +39,16 @@ def foreign_reason(leaves: Sequence[Any]) -> str | None:
         if not isinstance(leaf, Lazy) and kinds.has_own_semantics(leaf):
             return f"an argument is {kinds.name_of(leaf)}, which has semantics of its own, so NumPy runs the whole call"
     return None
+
+
+def dask_front_end(leaves: Sequence[Any]) -> Any:
+    """`interop.dask.calls`, if there are `dask.array`s among these arguments and nothing else that is foreign."""
+    cls = getattr(sys.modules.get("dask.array"), "Array", ())
+    others = [leaf for leaf in leaves if not isinstance(leaf, cls)]
+    if len(others) == len(leaves) or foreign_reason(others) is not None:
+        return None
+    locks.require(name := "tilewise.interop.dask.calls")
+    return sys.modules[name]
 
 
 def open_call(leaves: Sequence[Any]) -> Call | None:
@@ -70,6 +82,9 @@ class Router:
         if (outer := open_call(() if plain else leaves)) is not None:
             return boundary.run_nested(outer, self.function, arguments, keywords, options.modules)
         nearby = self._nearby(() if plain else leaves)
+        if options.executor is not None and (dask := dask_front_end(leaves)) is not None:
+            body = dask.on_files(self.function)
+            return dask.results(boundary.run(Call(options, self.owner), body, arguments, keywords, nearby))
         signature = None
         if not (always_compiles(options) or self._differentiates):
             signature = (

@@ -19,15 +19,16 @@ from dask.task_spec import DataNode, List, TaskRef
 from dask.task_spec import Task as Call
 from numpy.lib.stride_tricks import as_strided
 
-from tilewise import programs
+from tilewise import pipeline, programs
 from tilewise.graph.nodes import Graph, Output
 from tilewise.interop.dask import cluster, worker
 from tilewise.interop.dask.arrays import Distributed, chunks_of
-from tilewise.options import ClusterSpec, Options
+from tilewise.options import Options
 from tilewise.runtime import arrays, files, progress
 from tilewise.runtime.arrays import Array
 from tilewise.runtime.files import File
 from tilewise.runtime.image import Result
+from tilewise.schedule.cluster.grid import ClusterTarget
 from tilewise.schedule.cluster.stages import Box, Stored
 from tilewise.schedule.cluster.tasks import Distribution, Kind, Task
 from tilewise.schedule.plan import Plan
@@ -36,12 +37,15 @@ _TICK_SECONDS = 0.25
 _MOST_FETCHED_BYTES = 2**26
 
 
+def for_plan(graph: Graph, plan: Plan, options: Options) -> Callable[..., list[Any]]:
+    on_cluster = isinstance(plan.target, ClusterTarget)
+    return ClusterProgram(graph, plan, options) if on_cluster else pipeline.make_program(plan)
+
+
 class ClusterProgram:
     """It plans again when the number or the kind of the workers has changed."""
 
     def __init__(self, graph: Graph, plan: Plan, options: Options) -> None:
-        if isinstance(options.executor, ClusterSpec):
-            raise TypeError(f"{options.executor} has no workers, so it can be given only to `explain`.")
         self._graph, self._options = graph, options
         self._prepared = Distribution(plan), worker.Parcel.of(plan)
 
@@ -69,7 +73,12 @@ class _Run:
         arguments: Sequence[Any],
         destinations: Sequence[Any],
     ) -> None:
-        self.client, self.distribution, self.arguments, self.destinations = client, distribution, arguments, destinations
+        self.client, self.distribution, self.arguments, self.destinations = (
+            client,
+            distribution,
+            arguments,
+            destinations,
+        )
         self.parcel, self.token = parcel, uuid.uuid4().hex
         self.futures: dict[Task | None, Any] = {}
         """Of the pieces that are still needed, and under None of the plan."""
@@ -101,7 +110,7 @@ class _Run:
             watched.clear()
             bar.close()
 
-    def _submit(self, number: int, kept: list[Task | None] | list[Task], wish: bool | None) -> list[Any]:
+    def _submit(self, number: int, kept: list[Task], wish: bool | None) -> list[Any]:
         """The futures to wait for."""
         tasks = self.distribution.tasks[number]
         graph: dict[Any, Any] = {}

@@ -9,6 +9,7 @@ from tilewise.schedule.cluster.grid import ClusterTarget
 from tilewise.schedule.cluster.tasks import Distribution
 from tilewise.schedule.plan import Plan
 from tilewise.schedule.search import schedule
+from tilewise.schedule.validate import validate
 from tilewise.units import format_budget, format_bytes
 
 _RESERVE_SHARE = 16
@@ -34,6 +35,7 @@ def schedule_for_cluster(graph: Graph, budget_bytes: int, target: ClusterTarget)
             plan = schedule(graph, error.needed_bytes, 1, target)
         peak_bytes = Distribution(plan).peak_bytes
         if peak_bytes <= (budget_bytes if is_least or not thread_bytes else room_bytes):
+            validate(plan)
             return ir.replace(plan, peak_bytes=peak_bytes, budget_bytes=budget_bytes)
         if is_least or not thread_bytes:
             break

@@ -25,7 +25,15 @@ from tilewise.schedule import regions
 from tilewise.schedule.cluster.grid import ClusterTarget, Cuttable, cuts, ranges_of
 from tilewise.schedule.plan import Buffer, Clear, Compute, Loop, Multiply, Pack, Phase, Plan, Space, Step, Storage
 from tilewise.schedule.regions import Region
-from tilewise.schedule.validate.iterations import Path, common_depth, depths, evaluate, followed_depth, placed_steps, trips
+from tilewise.schedule.validate.iterations import (
+    Path,
+    common_depth,
+    depths,
+    evaluate,
+    followed_depth,
+    placed_steps,
+    trips,
+)
 
 Box = tuple[range, ...]
 Hull = tuple[tuple[Index, Index], ...]
@@ -159,7 +167,9 @@ def stages_of(plan: Plan) -> list[Stage]:
             continue
         touched = (each for step, _ in placed_steps(phase.body) for each in (*operands(step), *written(step)))
         before = list(dict.fromkeys(preparing[each] for each in touched if each in preparing))
-        preparing = {storage: each for storage, each in preparing.items() if storage not in stored or each not in before}
+        preparing = {
+            storage: each for storage, each in preparing.items() if storage not in stored or each not in before
+        }
         cut = _cut(phase, stored, plan.target)
         if cut or not groups or groups[-1][1]:
             groups.append(([], cut))
@@ -237,7 +247,7 @@ def _cut(phase: Phase, stored: dict[Storage, Stored], target: ClusterTarget) -> 
         loop: ranges_of(range(loop.span.first.offset, loop.span.last.offset + 1), loop.size, count)
         for loop, count in zip(own, counts, strict=True)
     }
-    ranges |= {loop: ranges[own[leader or 0]] for loop in followers}
+    ranges |= dict.fromkeys(followers, ranges[own[leader or 0]])
     return ranges if math.prod(counts) > 1 else {}
 
 

@@ -48,7 +48,7 @@ class Task:
 
 
 class Distribution:
-    """`tasks` has those of each of the `stages`, each after those that it needs. A stage ends before the next starts."""
+    """`tasks` has those of each of the `stages`, each after those that it needs. Stages run one by one."""
 
     def __init__(self, plan: Plan) -> None:
         assert isinstance(plan.target, ClusterTarget)
@@ -69,6 +69,10 @@ class Distribution:
     @property
     def task_count(self) -> int:
         return sum(map(len, self.tasks))
+
+    @property
+    def shard_count(self) -> int:
+        return sum(task.kind is Kind.RUN for tasks in self.tasks for task in tasks)
 
     @functools.cached_property
     def moved_bytes(self) -> int:
@@ -124,7 +128,9 @@ class Distribution:
             for (stored, _), box in zip(body.writes, boxes(body.writes, ranges), strict=True):
                 hulls[stored] = _hull(hulls.get(stored, box), box)
             outs = tuple(hulls[stored] for stored in stage.kept)
-            shard = Shard(number, ranges, tuple(task.box for task in places), tuple(map(places.__getitem__, needs)), outs)
+            shard = Shard(
+                number, ranges, tuple(task.box for task in places), tuple(map(places.__getitem__, needs)), outs
+            )
             only = (stage.kept[0], outs[0]) if len(outs) == 1 else (None, ())
             run = self._add(Task(Kind.RUN, *only, list(places), shard))
             for (stored, _), box in zip(body.loads, boxes(body.loads, ranges), strict=True):
