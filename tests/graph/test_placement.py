@@ -193,3 +193,9 @@ def test_an_exception_in_an_opaque_function_reaches_the_caller():
     with pytest.raises(np.linalg.LinAlgError):
         function(x)
     np.testing.assert_array_equal(function(x[:4000]), x[:4000])
+
+
+def test_a_report_names_what_is_run_on_tiles():
+    report = tw.jit(lambda x: np.fft.fft(np.sort(x * 2)), memory="1MB").explain(tw.spec((5000, 300)))
+    assert "sort, not compiled" in str(report)
+    assert "fft, not compiled" in str(report)

@@ -29,6 +29,9 @@ class _OnTile:
         )
         result[...] = self.function(*operands)
 
+    def __str__(self) -> str:
+        return str(self.function)
+
 
 def batched(
     function: Callable[..., Any],

@@ -12,7 +12,7 @@ from tilewise import ir
 from tilewise.graph import index as ix
 from tilewise.graph import nodes
 from tilewise.graph.index import Index
-from tilewise.graph.nodes import Element, Fold, Iota, Literal, Map, Reduce, Scan, Shape
+from tilewise.graph.nodes import Element, Fold, Iota, Literal, Map, Opaque, Reduce, Scan, Shape
 from tilewise.graph.reducers import REDUCERS
 from tilewise.graph.scalar import formula_cost
 from tilewise.loops.operands import Base, Operands, Place, place
@@ -119,6 +119,7 @@ def invocation(step: Compute | Clear, target: Target) -> Invocation:
         slot, accumulate, repeated = step.slot, step.accumulate, step.repeated
         sources = dict(zip(nodes.reads(value), zip(step.sources, step.reads, strict=True), strict=True))
         operands, binning = Operands(step.region, sources), nodes.bins(value)
+        assert not isinstance(step.value, Opaque)
         folds = _folds(step.value, binning)
         if binning is not None:
             own = binning.position - ix.axis(binning.axis, whole[binning.axis])

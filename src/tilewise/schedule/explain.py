@@ -146,7 +146,7 @@ def _step(step: Compute | Multiply, plan: Plan) -> str:
     if transfer(value):
         return f"{head} {'read from a file' if is_load(value) else 'written to a file'}{operands}"
     if isinstance(value, Opaque):
-        return f"{head} run by its library on the tile{operands}"
+        return f"{head} {value.function}, not compiled but run by its library on the tile{operands}"
     applied = [node.op for node in nodes.formula(value.elements) if isinstance(node, Apply)]
     formula = _brief([_SPELLINGS.get(op, op) for op in applied])
     if isinstance(value, Reduce):

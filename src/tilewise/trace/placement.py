@@ -137,6 +137,9 @@ class _OnParts:
         result = np.asarray(self.function(*whole))
         return result[..., None].view(result.real.dtype) if self.complex_result else result
 
+    def __str__(self) -> str:
+        return str(self.function)
+
 
 def _lower_opaque(
     site: Site, *operands: View | Pair, function: Callable[..., Any], batch: int, spare: float = opaque.SPARE
