@@ -96,7 +96,16 @@ def pyscf_triples(scale: float) -> LibraryCall:
     return LibraryCall(gccsd_t_slow.kernel, (SimpleNamespace(t1=t1, t2=t2), eris))
 
 
-def opt_einsum_contract(scale: float) -> LibraryCall:
+def opt_einsum_transform(scale: float) -> LibraryCall:
+    """The transformation of two-electron integrals to another basis."""
+    import opt_einsum
+
+    (orbitals,), rng = _scaled(scale, 90), np.random.default_rng(0)
+    c, integrals = rng.standard_normal((orbitals, orbitals)), rng.standard_normal((orbitals,) * 4)
+    return LibraryCall(opt_einsum.contract, ("pi,qj,ijkl,rk,sl->pqrs", c, c, integrals, c, c))
+
+
+def opt_einsum_dmrg(scale: float) -> LibraryCall:
     """One step of a two-site effective Hamiltonian, as in DMRG."""
     import opt_einsum
 
@@ -105,7 +114,8 @@ def opt_einsum_contract(scale: float) -> LibraryCall:
     left, right = rng.standard_normal((2, bond, operator, bond))
     first, second = rng.standard_normal((2, operator, operator, site, site))
     state = rng.standard_normal((bond, site, site, bond))
-    return LibraryCall(opt_einsum.contract, ("axb,xyps,yzqt,czd,bstd->apqc", left, first, second, right, state))
+    contract = functools.partial(opt_einsum.contract, optimize="optimal")  # The default order has twice the arithmetic.
+    return LibraryCall(contract, ("axb,xyps,yzqt,czd,bstd->apqc", left, first, second, right, state))
 
 
 def _points(scale: float, count: int) -> list[np.ndarray]:
@@ -208,7 +218,8 @@ CALLS: dict[str, Callable[[float], LibraryCall]] = {
     "ebcc GCCSD update_amps": ebcc_gccsd,
     "ebcc RCCSD update_amps": ebcc_rccsd,
     "pyscf gccsd_t_slow.kernel": pyscf_triples,
-    "opt_einsum.contract": opt_einsum_contract,
+    "opt_einsum.contract, integrals": opt_einsum_transform,
+    "opt_einsum.contract, DMRG": opt_einsum_dmrg,
     "scipy.special.logsumexp": scipy_logsumexp,
     "scipy.special.softmax": scipy_softmax,
     "ot.bregman.sinkhorn_log": pot_sinkhorn_log,
