@@ -6,6 +6,7 @@ The recorder and `forest` are public. In the order in which a call meets them, t
     boundary            arguments in, results out
     lazy, call          the arrays, and the dispatch of their operations
     functions           NumPy's functions in terms of `primitives`
+    reach, constants    those functions without a lazy argument, in the call's own packages
     breaks              the rest of NumPy
     evaluator, feeds    what to compute and what to keep, under the budget
     sorts               which sorts compile
