@@ -80,6 +80,7 @@ class _Run:
             destinations,
         )
         self.parcel, self.token = parcel, uuid.uuid4().hex
+        self.results = {task for stored, _ in distribution.results.values() for task in distribution.pieces[stored]}
         self.futures: dict[Task | None, Any] = {}
         """Of the pieces that are still needed, and under None of the plan."""
         self.keys: dict[Task | None, Any] = {None: f"tilewise-plan-{self.token}"}
@@ -91,8 +92,7 @@ class _Run:
     def compute(self, wish: bool | None) -> None:
         stages = self.distribution.tasks
         last = {need: number for number, tasks in enumerate(stages) for task in tasks for need in task.needs}
-        for stored, _ in self.distribution.results.values():
-            last |= dict.fromkeys(self.distribution.pieces[stored], len(stages))
+        last |= dict.fromkeys(self.results, len(stages))
         seconds = [sum(phase.seconds for phase in stage.phases) + 1e-3 for stage in self.distribution.stages]
         number, watched = 0, list[Any]()
 
@@ -124,7 +124,8 @@ class _Run:
         digest = int.from_bytes(self.parcel.digest[:8]) + number
         name = "".join(string.ascii_lowercase[digest // 26**place % 26] for place in range(7))
         for index, task in enumerate(tasks):
-            key = self.keys[task] = f"tilewise-{task.kind.name.lower()}-{name}-{self.token}", index
+            kind = "result" if task in self.results else task.kind.name.lower()
+            key = self.keys[task] = f"tilewise-{kind}-{name}-{self.token}", index
             graph[key] = self._node(number, task)
         # The future of a shard keeps its piece, so one is asked for only to show progress, and of small pieces.
         marks = [t for t in tasks if t.is_partial and t.stored and t.stored.nbytes(t.box) < 1024 and wish is not False]

@@ -247,7 +247,8 @@ def _cut(phase: Phase, stored: dict[Storage, Stored], target: ClusterTarget) -> 
         loop: ranges_of(range(loop.span.first.offset, loop.span.last.offset + 1), loop.size, count)
         for loop, count in zip(own, counts, strict=True)
     }
-    ranges |= dict.fromkeys(followers, ranges[own[leader or 0]])
+    if leader is not None:
+        ranges |= dict.fromkeys(followers, ranges[own[leader]])
     return ranges if math.prod(counts) > 1 else {}
 
 
