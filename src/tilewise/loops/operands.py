@@ -16,6 +16,9 @@ from tilewise.schedule.layout import Access, access
 from tilewise.schedule.plan import Buffer
 from tilewise.schedule.regions import Region
 
+_BOUNDED = frozenset({"less", "greater", "minimum"})
+_SHORTEST_BOUND = 5
+
 
 class Fetch(Element):
     """The element at the kernel's address with this number, or if it is not `memory` that address as a number.
@@ -74,8 +77,21 @@ class Operands:
         self.places: list[Place] = []
 
     def lowered(self, elements: tuple[Element, ...]) -> tuple[Element, ...]:
-        leaves = (node for node in nodes.formula(elements) if isinstance(node, Read | Iota))
-        return nodes.replace_leaves(elements, {leaf: self._leaf(leaf) for leaf in leaves})
+        done: dict[object, Element] = {}
+        for node in nodes.formula(elements):
+            if isinstance(node, Read | Iota):
+                done[node] = self._leaf(node)
+            elif isinstance(node, Apply):
+                args = [done.get(arg, arg) for arg in node.args]
+                done[node] = Apply(node.op, tuple(map(self._bound, args) if node.op in _BOUNDED else args), node.dtype)
+        return tuple(done.get(element, element) for element in elements)
+
+    def _bound(self, element: Element) -> Element:
+        """A number that positions are compared with is likely to be a length, which must not call for new code."""
+        match element:
+            case Literal(value, "int64" | "uint32" | "uint64") if _SHORTEST_BOUND <= abs(value) < 2**48:
+                return self.constant(ix.constant(int(value)), element.dtype)
+        return element
 
     def constant(self, number: Index, dtype: str) -> Fetch:
         """A number that is the same throughout the step, in the tile loops' variables."""
@@ -121,7 +137,7 @@ class Operands:
             return self._leaf(Read(atom.source, atom.index))
         if isinstance(atom, ix.Clamp):
             raised = Apply("maximum", (self._number(atom.position, "int64"), Literal(0, "int64")), "int64")
-            return Apply("minimum", (raised, Literal(atom.extent - 1, "int64")), "int64")
+            return Apply("minimum", (raised, self._bound(Literal(atom.extent - 1, "int64"))), "int64")
         # Processors divide vectors of narrow numbers by multiplying, and wide ones lane by lane.
         dtype = "uint32" if max(ix.bounds(atom.dividend)[1], atom.divisor) < 2**32 else "uint64"
         return Division(self._number(atom.dividend, dtype), atom.divisor, isinstance(atom, ix.Remainder), dtype)
