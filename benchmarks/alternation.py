@@ -89,11 +89,11 @@ def _take_turn(least_seconds: float) -> float:
         _prepared.result = None
         _prepared.result, seconds = timed(_prepared.call)
         runs.append(seconds)
-    _wait_until_quiet()
+    wait_until_quiet()
     return min(runs)
 
 
-def _wait_until_quiet() -> None:
+def wait_until_quiet() -> None:
     """The threads of BLAS and OpenMP spin for a while after a call, in case another follows."""
     for _ in range(_MOST_WAITS):
         start = time.process_time()

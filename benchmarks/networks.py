@@ -1,12 +1,10 @@
-"""Pretrained networks for the PyTorch suites. Their weights are downloaded from the Hugging Face Hub on first use."""
+"""Pretrained networks for the PyTorch suites. Each is loaded from a directory that `hub.download` gives."""
+
+from pathlib import Path
 
 import torch
 from torch import nn
 from torch.nn import functional
-
-RESNET = "timm/resnet18.a1_in1k"
-MINILM = "sentence-transformers/all-MiniLM-L6-v2"
-GPT2 = "distilbert/distilgpt2"
 
 
 class _Block(nn.Module):
@@ -42,22 +40,39 @@ class ResNet18(nn.Module):
         return self.fc(functional.adaptive_avg_pool2d(x, 1).flatten(1))
 
 
-def resnet() -> nn.Module:
-    from huggingface_hub import hf_hub_download
+def resnet(directory: str) -> nn.Module:
     from safetensors.torch import load_file
 
     model = ResNet18()
-    model.load_state_dict(load_file(hf_hub_download(RESNET, "model.safetensors")))
+    model.load_state_dict(load_file(Path(directory) / "model.safetensors"))
     return model.eval()
 
 
-def minilm() -> nn.Module:
+def minilm(directory: str) -> nn.Module:
     from transformers import AutoModel
 
-    return AutoModel.from_pretrained(MINILM).eval()
+    return _resident(AutoModel.from_pretrained(directory))
 
 
-def gpt2() -> nn.Module:
+def gpt2(directory: str) -> nn.Module:
     from transformers import AutoModelForCausalLM
 
-    return AutoModelForCausalLM.from_pretrained(GPT2).eval()
+    model = AutoModelForCausalLM.from_pretrained(directory)
+    model.loss_type = "ForCausalLM"  # It is the default, but a warning that says so would end Dynamo's graph.
+    return _resident(model)
+
+
+def _resident(model: nn.Module) -> nn.Module:
+    """Without dropout, and with weights in memory of their own: pages of a file would count as scratch once read."""
+    for parameter in model.parameters():
+        parameter.data = parameter.data.clone()
+    return model.eval()
+
+
+def tokens(directory: str, batch: int, length: int) -> torch.Tensor:
+    """English text, which is the project's licence, repeated as often as needed."""
+    from transformers import AutoTokenizer
+
+    text = (Path(__file__).parent.parent / "LICENSE").read_text(encoding="utf-8")
+    ids = AutoTokenizer.from_pretrained(directory)(" ".join(text.split()), verbose=False)["input_ids"]
+    return torch.tensor(ids * -(-batch * length // len(ids)))[: batch * length].reshape(batch, length).clone()

@@ -82,14 +82,17 @@ def outcome(function, tensors):
     return [*results, *gradients, *tensors]
 
 
-def is_deterministic(sample):
-    return not sample.kwargs.get("dropout_p") and not sample.kwargs.get("sparse") and "max_norm" not in sample.kwargs
+def compiles(sample):
+    """Not if it is random, has a sparse gradient, writes to its table, or has a shape that depends on a mask."""
+    indices = sample.args[0] if sample.args and isinstance(sample.args[0], tuple) else ()
+    masked = any(getattr(index, "dtype", None) is torch.bool for index in indices)
+    return not (masked or any(sample.kwargs.get(name) for name in ("dropout_p", "sparse", "max_norm")))
 
 
 @pytest.mark.parametrize(("name", "dtype"), CASES)
 def test_an_operator_and_its_gradient_match_pytorch(operators, name, dtype):
     info, dtype = operators[name], getattr(torch, dtype)
-    samples = list(filter(is_deterministic, info.sample_inputs("cpu", dtype, requires_grad=info.supports_autograd)))
+    samples = list(filter(compiles, info.sample_inputs("cpu", dtype, requires_grad=info.supports_autograd)))
     assert samples
     if not ALL:
         samples = random.Random(name).sample(samples, min(len(samples), 2))

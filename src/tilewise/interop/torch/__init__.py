@@ -9,6 +9,7 @@ Dynamo and AOTAutograd give a graph of ATen operators, with the backward pass in
     training            a graph's forward and backward passes, and what is saved between them
     passes              a graph as stages of compiled work, between the operators that PyTorch runs
     stages              one stage, recorded for concrete shapes and compiled
+    pieces              a long stage as several programs
     keeping             which values a stage stores for later ones, and which those compute again
     recording           a graph's nodes on a tape
     operators, values   ATen's operators in terms of the tape's primitives, recorded through the hooks

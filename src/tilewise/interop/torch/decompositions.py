@@ -17,7 +17,7 @@ aten = torch.ops.aten
 
 _BEYOND_THE_CORE = """
     _batch_norm_no_update _batch_norm_with_update_functional _log_softmax _native_batch_norm_legit
-    _native_batch_norm_legit_functional batch_norm_backward elu leaky_relu native_batch_norm native_group_norm
+    _native_batch_norm_legit_functional batch_norm_backward elu leaky_relu native_batch_norm
     upsample_bilinear2d upsample_nearest2d
 """
 

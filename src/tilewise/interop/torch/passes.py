@@ -45,16 +45,26 @@ def refuse(met: Break) -> GraphBreakError:
 
 
 class Pass:
-    """It runs the `eager` nodes and gives the `outputs`. Another pass will want the nodes `afterwards`."""
+    """It runs the `eager` nodes and gives the `outputs`. Another pass will want the nodes `afterwards`.
 
-    def __init__(self, graph: Graph, eager: Sequence[Node], outputs: Sequence[Any], afterwards: Sequence[Node] = ()):
+    The nodes before the position `start` are those of an earlier pass.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        eager: Sequence[Node],
+        outputs: Sequence[Any],
+        afterwards: Sequence[Node] = (),
+        start: int = 0,
+    ):
         self.graph, self.outputs = graph, outputs
         self.breaks = [met for node in eager if (met := graph.eager[node])]
         self.steps: list[tuple[Stage, Node | None]] = []
         later = list(afterwards)
         for node in (None, *reversed(eager)):
             goals = node.all_input_nodes if node else [each for each in outputs if isinstance(each, Node)]
-            self.steps.insert(0, (Stage(graph, goals, later, is_last=node is None), node))
+            self.steps.insert(0, (Stage(graph, goals, later, start, is_last=node is None), node))
             later = list(dict.fromkeys((*later, *goals)))
 
     def run(
@@ -71,8 +81,9 @@ class Pass:
                 if preview is None:
                     work.run(values)
                 else:
-                    preview.plans += work.foresee(values, options)
-                    preview.held_bytes = max(preview.held_bytes, work.held_bytes)
+                    plans, held_bytes = work.foresee(values, options)
+                    preview.plans += plans
+                    preview.held_bytes = max(preview.held_bytes, held_bytes)
                 sizes |= work.scratch
             if node is None:
                 outputs = [_tensor(each, values) if isinstance(each, Node) else each for each in self.outputs]

@@ -4,25 +4,32 @@ It is recorded once for each signature. Beside its goals it stores what later wo
 as far as the budget allows. Whatever is stored is taken off the budget that its program is planned for.
 """
 
+import contextlib
 import dataclasses
 import operator
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import torch
 from torch.fx import Node
 
 from tilewise import programs
 from tilewise.errors import Location, MemoryBudgetError
-from tilewise.interop.torch import graphs, keeping, tensors
+from tilewise.interop.torch import graphs, keeping, pieces, tensors
 from tilewise.interop.torch.graphs import Graph, example
+from tilewise.interop.torch.pieces import Piece
 from tilewise.interop.torch.recording import Recorder
 from tilewise.interop.torch.values import Value
 from tilewise.options import Options
-from tilewise.trace import cache, layout, segment
+from tilewise.trace import layout, segment
 from tilewise.trace.cache import Recent
-from tilewise.trace.spec import Spec
+from tilewise.trace.spec import Array, Spec
 from tilewise.units import format_budget, format_bytes
+
+if TYPE_CHECKING:
+    from tilewise.schedule.plan import Plan
+
+T = TypeVar("T")
 
 _KEPT_SHARE = 2 / 3
 """Of the budget, what stored values may take by choice. The rest is left to compute in."""
@@ -59,10 +66,15 @@ class Work:
         room_bytes = int(options.memory * _KEPT_SHARE) - held_bytes - sum(self.scratch.values())
         kept = self._kept(stage, {*values, *self.numbers}, stored, max(room_bytes, 0))
         self.scratch |= {node: self._nbytes(node) for node in kept}
-        orders = {node: self._order(node, node in stored or node in graph.laid_out) for node in (*stored, *kept)}
-        self.results = [self._result(node, order) for node, order in orders.items()]
-        self.segment, self._fed, self.symbolic = recorder.segment(orders)
+        # The scheduler works toward the results in turn, so the earliest come first.
+        wanted = (node for node in pending if node in stored or node in self.scratch)
+        orders = {node: self._order(node, node in stored or node in graph.laid_out) for node in wanted}
+        self.segment, self._fed, symbolic = recorder.segment(orders)
+        numbers = (value for value, _ in self.segment.structure.results)
+        self.results = dict(zip(numbers, map(self._result, orders, orders.values()), strict=True))
+        """By their numbers in the segment."""
         self.held_bytes = held_bytes + sum(self.scratch.values())
+        self._division = pieces.divide(self.segment, symbolic, (options.memory - self.held_bytes) // 2)
         del self._recorder
 
     def _nbytes(self, node: Node) -> int:
@@ -97,22 +109,29 @@ class Work:
         """Goals that later work is not to read."""
         return [node for node in chosen if node not in stored]
 
-    def within_budget(self, options: Options, plan: Callable[[Options], Any]) -> Any:
-        """Plan with what is left of the budget."""
+    def _prepare(self, options: Options, prepare: Callable[[Piece, Options], T]) -> list[T]:
+        """For each piece, with what is left of the budget. One plan for the whole may fit where pieces do not."""
+        if not self.results:
+            return []
+        if len((division := self._division).pieces) > 1:
+            with contextlib.suppress(MemoryBudgetError):
+                left = dataclasses.replace(options, memory=_rounded(options, self.held_bytes + division.crossing_bytes))
+                return [prepare(piece, left) for piece in division.pieces]
+        self._division = pieces.undivided(self.segment)
+        (whole,) = self._division.pieces
         if not self.held_bytes:
-            return plan(options)
-        left_bytes = options.memory - self.held_bytes
+            return [prepare(whole, options)]
         cause = f"{Location(*self.segment.lines[-1])}: there is no room left to compute in."
         needed_bytes = _LEAST_ROOM_BYTES
-        for memory in dict.fromkeys((left_bytes - left_bytes % max(options.memory // _BUDGET_STEPS, 1), left_bytes)):
+        for memory in dict.fromkeys((_rounded(options, self.held_bytes), options.memory - self.held_bytes)):
             try:
                 if memory > 0:
-                    return plan(dataclasses.replace(options, memory=memory))
+                    return [prepare(whole, dataclasses.replace(options, memory=memory))]
             except MemoryBudgetError as error:
                 cause, needed_bytes = str(error).partition("The budget is")[0].rstrip(), error.needed_bytes
         # A larger budget would have more stored by choice, and rounded up.
         needed_bytes = max(self.held_bytes + needed_bytes, int(needed_bytes / (1 - _KEPT_SHARE)))
-        needed_bytes += 2 * needed_bytes // _BUDGET_STEPS
+        needed_bytes += 4 * needed_bytes // _BUDGET_STEPS
         raise MemoryBudgetError(
             f"{cause} Tensors that are saved for backward passes, or that PyTorch needs or made, take "
             f"{format_bytes(self.held_bytes)}.\nThe budget is {format_bytes(options.memory)}. "
@@ -121,30 +140,41 @@ class Work:
         )
 
     def compile(self, options: Options, owner: Hashable) -> None:
-        if self.results:
-            owner = owner, self.segment.structure.feeds
-            self._code = self.within_budget(options, lambda left: cache.compiled(self.segment, left, owner))
+        self._codes = self._prepare(options, lambda piece, left: pieces.Code(piece, left, owner))
 
     def run(self, values: Values) -> None:
-        if self.results:
-            feeds: Any = zip(self._fed, self.segment.feeds, strict=True)
-            arrays = [feed if node is None else tensors.as_array(values[node], feed) for node, feed in feeds]
-            made = [tensors.allocate(each.spec.shape, each.strides, each.dtype) for each in self.results]
-            places = {at: tensors.as_array(made[at], each.spec) for at, each in enumerate(self.results)}
-            self._code(arrays, self.segment.scalars, places)
-            values.update(zip((each.node for each in self.results), made, strict=True))
+        feeds: Any = enumerate(zip(self._fed, self.segment.feeds, strict=True))
+        arrays = {at: feed if node is None else tensors.as_array(values[node], feed) for at, (node, feed) in feeds}
+
+        def destination(value: int) -> Array | None:
+            if (result := self.results.get(value)) is None:
+                return None
+            values[result.node] = tensors.allocate(result.spec.shape, result.strides, result.dtype)
+            return tensors.as_array(values[result.node], result.spec)
+
+        for code in self._codes:
+            code.run(arrays, destination)
         values.update(self.numbers)
 
-    def foresee(self, values: Values, options: Options) -> list[Any]:
-        """The plans. `values` gets tensors without contents."""
-        for node, dtype, strides, spec in self.results:
+    def foresee(self, values: Values, options: Options) -> tuple[list["Plan"], int]:
+        """The plans, and what is held beside them. `values` gets tensors without contents."""
+        for node, dtype, strides, spec in self.results.values():
             values[node] = torch.empty_strided(spec.shape, strides, dtype=dtype, device="meta")
         values.update(self.numbers)
-        if not self.results:
-            return []
-        return [
-            self.within_budget(options, lambda left: programs.make_plan(lambda: segment.to_graph(self.segment), left))
-        ]
+        plans: dict[Hashable, Plan] = {}
+
+        def plan(piece: Piece, left: Options) -> "Plan":
+            if (key := (piece.segment.structure, *piece.segment.scalars, left)) not in plans:
+                plans[key] = programs.make_plan(lambda: segment.to_graph(piece.segment), left)
+            return plans[key]
+
+        return self._prepare(options, plan), self.held_bytes + self._division.crossing_bytes
+
+
+def _rounded(options: Options, held_bytes: int) -> int:
+    """What is left of the budget, in whole steps."""
+    left_bytes = options.memory - held_bytes
+    return left_bytes - left_bytes % max(options.memory // _BUDGET_STEPS, 1)
 
 
 def _signature(value: Any) -> Hashable:
@@ -156,7 +186,9 @@ def _signature(value: Any) -> Hashable:
 class Stage:
     """`later` are the goals of all the work that follows. After the last stage of a pass the caller has its results."""
 
-    def __init__(self, graph: Graph, goals: Sequence[Node], later: Sequence[Node], is_last: bool) -> None:
+    def __init__(self, graph: Graph, goals: Sequence[Node], later: Sequence[Node], start: int, is_last: bool) -> None:
+        """`start` is the position in the graph at which earlier work ended."""
+        self._start = start
         self.graph, self.goals, self.later, self.is_last = graph, goals, later, is_last
         self._pending: Recent[tuple[list[Node], list[Node]]] = Recent(_MOST_SIGNATURES)
         self._work: Recent[Work] = Recent(_MOST_SIGNATURES)
@@ -184,8 +216,12 @@ class Stage:
         reached = self.graph.ancestors(self.goals, values)
         pending = {node for node in reached if node not in values}
         parts = {user for node in pending for user in node.users if user.target is operator.getitem}
-        ordered = sorted((pending | parts).difference(values), key=self.graph.position.__getitem__)
-        return ordered, [node for node in reached if node in values]
+        nodes = sorted((pending | parts).difference(values), key=self.graph.position.__getitem__)
+        # What was computed before is computed again only as it is needed, so that it is not all live at once.
+        ordered: dict[Node, None] = dict.fromkeys(values)
+        for node in sorted(nodes, key=lambda node: self.graph.position[node] < self._start):
+            ordered |= dict.fromkeys(self.graph.ancestors([node], ordered))
+        return list(ordered)[len(values) :], [node for node in reached if node in values]
 
     def wanted(self, values: Values) -> set[Node]:
         """Those of `values` that later work reads."""

@@ -21,6 +21,9 @@ from tilewise.interop.torch.stages import Values
 from tilewise.options import Options, resolve
 from tilewise.runtime import locks
 
+_CARRIED = ("memory", "threads", "min_work", "strict", "fastmath", "progress")
+"""The options that a backward pass takes from its forward pass."""
+
 _saved: dict[int, "weakref.WeakKeyDictionary[torch.UntypedStorage, int]"] = {}
 """For each budget, the memory that its forward passes made and that is still held, with its size."""
 _lock = locks.table_lock()
@@ -49,7 +52,7 @@ class Joint:
         wanted = [each for each in (*gradients, *late) if isinstance(each, Node)]
         operands = [operand for node in late for operand in node.all_input_nodes]
         self.forward = Pass(graph, [node for node in graph.eager if node in forward], outputs, wanted + operands)
-        self.backward = Pass(graph, late, gradients)
+        self.backward = Pass(graph, late, gradients, start=max(map(graph.position.__getitem__, forward), default=0) + 1)
         self.slots = sum(
             isinstance(example(node), torch.Tensor) and (not graph.is_view(node) or graph.is_seen(node))
             for node in graph.ancestors(wanted, ())
@@ -89,8 +92,10 @@ class Joint:
         for node, nbytes in sizes.items():
             if nbytes:
                 _count(saved[node], nbytes, options)
-        settings = options.for_planning, options.strict, options.progress, sorted(options.defaults)
-        ticket = json.dumps([[self.graph.position[node] for node in saved], numbers, settings]).encode()
+        settings = {name: getattr(options, name) for name in _CARRIED}
+        ticket = json.dumps(
+            [[self.graph.position[node] for node in saved], numbers, settings, sorted(options.defaults)]
+        ).encode()
         unused = [torch.empty(0, device="cpu")] * (self.slots - len(saved))
         return [*outputs, *saved.values(), *unused, torch.frombuffer(bytearray(ticket), dtype=torch.uint8)]
 
@@ -102,10 +107,8 @@ class Joint:
     def run_backward(self, arguments: Sequence[Any]) -> list[Any]:
         """From the slots, the ticket and the tangents. It has the options of its forward pass."""
         nodes, (ticket, *tangents) = self.graph.nodes, arguments[self.slots :]
-        saved, numbers, (memory, threads, strict, progress, defaults) = json.loads(bytes(ticket.tolist()))
-        options = dataclasses.replace(
-            resolve({}), memory=memory, threads=threads, strict=strict, progress=progress, defaults=frozenset(defaults)
-        )
+        saved, numbers, settings, defaults = json.loads(bytes(ticket.tolist()))
+        options = dataclasses.replace(resolve({}), **settings, defaults=frozenset(defaults))
         values: Values = {nodes[at]: value for at, value in (*zip(saved, arguments, strict=False), *numbers)}
         values |= dict(zip(self.tangents, tangents, strict=True)) | self.graph.constants
         return self.backward.run(values, options, saved_bytes(options))[0]

@@ -6,25 +6,20 @@ and chosen the dtypes already, so nothing is checked or promoted here: a Python 
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from tilewise.graph import index as ix
 from tilewise.graph.scalar import OPS
-from tilewise.graph.view import View
 from tilewise.trace.layout import Order, Shape
-from tilewise.trace.primitives import PRIMITIVES, Primitive, Site
 from tilewise.trace.recorder import Tracer, current_tracer, op_scope
 from tilewise.trace.spec import DType
 
 BOOL, INT64, UINT32, FLOAT32 = map(np.dtype, ("bool", "int64", "uint32", "float32"))
 
 Number: TypeAlias = bool | int | float
-Steps = tuple[tuple[int, ...], ...]
 
 
 class Recording(Tracer):
@@ -149,10 +144,10 @@ class Value:
     def slice(self, axis: int, positions: range) -> Value:
         return self.box([positions if each == axis else range(n) for each, n in enumerate(self.shape)])
 
-    def affine(self, shape: Sequence[int], starts: Sequence[int], steps: Sequence[dict[int, int]]) -> Value:
-        """`result[i]` is the element at `starts[a] + sum(step * i[k] for k, step in steps[a].items())` on each axis."""
-        table = tuple(tuple(each.get(axis, 0) for axis in range(len(shape))) for each in steps)
-        return record("affine", [self], shape, self.dtype, starts=tuple(starts), steps=table)
+    def windows(self, axes: Sequence[int], spans: Sequence[int]) -> Value:
+        """As `np.lib.stride_tricks.sliding_window_view`."""
+        shape = [n - spans[axes.index(axis)] + 1 if axis in axes else n for axis, n in enumerate(self.shape)]
+        return record("window", [self], (*shape, *spans), self.dtype, axes=tuple(axes))
 
     # The rest.
 
@@ -302,20 +297,3 @@ def scatter(reducer: str, extent: int, bins: Value, terms: Value) -> Value:
     """`result[j, ...]` reduces those of `terms[i, ...]` that have `bins[i, ...] == j`."""
     operands = [bins.cast(INT64).broadcast(terms.shape), terms]
     return record("scatter", operands, (extent, *terms.shape[1:]), terms.dtype, reducer=reducer)
-
-
-def _lower_affine(site: Site, x: View, starts: Shape, steps: Steps) -> View:
-    if 0 in site.shape:
-        return View.empty(site.shape, x.dtype)
-    variables = ix.axes(site.shape)
-    index = [ix.combine(zip(variables, row, strict=True)) + start for start, row in zip(starts, steps, strict=True)]
-    return x.reindex(site.shape, index)
-
-
-def _run_affine(site: Site, x: Any, starts: Shape, steps: Steps) -> Any:
-    grid = np.indices(site.shape, sparse=True)
-    index = (functools.reduce(np.add, map(np.multiply, grid, row), at) for at, row in zip(starts, steps, strict=True))
-    return x[tuple(index)]
-
-
-PRIMITIVES["affine"] = Primitive(_lower_affine, _run_affine, PRIMITIVES["slice"].work)

@@ -13,6 +13,7 @@ from tilewise.interop.torch.values import (
     Value,
     broadcast_shape,
     constant,
+    from_lengths,
     full,
     gather,
     iota,
@@ -31,9 +32,9 @@ def _checked(index: Value, extent: int, error: type[Exception], wraps: bool = Fa
     index = index.cast(INT64)
     if not index.size:
         return index
-    limits = Limits(-extent * wraps, extent - 1, error, f"{noun} {{}} is out of bounds for a size of {extent}")
+    limits = Limits(-extent * wraps, extent - 1, error.__name__, f"{noun} {{}} is out of bounds for a size of {extent}")
     index = record("within", [index], index.shape, INT64, limits=limits)
-    return where(index < 0, index + extent, index) if wraps else index
+    return where(index < 0, index + from_lengths(extent), index) if wraps else index
 
 
 @operator("embedding")
@@ -167,18 +168,22 @@ def _index_add(x: Value, dim: int, index: Value, source: Value, alpha: Number = 
 
 
 def _classes(x: Value, target: Value, weight: Value | None, ignored: int) -> tuple[int, Value, Value, Value]:
-    """The axis of the classes, and with a length of one along it: whether a row counts, its class, and its weight."""
+    """The axis of the classes, and whether a row counts, where its class is, and its weight.
+
+    The class is picked by a mask. A gather would need a pass of its own, and compute each row of logits again.
+    """
     axis = min(x.ndim - 1, 1)
     target = target.cast(INT64).reshape([1 if each == axis else n for each, n in enumerate(x.shape)])
     counts = ~target.equals(ignored)
     target = _checked(where(counts, target, 0), x.shape[axis], IndexError, noun="Target")
-    return axis, counts, target, where(counts, constant(1, x.dtype) if weight is None else gather(weight, [target]), 0)
+    own, weights = positions(x.shape, axis), constant(1, x.dtype) if weight is None else gather(weight, [target])
+    return axis, counts, own.equals(target.cast(own.dtype)), where(counts, weights, 0)
 
 
 @operator("nll_loss_forward nll_loss2d_forward")
 def _nll_loss(x: Value, target: Value, weight: Value | None, reduction: int, ignored: int) -> tuple[Value, Value]:
-    axis, counts, classes, weights = _classes(x, target, weight, ignored)
-    losses = where(counts, -_picked_along(x, axis, classes) * weights, 0)
+    axis, counts, is_class, weights = _classes(x, target, weight, ignored)
+    losses = where(counts, -where(is_class, x, 0).sum([axis], keep=True) * weights, 0)
     total = weights.sum(range(x.ndim))
     if reduction not in (_MEAN, _SUM):
         return losses.reshape(x.shape[:axis] + x.shape[axis + 1 :]), total if x.ndim == 1 else full((), 0, x.dtype)
@@ -190,7 +195,6 @@ def _nll_loss(x: Value, target: Value, weight: Value | None, reduction: int, ign
 def _nll_loss_backward(
     grad: Value, x: Value, target: Value, weight: Value | None, reduction: int, ignored: int, total: Value
 ) -> Value:
-    axis, counts, classes, weights = _classes(x, target, weight, ignored)
+    _, counts, is_class, weights = _classes(x, target, weight, ignored)
     grad = grad / total if reduction == _MEAN else grad.reshape(weights.shape if grad.ndim else ())
-    own = positions(x.shape, axis)
-    return where(own.equals(classes.cast(own.dtype)), where(counts, -grad * weights, 0), 0)
+    return where(is_class, where(counts, -grad * weights, 0), 0)

@@ -1,5 +1,6 @@
 """Reductions, scans and normalisations."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -65,10 +66,16 @@ def _var(x: Value, dims: Dims = None, correction: Number | None = None, keepdim:
     return _var_mean(x, dims, correction, keepdim)[0]
 
 
-@operator("linalg_vector_norm", "result", lambda x, ord=2, *_, **__: None if ord in (1, 2) else f"of order {ord}")
+@operator("linalg_vector_norm", "result")
 def _norm(x: Value, order: Number = 2, dims: Dims = None, keepdim: bool = False, dtype: object = None) -> Value:
-    axes = _axes(x, dims)
-    return apply("absolute", x).sum(axes, keepdim) if order == 1 else apply("sqrt", (x * x).sum(axes, keepdim))
+    axes, size = _axes(x, dims), apply("absolute", x)
+    if order == 2:
+        return apply("sqrt", (x * x).sum(axes, keepdim))
+    if math.isinf(order):
+        return size.reduce("max" if order > 0 else "min", axes, keepdim)
+    if order in (0, 1):
+        return (size if order else x.cast(BOOL).cast(x.dtype)).sum(axes, keepdim)
+    return apply("power", apply("power", size, order).sum(axes, keepdim), 1 / order)
 
 
 def _scan(reducer: str) -> Any:
@@ -112,6 +119,17 @@ def _layer_norm_backward(
     weighted = grad if weight is None else grad * weight
     kept = weighted - weighted.mean(inner, keep=True) - normal * (weighted * normal).mean(inner, keep=True)
     return [kept * scale, (grad * normal).sum(outer), grad.sum(outer)]
+
+
+@operator("native_group_norm")
+def _group_norm(
+    x: Value, weight: Value | None, bias: Value | None, batch: int, channels: int, places: int, groups: int, eps: float
+) -> list[Value]:
+    grouped = x.reshape((batch, groups, channels // groups, places))
+    normal, mean, scale = _layer_norm(grouped, grouped.shape[2:], None, None, eps)
+    result = normal.reshape(x.shape) if weight is None else normal.reshape(x.shape) * weight.along(1, x.ndim)
+    result = result if bias is None else result + bias.along(1, x.ndim)
+    return [result, mean.reshape((batch, groups)), scale.reshape((batch, groups))]
 
 
 @operator("_native_batch_norm_legit_no_training")

@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 
 from tilewise.interop.torch.operators.registry import operator
-from tilewise.interop.torch.values import Number, Value, concatenate, full, positions, recording, where
+from tilewise.interop.torch.values import Number, Value, concatenate, full, positions, record, recording, where
 
 
 @operator("alias detach lift_fresh prims::view_of")
@@ -92,19 +92,21 @@ def _flip(x: Value, dims: Sequence[int]) -> Value:
 @operator("diagonal")
 def _diagonal(x: Value, offset: int = 0, first: int = 0, second: int = 1) -> Value:
     starts = {x.axis(first): max(-offset, 0), x.axis(second): max(offset, 0)}
+    length = max(min(x.shape[axis] - at for axis, at in starts.items()), 0)
     others = [axis for axis in range(x.ndim) if axis not in starts]
-    shape = [*(x.shape[axis] for axis in others), max(min(x.shape[axis] - at for axis, at in starts.items()), 0)]
-    steps = [{others.index(axis) if axis in others else len(others): 1} for axis in range(x.ndim)]
-    return x.affine(shape, [starts.get(axis, 0) for axis in range(x.ndim)], steps)
+    shape = [*(x.shape[axis] for axis in others), length]
+    if 0 in shape:
+        return full(shape, 0, x.dtype)
+    square = x.box(
+        [range(n)[starts[axis] :][:length] if axis in starts else range(n) for axis, n in enumerate(x.shape)]
+    )
+    axes = tuple(others.index(axis) if axis in others else len(others) for axis in range(x.ndim))
+    return record("diagonal", [square], shape, x.dtype, axes=axes)
 
 
 @operator("unfold")
 def _unfold(x: Value, dim: int, size: int, step: int) -> Value:
-    if not x.ndim:
-        return x.broadcast([size])
-    shape = [(n - size) // step + 1 if axis == x.axis(dim) else n for axis, n in enumerate(x.shape)]
-    steps = [{axis: step, x.ndim: 1} if axis == x.axis(dim) else {axis: 1} for axis in range(x.ndim)]
-    return x.affine([*shape, size], [0] * x.ndim, steps)
+    return _slice(x.windows([x.axis(dim)], [size]), x.axis(dim), step=step) if x.ndim else x.broadcast([size])
 
 
 @operator("repeat")

@@ -77,30 +77,30 @@ def _channels_first(x: Value, ndim: int) -> Value:
 
 
 def _overlapping(x: Value, fill: Number, axes: Sequence[tuple[int, int, int, int, int]]) -> Value:
-    """`result[n, *i, *k, ...]` is `x[n, *(start + i * stride + k * step), ...]`, or `fill` outside.
+    """`result[n, *i, *k, c]` is `x[n, *(start + i * stride + k * step), c]`, or `fill` outside.
 
     Each axis is given as `start`, the length of `i`, `stride`, the length of `k`, and `step`.
     """
-    rank, widths, starts, steps = len(axes), [], [], []
-    for place, (start, count, stride, taps, step) in enumerate(axes):
-        low, high = start + min((taps - 1) * step, 0), start + (count - 1) * stride + max((taps - 1) * step, 0)
-        widths.append((-low, high + 1 - x.shape[1 + place]))
-        starts.append(start - low)
-        steps.append({1 + place: stride, 1 + rank + place: step})
-    rest = x.shape[1 + rank :]
-    padded = x.padded([(0, 0), *widths, *[(0, 0)] * len(rest)], fill)
-    shape = (x.shape[0], *(axis[1] for axis in axes), *(axis[3] for axis in axes), *rest)
-    others = [{1 + 2 * rank + place: 1} for place in range(len(rest))]
-    return padded.affine(shape, [0, *starts, *[0] * len(rest)], [{0: 1}, *steps, *others])
+    rank, widths, spans, places, taps = len(axes), [], [], [], []
+    for length, (start, count, stride, depth, step) in zip(x.shape[1:], axes, strict=False):
+        span = (depth - 1) * abs(step) + 1
+        low = start if step > 0 else start - span + 1
+        widths.append((-low, low + (count - 1) * stride + span - length))
+        spans.append(span)
+        places.append(range(0, count * stride, stride))
+        taps.append(range(span)[::step])
+    padded = x.padded([(0, 0), *widths, (0, 0)], fill)
+    windows = padded.windows(range(1, 1 + rank), spans).move(1 + rank, -1)
+    return windows.box([range(x.shape[0]), *places, *taps, range(x.shape[-1])])
 
 
 def _windows(x: Value, axes: Sequence[_Axis], fill: Number) -> Value:
-    """`result[n, *window, *tap, ...]`."""
+    """`result[n, *window, *tap, channel]`."""
     return _overlapping(x, fill, [(-a.padding, a.count, a.stride, a.taps, a.dilation) for a in axes])
 
 
 def _covering(x: Value, axes: Sequence[_Axis], fill: Number) -> Value:
-    """From a value for each window, `result[n, *cell, *layer, ...]`: that of the window `cell - layer`.
+    """From a value for each window, `result[n, *cell, *layer, channel]`: that of the window `cell - layer`.
 
     The padded map is divided into cells of one stride, so that position `cell * stride + phase` is that window's
     position `layer * stride + phase`. Cells are counted from the first that is not all padding.
