@@ -24,9 +24,8 @@ def merge_moments(graph: Graph) -> Graph:
     for node in operations if any(map(is_load, operations)) else ():
         if is_load(node) or any(read.source in from_file for read in nodes.reads(node)):
             from_file.add(node)
-            if _is_sum(node) and isinstance(node, Reduce) and (samples := _samples(node, node.elements[0])):
-                first, *others = (_sum_of_squares(node, sample) for sample in samples)
-                total = Apply("add", (first, *others), _STATE) if others else first
+            if _is_sum(node) and isinstance(node, Reduce) and (sample := _sample(node)) is not None:
+                total = _sum_of_squares(node, sample)
                 replacements[node] = Map(node.shape, _cast(total, node.dtypes[0]), node.locations)
     return Replace(replacements).apply(graph) if replacements else graph
 
@@ -44,17 +43,14 @@ def _opened(element: Element) -> Element:
     return element
 
 
-def _samples(node: Reduce, term: Element, parts: bool = True) -> list[Element]:
-    """What the term is the squared deviation of: one real number, or with `parts` the two of a complex one."""
-    match _opened(term):
-        case Apply("add", (left, right)) if parts:
-            both = _samples(node, left, False) + _samples(node, right, False)
-            return both if len(both) == 2 else []
+def _sample(node: Reduce) -> Element | None:
+    """What a sum's term is the squared deviation of."""
+    match _opened(node.elements[0]):
         case Apply("square" | "multiply", (deviation, *same)) if all(each is deviation for each in same):
             match _opened(deviation):
                 case Apply("subtract", (sample, mean)) if _is_mean(node, sample, mean):
-                    return [sample]
-    return []
+                    return sample
+    return None
 
 
 def _is_mean(node: Reduce, sample: Element, mean: Element) -> bool:

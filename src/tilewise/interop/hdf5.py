@@ -106,6 +106,9 @@ class Dataset(File):
         if self.writeable:
             self._file.flush()
 
+    def is_locked_by_caller(self) -> bool:
+        return bool(h5py._objects.phil._is_owned())
+
     def _check(self) -> None:
         """HDF5 reads zeros beyond the end of a file that was truncated after it was opened."""
         if self._descriptor is not None and os.fstat(self._descriptor).st_size < self._file.id.get_filesize():

@@ -29,6 +29,8 @@ _HUGE_PAGE_BYTES = 2**21
 _POPULATE_READ, _POPULATE_WRITE = 22, 23
 """Linux's advice to fault pages in now, which returns an error where touching them would raise a signal."""
 
+_SHORTEST_RUN_BYTES = 512
+
 _inodes: "weakref.WeakKeyDictionary[mmap.mmap, int | None]" = weakref.WeakKeyDictionary()
 
 
@@ -96,7 +98,7 @@ class Mapped(File):
         run_bytes = self.dtype.itemsize
         for stride, extent in sorted(zip(map(abs, self.strides), self.shape, strict=True)):
             run_bytes *= extent if stride == run_bytes else 1
-        return self._open(os.O_WRONLY) if run_bytes >= min(PAGE_BYTES, self._array.nbytes) else None
+        return self._open(os.O_WRONLY) if run_bytes >= min(_SHORTEST_RUN_BYTES, self._array.nbytes) else None
 
     def _open(self, flags: int) -> int | None:
         """The name may since have been removed, or given to another file."""

@@ -20,6 +20,7 @@ from typing import Any
 import numcodecs
 import numpy as np
 import zarr
+import zarr.codecs
 from zarr.core.indexing import BasicIndexer
 
 from tilewise.runtime import files, locks

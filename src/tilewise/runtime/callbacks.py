@@ -42,6 +42,8 @@ class Callbacks:
     ) -> None:
         errors: list[BaseException] = []
         callbacks = [each._replace(function=_bound(each.function, arguments, results)) for each in callbacks]
+        self.need_caller = any(isinstance(each, File) and each.is_locked_by_caller() for each in (*arguments, *results))
+        """No other thread could make them."""
         self._writers = [each.function for each in callbacks if isinstance(each.function, Writer)]
 
         def enter(record: Any) -> None:

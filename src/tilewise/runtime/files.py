@@ -67,6 +67,10 @@ class File:
     def flush(self) -> None:
         """Hand the system whatever the library has held back."""
 
+    def is_locked_by_caller(self) -> bool:
+        """Whether this thread is inside the file's library, and holds a lock that any other would wait for."""
+        return False
+
     def select(self, selection: Selection) -> File:
         """The view that a basic index gives."""
         return _Selected(self, selection)
@@ -205,6 +209,9 @@ class _View(File):
 
     def flush(self) -> None:
         self._whole.flush()
+
+    def is_locked_by_caller(self) -> bool:
+        return self._whole.is_locked_by_caller()
 
     def _box(self, box: Box) -> Box:
         raise NotImplementedError

@@ -88,7 +88,7 @@ class Program:
                 cancel = functools.partial(words.__setitem__, self._start + Job.CANCELLED, 1)
                 callbacks = Callbacks(self.image.callbacks, cancel, arguments, results, scratch)
                 words[self._start + Job.CALLBACK] = callbacks.address
-            if self._brief:
+            if self._brief or (callbacks is not None and callbacks.need_caller):
                 self._drive(address + self._start * WORD_BYTES, 0)
             else:
                 _Run(self, words, (arguments, results, scratch, claim, callbacks)).finish(options)

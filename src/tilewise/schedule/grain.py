@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from tilewise.graph import index as ix
 from tilewise.graph.files import transfer
 from tilewise.graph.nodes import Operation, Read, Value
+from tilewise.schedule.regions import Region, Span
 
 _MOST_CHUNKS = 4
 """Two grains are both kept only if so few of the coarser make a common multiple."""
@@ -29,6 +30,18 @@ def grains(reads: Mapping[Operation, Sequence[Read]]) -> dict[Value, dict[int, i
             axes = found.setdefault(operation, {})
             axes[axis] = common(axes.get(axis, 1), grain)
     return found
+
+
+def in_whole_chunks(value: Value, region: Region) -> Region:
+    """A region of a file with its constant spans widened to what is read anyway, so that neighbours share a tile."""
+    if (moved := transfer(value)) is None:
+        return region
+    spans = list(region)
+    for axis, (span, chunk, extent) in enumerate(zip(region, moved.medium.chunks, value.shape, strict=True)):
+        if not span.loops and axis not in moved.medium.shifted:
+            first, last = span.first.offset // chunk * chunk, min((span.last.offset // chunk + 1) * chunk, extent) - 1
+            spans[axis] = Span(ix.constant(first), ix.constant(last), (), last - first, frozenset())
+    return tuple(spans)
 
 
 def common(one: int, other: int) -> int:

@@ -17,6 +17,7 @@ from tilewise import ir
 from tilewise.graph.nodes import Contract, Opaque, Operation, Read, Value, bins
 from tilewise.graph.symmetry import mirror, mirrored
 from tilewise.schedule import regions
+from tilewise.schedule.grain import in_whole_chunks
 from tilewise.schedule.layout import Layouts, MatrixAxes
 from tilewise.schedule.regions import Bounds, Region, Span
 
@@ -234,7 +235,8 @@ class Skeleton:
         work.sources = [None] * len(reads)
         for number, read in enumerate(reads):
             if (requests := self._requests.get(read.source)) is not None:
-                requests.append(_Request(regions.needed(read, work.region), work, number, read))
+                region = in_whole_chunks(read.source, regions.needed(read, work.region))
+                requests.append(_Request(region, work, number, read))
 
     def _serve(self, value: Operation) -> None:
         """Make as few instances of `value` as cover what its readers asked for."""

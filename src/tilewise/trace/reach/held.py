@@ -65,7 +65,8 @@ def _methods(library: str) -> list[tuple[type, str, Method, Method]]:
     hooks: list[tuple[type, str, Method]] = [(cls, "__getitem__", _get), (cls, "__setitem__", _set)]
     hooks += [(cls, name, functools.partial(_settle, None)) for name in _READERS[library]]
     hooks += [(cls, name, functools.partial(_settle, f"`{name}`")) for name in _WRITERS[library]]
-    hooks += [(module.File, "close", _close)] if library == "h5py" else []
+    # `__exit__` calls `close` under h5py's lock, where only one thread could work.
+    hooks += [(module.File, name, _close) for name in ("close", "__exit__")] if library == "h5py" else []
     return [(c, name, vars(c)[name], _watchful(vars(c)[name], hook)) for c, name, hook in hooks if name in vars(c)]
 
 
