@@ -18,7 +18,8 @@ class PeakMeter:
     """
 
     def __init__(self) -> None:
-        _give_back_freed_memory()
+        gc.collect()
+        give_back_freed_memory()
         self._start_bytes = _status_bytes("VmRSS") if _reset_high_water_mark() else None
 
     def rise_bytes(self) -> int | None:
@@ -34,9 +35,8 @@ class PeakMeter:
         return None if rise_bytes is None else max(0, rise_bytes - result_bytes)
 
 
-def _give_back_freed_memory() -> None:
-    gc.collect()
-    # Only glibc has malloc_trim. musl gives memory back as it is freed.
+def give_back_freed_memory() -> None:
+    """Make `malloc` return what it keeps. Only glibc needs this: musl gives memory back as it is freed."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(ctypes.c_size_t(0))
 

@@ -1,5 +1,6 @@
 """Operations that are not compiled but are independent along some axes, so that their own library can run on tiles."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -30,7 +31,8 @@ class _OnTile:
         result[...] = self.function(*operands)
 
     def __str__(self) -> str:
-        return str(self.function)
+        plain = self.function.func if isinstance(self.function, functools.partial) else self.function
+        return str(getattr(plain, "__name__", plain))
 
 
 def batched(

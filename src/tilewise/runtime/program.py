@@ -9,6 +9,7 @@ from typing import Protocol
 
 from tilewise import host
 from tilewise.options import Options
+from tilewise.resident import give_back_freed_memory
 from tilewise.runtime import arena, arrays, pool, progress, thread_limit
 from tilewise.runtime.abi import WORD_BYTES, Job
 from tilewise.runtime.arrays import Array
@@ -82,6 +83,9 @@ class Program:
             words.fromlist(arrays.addresses((*arguments, *results)))
             words[self._counters_word] = address = words.buffer_info()[0]
             if self._arena_bytes:
+                # What the front end freed may still be resident, and the plan has counted on that room.
+                if options is not None and self._arena_bytes > max(options.memory // 2, arena.KEPT_BYTES):
+                    give_back_freed_memory()
                 scratch = arena.take(self._arena_bytes)
                 words[self._arena_word] = scratch.address
             if self.image.callbacks:

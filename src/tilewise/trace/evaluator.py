@@ -308,7 +308,7 @@ class Evaluator:
             storage.home, storage.writes, storage.waste = None, (), 0
             self.unsaved.pop(storage, None)
         else:
-            storage.writes.append(write)  # type: ignore[union-attr]
+            storage.writes.append(write)
             if storage.is_patchwork and len(storage.writes) >= MOST_WASTE and call.cuts:
                 self.due.setdefault(storage, False)
 

@@ -50,7 +50,7 @@ class _Compiler(Evaluator):
 
     def __init__(self, call: Call) -> None:
         super().__init__(call)
-        self._copies: dict[Hashable, Any] = {}
+        self._copies: dict[Hashable, Memory] = {}
         self.script: list[script.Action] = []
 
     def prepare(self, piece: Segment, held_bytes: int) -> cache.Compiled:
@@ -69,7 +69,7 @@ class _Compiler(Evaluator):
         if isinstance(feed, Spec) or not feeds.can_change(feed):
             return feed
         key = feeds.address(feed), feed.shape, feed.strides, feed.dtype
-        if key not in self._copies or not feeds.same_bits(self._copies[key], feed):
+        if key not in self._copies or not feeds.same_bits(np.asarray(self._copies[key]), feed):
             self._copies[key] = feeds.snapshot(feed)
         return self._copies[key]
 

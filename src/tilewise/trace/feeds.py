@@ -36,7 +36,7 @@ def owner(memory: Memory) -> Memory:
 
 def address(memory: Memory) -> int:
     """Of the first element. That of a description counts from its owner's."""
-    return memory.offset_bytes if isinstance(memory, Spec) else memory.__array_interface__["data"][0]  # type: ignore[no-any-return]
+    return memory.offset_bytes if isinstance(memory, Spec) else memory.__array_interface__["data"][0]
 
 
 def place(memory: Memory) -> int:

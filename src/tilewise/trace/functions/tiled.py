@@ -52,8 +52,7 @@ class _OnTile:
         return np.concatenate([np.reshape(each, (*batch, -1)) for each in result], -1)
 
     def __repr__(self) -> str:
-        plain = self.function.func if isinstance(self.function, functools.partial) else self.function
-        return str(getattr(plain, "__name__", plain))
+        return str(getattr(self.function, "__name__", self.function))
 
 
 @functools.lru_cache(maxsize=1024)
