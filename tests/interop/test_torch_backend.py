@@ -99,6 +99,21 @@ def test_new_shapes_need_no_new_graph_forward_or_backward():
         assert_same_gradients(function, jitted, leaves((5, 9, 16), (16, 12)))
 
 
+def test_a_small_piece_of_changing_length_is_planned_only_once_that_length_recurs(plans):
+    def function(x, w, past):
+        return torch.cat([past, x @ w]).softmax(0).sum(0)
+
+    jitted, x, w = torch.compile(function, backend="tilewise"), torch.randn(1, 8), torch.randn(8, 8)
+    for length in (5, 6, 7, 8):
+        plans.clear()
+        past = torch.randn(length, 8)
+        assert_close(jitted(x, w, past), function(x, w, past))
+    assert not plans
+    for _ in range(50):
+        assert_close(jitted(x, w, past), function(x, w, past))
+    assert len(plans) == 1
+
+
 def test_what_is_saved_and_the_scratch_fit_the_budget_together(plans):
     def loss(x, w):
         return functional.cross_entropy(torch.tanh(x) @ w, target)

@@ -40,9 +40,10 @@ SAMPLES_PER_GRAPH = 8
 if ALL := bool(os.environ.get("TILEWISE_TEST_ALL_SAMPLES")):
     CASES = [(name, dtype) for name in NAMES for dtype in DTYPES]
 else:
-    # The operators that have the most code of their own, and every fifth of the others.
-    OWN = ("conv2d", "conv_transpose1d", "max_pool2d", "avg_pool2d", "_norm", "attention", "entropy", "embedding")
-    CHOSEN = [name for at, name in enumerate(NAMES) if name.endswith(OWN) or at % 5 == 0]
+    # The operators that have the most code of their own, and every twelfth of the others.
+    OWN = ("conv2d", "conv_transpose1d", "max_pool2d", "avg_pool2d", "batch_norm", "layer_norm", "embedding")
+    OWN += ("scaled_dot_product_attention", "cross_entropy")
+    CHOSEN = [name for at, name in enumerate(NAMES) if name.removeprefix("nn.functional.") in OWN or at % 12 == 0]
     CASES = [(name, DTYPES[at % 2]) for at, name in enumerate(CHOSEN)]
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch._dynamo.backends.common import aot_autograd
-from torch._functorch.aot_autograd import make_boxed_func
+from torch._functorch._aot_autograd.utils import make_boxed_func
 from torch.fx import GraphModule
 
 from tilewise.errors import Break, Location
@@ -88,8 +88,8 @@ def _dynamo_break(module: GraphModule) -> Break | None:
     why = getattr(module, "compile_subgraph_reason", None)
     if why is None or not why.graph_break:
         return None
-    place = (why.user_stack[-1].filename, why.user_stack[-1].lineno) if why.user_stack else ("<PyTorch>", 0)
-    return Break(*place, dynamo_reason(why.reason))
+    file, line = (why.user_stack[-1].filename, why.user_stack[-1].lineno) if why.user_stack else ("<PyTorch>", 0)
+    return Break(file, line or 0, dynamo_reason(why.reason))
 
 
 def dynamo_reason(message: object) -> str:

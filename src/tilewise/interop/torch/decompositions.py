@@ -39,5 +39,5 @@ def _bernoulli(x: torch.Tensor, p: float, *, generator: object = None) -> Any:
 def table() -> dict[Any, Callable[..., Any]]:
     extra = [getattr(aten, name) for name in _BEYOND_THE_CORE.split() if hasattr(aten, name)]
     known = {**core_aten_decompositions(), **get_decompositions(extra)}
-    own = {aten.native_dropout.default: _dropout, aten.bernoulli.p: _bernoulli}
+    own: dict[Any, Any] = {aten.native_dropout.default: _dropout, aten.bernoulli.p: _bernoulli}
     return {target: function for target, function in known.items() if str(target) not in OPERATORS} | own

@@ -23,10 +23,10 @@ class TensorFunction:
     def __init__(self, function: Callable[..., Any], options: Mapping[str, object]) -> None:
         self._options = options
         self._compiled = {
-            strict: torch.compile(
+            strict: torch.compile(  # type: ignore[call-overload]  # Its overloads lack `recompile_limit`.
                 function,
                 backend=backend.compile_graph,
-                options={**options, "strict": strict},  # type: ignore[dict-item]
+                options={**options, "strict": strict},
                 fullgraph=strict,
                 recompile_limit=_MOST_GRAPHS,
             )
@@ -39,8 +39,8 @@ class TensorFunction:
             return self._compiled[strict](*arguments, **keywords)
         except Unsupported as error:
             frames = getattr(error, "real_stack", None)
-            place = (frames[-1].filename, frames[-1].lineno) if frames else user_line()
-            raise refuse(Break(*place, backend.dynamo_reason(error))) from error
+            file, line = (frames[-1].filename, frames[-1].lineno) if frames else user_line()
+            raise refuse(Break(file, line, backend.dynamo_reason(error))) from error
 
     def explain(self, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Report:
         """The plans of the forward pass, and then those of the backward pass if gradients are needed."""

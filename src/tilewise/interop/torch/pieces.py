@@ -176,7 +176,7 @@ class Code:
         places = {at: array for at, array in enumerate(map(destination, piece.outputs)) if array is not None}
         if self._runs_left > 0:
             self._runs_left -= 1
-            made = segment.run_in_numpy(piece.segment._replace(feeds=feeds))
+            made = segment.run_in_numpy(piece.segment.structure, feeds, piece.segment.scalars)
             for at, array in places.items():
                 np.copyto(array, made[at])
                 made[at] = array

@@ -90,6 +90,7 @@ class Recorder:
         dtypes = [getattr(each, "dtype", None) for each in (promised if several else [promised])]
         tracer.line, tracer.symbolic = graphs.line_of(node), graphs.is_symbolic(node)
         tracer.result_dtype = tensors.COMPUTED[next(filter(None, dtypes), torch.float32)]
+        arguments: Any
         arguments, keywords = map_arg((node.args, node.kwargs), lambda each: varying(self.values[each]))
         if known.promotion == "result":
             arguments = map_aggregate(arguments, lambda x: x.cast(tracer.result_dtype) if isinstance(x, Value) else x)
@@ -104,7 +105,7 @@ class Recorder:
 
     def _compared(self, node: Node, arguments: Sequence[Any]) -> list[Value]:
         """The operands of a comparison, in the dtype that they promote to."""
-        pairs = zip(node.args, arguments, strict=True)
+        pairs: Any = zip(node.args, arguments, strict=True)
         examples = [
             torch.empty((1,) * x.ndim, dtype=example(each).dtype, device="meta") if isinstance(x, Value) else _plain(x)
             for each, x in pairs
@@ -130,7 +131,8 @@ class Recorder:
 
         A feed without a node is a `Parameter`, and is its own array.
         """
-        tracer, wanted = self.tracer, []
+        tracer = self.tracer
+        wanted: list[tuple[Any, Order]] = []
         with tracer:
             for node, order in results.items():
                 tracer.line = graphs.line_of(node)

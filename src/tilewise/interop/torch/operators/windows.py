@@ -28,10 +28,10 @@ _NO_POSITION = 2**62
 
 
 class _Axis(NamedTuple):
-    """How `count` windows lie on an axis of `length`. Window `i` has `i * stride + tap * dilation - padding`."""
+    """How the `windows` lie on an axis of `length`. Window `i` has `i * stride + tap * dilation - padding`."""
 
     length: int
-    count: int
+    windows: int
     taps: int
     stride: int
     padding: int
@@ -62,7 +62,7 @@ def _geometry(
         axis = _Axis(length, 0, *numbers)
         count = (length + 2 * axis.padding - axis.span + ceil * (axis.stride - 1)) // axis.stride + 1
         # A last window that is rounded up has to start within the map or its leading padding.
-        axes.append(axis._replace(count=count - (ceil and (count - 1) * axis.stride >= length + axis.padding)))
+        axes.append(axis._replace(windows=count - (ceil and (count - 1) * axis.stride >= length + axis.padding)))
     return axes
 
 
@@ -96,7 +96,7 @@ def _overlapping(x: Value, fill: Number, axes: Sequence[tuple[int, int, int, int
 
 def _windows(x: Value, axes: Sequence[_Axis], fill: Number) -> Value:
     """`result[n, *window, *tap, channel]`."""
-    return _overlapping(x, fill, [(-a.padding, a.count, a.stride, a.taps, a.dilation) for a in axes])
+    return _overlapping(x, fill, [(-a.padding, a.windows, a.stride, a.taps, a.dilation) for a in axes])
 
 
 def _covering(x: Value, axes: Sequence[_Axis], fill: Number) -> Value:
@@ -175,7 +175,7 @@ def _convolution_axes(
     if not transposed:
         return axes
     return [
-        a._replace(count=a.length, length=(a.length - 1) * a.stride + a.span - 2 * a.padding + more)
+        a._replace(windows=a.length, length=(a.length - 1) * a.stride + a.span - 2 * a.padding + more)
         for a, more in zip(axes, _each(extra, len(axes)), strict=True)
     ]
 
@@ -258,7 +258,7 @@ def _divisors(axes: Sequence[_Axis], with_padding: bool, override: int | None) -
     total = full((), override or 1, INT64)
     for place, a in enumerate(() if override else axes):
         margin = a.padding * with_padding
-        start = iota(a.count).along(1 + place, 2 + len(axes)) * a.stride - a.padding
+        start = iota(a.windows).along(1 + place, 2 + len(axes)) * a.stride - a.padding
         total *= apply("minimum", start + a.taps, a.length + margin) - apply("maximum", start, -margin)
     return total
 
