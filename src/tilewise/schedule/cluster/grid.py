@@ -1,18 +1,19 @@
 """How many ranges each outer loop of a nest is cut into. The count follows the workers, and not the tiles."""
 
+import functools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tilewise.graph.nodes import Contract, Operation
+from tilewise.graph.nodes import Apply, Contract, Operation, formula
 from tilewise.target import Target
 
 SHARDS_PER_THREAD = 4
 """Several, so that a slow worker does not hold up the rest, and a lost one takes little with it."""
 
-_PRODUCTS_PER_POINT = 8
-"""The matrix kernel does about so many multiply-adds in the time that a fused loop takes for one point."""
+_PRODUCTS_PER_OPERATION = 8
+"""The matrix kernel does about so many multiply-adds in the time that a fused loop takes for one operation."""
 
 
 @dataclass(frozen=True)
@@ -21,16 +22,24 @@ class ClusterTarget(Target):
 
     workers: int = 1
     threads: int = 1
-    least_points: int = 0
-    """Less work than this does not repay a task."""
+    least_work: int = 0
+    """Fewer element operations than this do not repay a task."""
 
     @property
     def slots(self) -> int:
         return self.workers * self.threads
 
     def shards_for(self, values: Iterable[Operation]) -> int:
-        points = sum(value.points // (_PRODUCTS_PER_POINT if isinstance(value, Contract) else 1) for value in values)
-        return max(1, min(SHARDS_PER_THREAD * self.slots, points // max(self.least_points, 1)))
+        work = sum(map(_work, values))
+        return max(1, min(SHARDS_PER_THREAD * self.slots, work // max(self.least_work, 1)))
+
+
+@functools.lru_cache(maxsize=1024)
+def _work(value: Operation) -> int:
+    """In element operations."""
+    if isinstance(value, Contract):
+        return value.points // _PRODUCTS_PER_OPERATION
+    return value.points * max(1, sum(isinstance(node, Apply) for node in formula(value.elements)))
 
 
 class Cuttable(NamedTuple):

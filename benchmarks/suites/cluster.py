@@ -1,0 +1,112 @@
+"""The programs give their results on two Dask workers within each one's budget, and long work loses little speed.
+
+A worker's scratch is the rise of its peak resident memory in a warm call, less the most that it held at once of the
+arguments and the results. The long cases run on two single-threaded workers and on two local threads, in turns.
+"""
+
+import contextlib
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+import tilewise as tw
+from benchmarks.accuracy import MismatchError, error_against
+from benchmarks.suites import Row, Settings, attempt
+from benchmarks.workloads import WORKLOADS
+from tilewise.resident import PeakMeter
+from tilewise.units import format_bytes
+
+_LEAST_SPEED = 0.8
+_MOST_ERROR = 1e-4
+_COLUMNS = "{:>10}{:>10}{:>7}{:>7}{:>11}{:>11}{:>11}{:>9}{:>9}  {}"
+HEADER = _COLUMNS.format(
+    "2 workers", "2 threads", "ratio", "tasks", "resident", "scratch", "planned", "budget", "error", ""
+)
+
+# The program, and how many times longer its axes are.
+CASES = {name: (name, 1.0) for name in WORKLOADS}
+CASES |= {"long gravity": ("gravity", 17.0), "long df_mp2": ("df_mp2", 2.1), "long triples": ("triples", 2.0)}
+
+
+@contextlib.contextmanager
+def two_workers() -> Iterator[Any]:
+    """A client of two single-threaded processes on the loopback interface."""
+    from distributed import Client, LocalCluster
+
+    local = {"host": "127.0.0.1", "dashboard_address": None, "memory_limit": 0}
+    with LocalCluster(n_workers=2, threads_per_worker=1, **local) as cluster, Client(cluster) as client:
+        yield client
+
+
+def rows(settings: Settings) -> Iterator[Row]:
+    if cases := settings.select(CASES):
+        with two_workers() as client:
+            for case in cases:
+                yield attempt(case, _measure, settings, client)
+
+
+def closing(rows: list[Row]) -> str:
+    fullest = max(rows, key=lambda row: row.figures["scratch_bytes"] / row.figures["budget_bytes"])
+    share = fullest.figures["scratch_bytes"] / fullest.figures["budget_bytes"]
+    line = f"A worker's scratch is at most {share:.0%} of its budget ({fullest.case})."
+    ratios = [row.figures["speed"] for row in rows if row.case not in WORKLOADS]
+    return line + (f" On long work, two workers have at least {min(ratios):.2f} of two threads' speed." if ratios else "")
+
+
+def _measure(case: str, settings: Settings, client: Any) -> Row:
+    name, scale = CASES[case]
+    workload, is_long = WORKLOADS[name], case != name
+    inputs, budget_bytes = workload.inputs(scale * settings.scale), settings.budget_bytes(workload.budget)
+    remote = tw.jit(workload.fn, memory=budget_bytes, executor=client, strict=True)
+    local = tw.jit(workload.fn, memory=budget_bytes, threads=2, strict=True)
+    report = remote.explain(*inputs)
+    # Long work is timed with its compiling. For the rest, each worker has to have compiled before memory is measured.
+    if is_long:
+        remote(*workload.inputs(settings.scale / 2))
+    else:
+        local(*inputs)
+        remote(*inputs)
+    client.run(_start_watching)
+    remote_seconds, got = _timed(remote, inputs)
+    rises, held = zip(*client.run(_stop_watching).values(), strict=True)
+    local_seconds, wanted = _timed(local, inputs)
+    if (error := error_against(got, wanted)) > _MOST_ERROR:
+        raise MismatchError(f"differs from the local result by {error:.1e} of the largest magnitude")
+    scratch_bytes = max(max(rise - nbytes, 0) for rise, nbytes in zip(rises, held, strict=True))
+    speed = local_seconds / remote_seconds
+    sizes = map(format_bytes, (max(rises), scratch_bytes, report.peak_bytes, budget_bytes))
+    mark = "SLOW" if is_long and speed < _LEAST_SPEED else ""
+    times = f"{remote_seconds:.2f} s", f"{local_seconds:.2f} s"
+    cells = _COLUMNS.format(*times, f"{speed:.2f}", report.tasks, *sizes, f"{error:.1e}", mark)
+    figures = {"seconds": remote_seconds, "local_seconds": local_seconds, "speed": speed, "tasks": report.tasks}
+    figures |= {"resident_bytes": max(rises), "scratch_bytes": scratch_bytes, "budget_bytes": budget_bytes}
+    return Row(case, cells, figures, "a worker exceeded the budget" if scratch_bytes > budget_bytes else None)
+
+
+def _timed(function: Any, inputs: list[np.ndarray]) -> tuple[float, list[np.ndarray]]:
+    start = time.perf_counter()
+    result = function(*inputs)
+    return time.perf_counter() - start, [*map(np.asarray, result if isinstance(result, tuple) else [result])]
+
+
+class _Watch:
+    """A worker's plugin, which notes the most that it holds of arguments and results."""
+
+    def __init__(self, worker: Any) -> None:
+        self.worker, self.meter, self.held_bytes = worker, PeakMeter(), 0
+
+    def transition(self, key: Any, start: str, finish: str, **_: Any) -> None:
+        if finish == "memory":
+            ours = (each for each in self.worker.data if each[0].startswith(("tilewise-send", "tilewise-result")))
+            self.held_bytes = max(self.held_bytes, sum(part.nbytes for each in ours for part in self.worker.data[each]))
+
+
+def _start_watching(dask_worker: Any) -> None:
+    dask_worker.plugins["watch"] = _Watch(dask_worker)
+
+
+def _stop_watching(dask_worker: Any) -> tuple[int, int]:
+    watch = dask_worker.plugins.pop("watch")
+    return watch.meter.rise_bytes() or 0, watch.held_bytes
