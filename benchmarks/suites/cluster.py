@@ -52,7 +52,9 @@ def closing(rows: list[Row]) -> str:
     share = fullest.figures["scratch_bytes"] / fullest.figures["budget_bytes"]
     line = f"A worker's scratch is at most {share:.0%} of its budget ({fullest.case})."
     ratios = [row.figures["speed"] for row in rows if row.case not in WORKLOADS]
-    return line + (f" On long work, two workers have at least {min(ratios):.2f} of two threads' speed." if ratios else "")
+    return line + (
+        f" On long work, two workers have at least {min(ratios):.2f} of two threads' speed." if ratios else ""
+    )
 
 
 def _measure(case: str, settings: Settings, client: Any) -> Row:

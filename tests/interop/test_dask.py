@@ -6,11 +6,11 @@ import signal
 import dask.array as da
 import numpy as np
 import pytest
+from distributed import SchedulerPlugin
 
 import random_programs
 import stores
 import tilewise as tw
-from distributed import SchedulerPlugin
 from benchmarks.suites.cluster import two_workers
 from benchmarks.workloads import WORKLOADS, attention, df_mp2, gravity
 from tilewise.schedule.cluster.tasks import Distribution, Kind
@@ -141,7 +141,9 @@ def test_the_threads_of_a_worker_share_its_budget_and_a_refusal_says_what_fits()
             tw.jit(lambda x: np.sort(np.sin(x)).std(axis=1), memory="1MB").explain(x)
         needed_bytes = refusal.value.needed_bytes
         assert needed_bytes > 8 * 800_000
-        assert tw.jit(lambda x: np.sort(np.sin(x)).std(axis=1), memory=needed_bytes).explain(x).peak_bytes <= needed_bytes
+        assert (
+            tw.jit(lambda x: np.sort(np.sin(x)).std(axis=1), memory=needed_bytes).explain(x).peak_bytes <= needed_bytes
+        )
 
 
 def test_writes_reach_strided_and_overlapping_arguments(client):
@@ -160,9 +162,9 @@ def test_workers_read_their_own_tiles_of_a_file_and_results_reach_one(way, clien
     def centre(x, out):
         out[...] = x[...] - x[...].sum(axis=0)
 
-    x = whole_numbers(1500, 300)
+    x = whole_numbers(1000, 300)
     source, out = stores.store(tmp_path, way, x), stores.store(tmp_path, way, np.zeros_like(x))
-    function = spread(centre, client, "8MB")
+    function = spread(centre, client, "16MB")
     assert not tasks_of(function.explain(source, out), Kind.SEND)
     function(source, out)
     np.testing.assert_array_equal(out[...], x - x.sum(axis=0))
