@@ -87,8 +87,8 @@ def test_random_programs_match_numpy(client):
 @pytest.mark.parametrize(
     "function",
     [
-        lambda x: np.argmax(x),
-        lambda x: np.var(x),
+        np.argmax,
+        np.var,
         lambda x: np.log(np.sum(np.exp(x - x.max()))) + x.max(),
         lambda x: np.sort(x.ravel())[:5],
         lambda x: x.T @ x,
@@ -97,7 +97,7 @@ def test_random_programs_match_numpy(client):
 )
 def test_partial_states_merge_as_a_tree_with_the_same_bits_each_time(function, client):
     x = whole_numbers(40_000, 12)
-    compiled = spread(function, client)
+    compiled = spread(function, client, "20kB")  # Too little to store a state for each block.
     assert tasks_of(compiled.explain(x), Kind.MERGE)
     first = compiled(x)
     np.testing.assert_allclose(first, function(x), rtol=1e-12)
