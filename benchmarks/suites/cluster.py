@@ -27,7 +27,7 @@ HEADER = _COLUMNS.format(
 
 # The program, and how many times longer its axes are.
 CASES = {name: (name, 1.0) for name in WORKLOADS}
-CASES |= {"long gravity": ("gravity", 17.0), "long df_mp2": ("df_mp2", 2.1), "long triples": ("triples", 2.0)}
+CASES |= {"long gravity": ("gravity", 17.0), "long df_mp2": ("df_mp2", 2.0), "long triples": ("triples", 1.75)}
 
 
 @contextlib.contextmanager

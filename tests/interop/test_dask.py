@@ -85,19 +85,19 @@ def test_random_programs_match_numpy(client):
 
 
 @pytest.mark.parametrize(
-    "function",
+    ("function", "memory"),
     [
-        np.argmax,
-        np.var,
-        lambda x: np.log(np.sum(np.exp(x - x.max()))) + x.max(),
-        lambda x: np.sort(x.ravel())[:5],
-        lambda x: x.T @ x,
+        (np.argmax, "1MB"),
+        (np.var, "1MB"),
+        (lambda x: np.log(np.sum(np.exp(x - x.max()))) + x.max(), "20kB"),  # Too little for a state for each block.
+        (lambda x: np.sort(x.ravel())[:5], "1MB"),
+        (lambda x: x.T @ x, "1MB"),
     ],
     ids=["first of ties", "moments", "streaming softmax", "top k", "contraction"],
 )
-def test_partial_states_merge_as_a_tree_with_the_same_bits_each_time(function, client):
+def test_partial_states_merge_as_a_tree_with_the_same_bits_each_time(function, memory, client):
     x = whole_numbers(40_000, 12)
-    compiled = spread(function, client, "20kB")  # Too little to store a state for each block.
+    compiled = spread(function, client, memory)
     assert tasks_of(compiled.explain(x), Kind.MERGE)
     first = compiled(x)
     np.testing.assert_allclose(first, function(x), rtol=1e-12)
@@ -166,6 +166,9 @@ def test_workers_read_their_own_tiles_of_a_file_and_results_reach_one(way, clien
     source, out = stores.store(tmp_path, way, x), stores.store(tmp_path, way, np.zeros_like(x))
     function = spread(centre, client, "16MB")
     assert not tasks_of(function.explain(source, out), Kind.SEND)
+    function(source, out)
+    np.testing.assert_array_equal(out[...], x - x.sum(axis=0))
+    source[:700] = x[:700] = 1  # No worker may have kept the file open, with its old contents.
     function(source, out)
     np.testing.assert_array_equal(out[...], x - x.sum(axis=0))
 

@@ -165,5 +165,5 @@ def _reopened(path: str, name: str) -> Dataset:
     """Only to read: HDF5 has no safe way for two processes to write one file."""
     try:
         return Dataset(h5py.File(path, "r")[name])
-    except BlockingIOError:  # The process that sent it has it open to write, and waits meanwhile.
+    except OSError:  # The sender has it open to write, and waits; or for that reason it is open here without a lock.
         return Dataset(h5py.File(path, "r", locking=False)[name])

@@ -55,7 +55,8 @@ class Callbacks:
                 stop()
 
         self._errors, self._entry = errors, _ENTRY(enter)
-        self.address = ctypes.cast(self._entry, ctypes.c_void_p).value or 0
+        # Not by `ctypes.cast`, which makes a cycle that would keep the call's files open.
+        self.address = ctypes.c_void_p.from_address(ctypes.addressof(self._entry)).value or 0
 
     def finish(self) -> None:
         if self._errors:

@@ -34,7 +34,7 @@ def describe(options: Options) -> tuple[ClusterTarget, int]:
         if limits and "memory" in options.defaults:
             # Dask starts to spill at 60% of the limit, and the worker holds arguments and results too.
             budget_bytes = min(budget_bytes, 1 << (min(limits) // 4).bit_length() - 1)
-    sizes = {"workers": count, "threads": threads, "least_work": _MIN_WORKS_PER_TASK * options.min_work}
+    sizes: dict[str, Any] = {"workers": count, "threads": threads, "least_work": _MIN_WORKS_PER_TASK * options.min_work}
     return ClusterTarget(**dataclasses.asdict(core), **sizes), budget_bytes
 
 

@@ -168,7 +168,7 @@ class _Run:
         return Call(key, worker.merge, parcel, number, place, *needs)
 
     def _sent(self, stored: Stored, box: Box) -> Array:
-        part = np.asarray(self.arguments[stored.buffers[0].position])[(*files.slices(box), ...)]
+        part = np.asarray(self.arguments[stored.buffers[0].position])[_index(box)]
         # Workers that are threads of this process are handed the array itself, and may need it again after a write.
         is_written = any(isinstance(each, np.ndarray) and np.may_share_memory(part, each) for each in self.destinations)
         return np.array(part.transpose(stored.order), order="C", copy=is_written or None)
@@ -187,7 +187,7 @@ class _Run:
             count = max(1, self._fetched_bytes // max(stored.nbytes(task.box) for task in pieces))
             for batch in (pieces[start : start + count] for start in range(0, len(pieces), count)):
                 for task, piece in zip(batch, self.client.gather([self.futures[t] for t in batch]), strict=True):
-                    view[(*files.slices(task.box), ...)] = _part(piece, part, stored.order)
+                    view[_index(task.box)] = _part(piece, part, stored.order)
         return made
 
     @property
@@ -215,6 +215,10 @@ class _Run:
         for box, index in files.cells(tuple(map(range, file.shape)), cell):
             write(box, np.asarray(self.client.compute(array[index]).result()))
         write.finish()
+
+
+def _index(box: Box) -> tuple[Any, ...]:
+    return (*files.slices(box), ...)
 
 
 def _part(piece: worker.Piece, part: int, order: tuple[int, ...]) -> Array:

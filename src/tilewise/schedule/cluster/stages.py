@@ -141,7 +141,7 @@ class Stage:
 
     def _describe(self, phases: Sequence[Phase]) -> Body:
         reads: dict[Use, int] = {}
-        numbers, loads, writes = {}, {}, {}
+        numbers, loads, writes = {}, dict[Use, None](), dict[Use, None]()
         for step, path in (placed for phase in phases for placed in placed_steps(phase.body)):
             cut = common_depth(path, outer_loops(phases[-1])) if self.loops else 0
             for number, (buffer, read) in enumerate(zip(operands(step), _reads(step), strict=False)):

@@ -131,8 +131,8 @@ class Distribution:
             shard = Shard(
                 number, ranges, tuple(task.box for task in places), tuple(map(places.__getitem__, needs)), outs
             )
-            only = (stage.kept[0], outs[0]) if len(outs) == 1 else (None, ())
-            run = self._add(Task(Kind.RUN, *only, list(places), shard))
+            only, whole = (stage.kept[0], outs[0]) if len(outs) == 1 else (None, ())
+            run = self._add(Task(Kind.RUN, only, whole, list(places), shard))
             for (stored, _), box in zip(body.loads, boxes(body.loads, ranges), strict=True):
                 run.loads.setdefault(stored.buffers[0].position, []).append(box)
             for stored, box in zip(stage.kept, outs, strict=True):
