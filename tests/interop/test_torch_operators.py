@@ -94,6 +94,8 @@ def compiles(sample):
 def test_an_operator_and_its_gradient_match_pytorch(operators, name, dtype):
     info, dtype = operators[name], getattr(torch, dtype)
     samples = list(filter(compiles, info.sample_inputs("cpu", dtype, requires_grad=info.supports_autograd)))
+    if name == "narrow":  # A start that is a tensor has to be read before the graph can be made.
+        samples = [sample for sample in samples if isinstance(sample.args[1], int)]
     assert samples
     if not ALL:
         samples = random.Random(name).sample(samples, min(len(samples), 2))
