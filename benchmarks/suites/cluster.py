@@ -64,15 +64,14 @@ def _measure(case: str, settings: Settings, client: Any) -> Row:
     remote = tw.jit(workload.fn, memory=budget_bytes, executor=client, strict=True)
     local = tw.jit(workload.fn, memory=budget_bytes, threads=2, strict=True)
     report = remote.explain(*inputs)
-    # Long work is timed with its compiling. For the rest, each worker has to have compiled before memory is measured.
-    if is_long:
-        remote(*workload.inputs(settings.scale / 2))
-    else:
-        local(*inputs)
-        remote(*inputs)
+    # Long work is timed on its first call, compiling included. Memory is always that of the second.
+    first_seconds, _ = _timed(remote, inputs)
     client.run(_start_watching)
-    remote_seconds, got = _timed(remote, inputs)
+    second_seconds, got = _timed(remote, inputs)
     rises, held = zip(*client.run(_stop_watching).values(), strict=True)
+    remote_seconds = first_seconds if is_long else second_seconds
+    if not is_long:
+        local(*inputs)
     local_seconds, wanted = _timed(local, inputs)
     if (error := error_against(got, wanted)) > _MOST_ERROR:
         raise MismatchError(f"differs from the local result by {error:.1e} of the largest magnitude")
