@@ -41,7 +41,7 @@ def dumping() -> bool:
 
 
 def make_plan(graph: Callable[[], Graph], options: Options) -> Plan:
-    with locks.compiler:
+    with locks.importing():
         _import_llvm()
         from tilewise import pipeline
 

@@ -10,6 +10,9 @@ from benchmarks.forests import coupled_cluster, random_forest
 from support import assert_exact, integers, loops_of, normal, plan_of, specs, steps_of
 from tilewise.graph.nodes import Contract
 from tilewise.schedule.plan import Compute, Multiply, Partials
+from tilewise.schedule.search import schedule
+from tilewise.target import named
+from tilewise.trace.graphs import traced_graph
 
 pytestmark = pytest.mark.filterwarnings("ignore::tilewise.RecomputeWarning")
 
@@ -121,7 +124,8 @@ def test_a_chain_of_a_thousand_products_is_planned():
             x = x @ y
         return x
 
-    plan = plan_of(power, *specs((64, 64), (64, 64)))
+    # A call would cut the loop, so the scheduler is given its whole graph.
+    plan = schedule(traced_graph(power, *specs((64, 64), (64, 64))), 10**9, 2, named("haswell"))
     assert sum(isinstance(step.value, Contract) for step in steps_of(plan, Multiply)) == 1000
     assert plan.peak_bytes < 100_000
 

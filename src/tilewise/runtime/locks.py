@@ -9,9 +9,10 @@ import contextlib
 import functools
 import importlib
 import os
+import sys
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 
 compiler = threading.RLock()
@@ -29,8 +30,27 @@ _forking = threading.local()
 @functools.cache
 def require(module: str) -> None:
     """Import a module, so that no fork finds it half imported."""
-    with compiler:
+    with importing():
         importlib.import_module(module)
+
+
+@contextlib.contextmanager
+def importing() -> Iterator[None]:
+    """Hold `compiler` for work that may import packages, and let those be imported again if it is interrupted.
+
+    Python forgets a package whose import failed, but keeps its finished modules. The next import would then give a
+    package that lacks them as attributes.
+    """
+    with compiler:
+        before = set(sys.modules)
+        try:
+            yield
+        except KeyboardInterrupt:
+            for name in sorted(sys.modules.keys() - before):
+                parent = name.rpartition(".")[0]
+                if parent and parent not in sys.modules and parent.partition(".")[0] != "tilewise":
+                    sys.modules.pop(name, None)
+            raise
 
 
 def table_lock() -> threading.RLock:
