@@ -30,7 +30,7 @@ OTHERS = """
     eq lt logical_and sum mean var std amax amin argmax max.reduction_with_dim any all cumsum
     matmul mm bmm addmm baddbmm einsum
     view reshape permute transpose t expand squeeze unsqueeze select narrow split chunk unbind flip diagonal repeat
-    cat stack tril triu slice_scatter select_scatter contiguous
+    cat stack tril triu slice_scatter select_scatter diagonal_scatter contiguous
     index_select gather scatter scatter_add index_add index_put
 """
 NAMES = [f"nn.functional.{name}" for name in LAYERS.split()] + OTHERS.split()
@@ -42,7 +42,7 @@ if ALL := bool(os.environ.get("TILEWISE_TEST_ALL_SAMPLES")):
 else:
     # The operators that have the most code of their own, and every twelfth of the others.
     OWN = ("conv2d", "conv_transpose1d", "max_pool2d", "avg_pool2d", "batch_norm", "layer_norm", "embedding")
-    OWN += ("scaled_dot_product_attention", "cross_entropy")
+    OWN += ("scaled_dot_product_attention", "cross_entropy", "diagonal_scatter")
     CHOSEN = [name for at, name in enumerate(NAMES) if name.removeprefix("nn.functional.") in OWN or at % 12 == 0]
     CASES = [(name, DTYPES[at % 2]) for at, name in enumerate(CHOSEN)]
 
@@ -106,5 +106,7 @@ def test_an_operator_and_its_gradient_match_pytorch(operators, name, dtype):
         for actual, expected in zip(outcome(compiled, batch.tensors()), outcome(batch, batch.tensors()), strict=True):
             # Sums of terms of either sign are in another order, so the error goes with the largest element.
             finite = expected.detach()[expected.isfinite()].double().abs()
-            tolerance = (3e-5 if dtype is torch.float32 else 1e-11) * max(1, finite.max() if len(finite) else 0)
+            # PyTorch's own gradient of hardsigmoid has a sixth that is rounded to float32.
+            single = dtype is torch.float32 or name.endswith("hardsigmoid")
+            tolerance = (3e-5 if single else 1e-11) * max(1, finite.max() if len(finite) else 0)
             torch.testing.assert_close(actual, expected, rtol=0, atol=float(tolerance), equal_nan=True)

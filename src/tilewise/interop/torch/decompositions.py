@@ -35,9 +35,19 @@ def _bernoulli(x: torch.Tensor, p: float, *, generator: object = None) -> Any:
     return random.mask(x.shape, p).to(x.dtype)
 
 
+def _diagonal_scatter(x: torch.Tensor, source: torch.Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Any:
+    """Above the main diagonal an element's row is its place in `source`, and below it its column is."""
+    matrices, own = x.movedim((dim1, dim2), (-2, -1)), -2 if offset >= 0 else -1
+    rows, columns = (torch.arange(extent, device=x.device) for extent in matrices.shape[-2:])
+    padded = torch.nn.functional.pad(source, (0, matrices.shape[own] - source.shape[-1]))
+    chosen = torch.where(columns - rows[:, None] == offset, padded.unsqueeze(-3 - own), matrices)
+    return chosen.movedim((-2, -1), (dim1, dim2)).contiguous()
+
+
 @functools.cache
 def table() -> dict[Any, Callable[..., Any]]:
     extra = [getattr(aten, name) for name in _BEYOND_THE_CORE.split() if hasattr(aten, name)]
     known = {**core_aten_decompositions(), **get_decompositions(extra)}
     own: dict[Any, Any] = {aten.native_dropout.default: _dropout, aten.bernoulli.p: _bernoulli}
+    own[aten.diagonal_scatter.default] = _diagonal_scatter
     return {target: function for target, function in known.items() if str(target) not in OPERATORS} | own
