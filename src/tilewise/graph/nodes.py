@@ -308,13 +308,19 @@ def formula(elements: tuple[Element, ...]) -> Iterator[ir.Node]:
 
     A position that an index looks up counts as a read.
     """
+    return iter(_formula(tuple(elements)))
+
+
+@functools.lru_cache(maxsize=4096)
+def _formula(elements: tuple[Element, ...]) -> tuple[ir.Node, ...]:
+    """Every pass asks for it, and several do so more than once."""
     found: dict[ir.Node, None] = {}
     for node in ir.walk(elements, enter=lambda node: type(node) is Apply):
         for index in node.index if type(node) is Read else (node.index,) if type(node) is Iota else ():
             for lookup in ix.lookups(index):
                 found[Read(lookup.source, lookup.index)] = None
         found[node] = None
-    return iter(found)
+    return tuple(found)
 
 
 def reads(operation: Operation) -> list[Read]:
