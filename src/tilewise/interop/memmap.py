@@ -24,12 +24,14 @@ from tilewise.runtime.files import BOUNCE_BYTES, Array, Box, File, Selection, Sh
 from tilewise.transfer import PAGE_BYTES, Medium
 
 _HUGE_PAGE_BYTES = 2**21
-"""A fault may map as much, and a stretch may lie across two."""
+"""A fault may map as much. A stretch may lie across two, and resident memory can rise by part of a third."""
 
 _POPULATE_READ, _POPULATE_WRITE = 22, 23
 """Linux's advice to fault pages in now, which returns an error where touching them would raise a signal."""
 
 _SHORTEST_RUN_BYTES = 512
+_INTERPRETER_BYTES = 2**18
+"""What a thread's stack and heap grow by when it runs Python."""
 
 _inodes: "weakref.WeakKeyDictionary[mmap.mmap, int | None]" = weakref.WeakKeyDictionary()
 
@@ -58,7 +60,8 @@ class Mapped(File):
     def medium(self, writing: bool) -> Medium:
         plain = flat.medium(self.shape, self.strides, self.dtype.itemsize)
         mapped = self._descriptor(writing) is None
-        return plain._replace(spare_bytes=2 * _HUGE_PAGE_BYTES + BOUNCE_BYTES) if mapped else plain
+        spare_bytes = 3 * _HUGE_PAGE_BYTES + BOUNCE_BYTES if mapped else plain.spare_bytes + _INTERPRETER_BYTES
+        return plain._replace(spare_bytes=spare_bytes)
 
     def check(self) -> None:
         """Raise if the file has become shorter than its mapping."""
