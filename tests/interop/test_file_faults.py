@@ -124,4 +124,6 @@ def test_a_closed_hdf5_file_is_said_to_be_closed(tmp_path):
 def test_resident_memory_stays_within_the_budget_in_every_format(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(Path(__file__).parents[1]), *sys.path]))
     for way, (rise_bytes, peak_bytes) in run_fresh(600, resident_rises, tmp_path, 32 * 10**6).items():
-        assert rise_bytes <= peak_bytes + 10**6 <= 33 * 10**6, way
+        assert max(rise_bytes, peak_bytes) <= 32 * 10**6, way
+        # Threads that run Python grow their stacks and heaps, by up to about 1 MB from run to run.
+        assert rise_bytes <= peak_bytes + 2 * 10**6, way

@@ -30,8 +30,6 @@ _POPULATE_READ, _POPULATE_WRITE = 22, 23
 """Linux's advice to fault pages in now, which returns an error where touching them would raise a signal."""
 
 _SHORTEST_RUN_BYTES = 512
-_INTERPRETER_BYTES = 2**18
-"""What a thread's stack and heap grow by when it runs Python."""
 
 _inodes: "weakref.WeakKeyDictionary[mmap.mmap, int | None]" = weakref.WeakKeyDictionary()
 
@@ -60,8 +58,7 @@ class Mapped(File):
     def medium(self, writing: bool) -> Medium:
         plain = flat.medium(self.shape, self.strides, self.dtype.itemsize)
         mapped = self._descriptor(writing) is None
-        spare_bytes = 3 * _HUGE_PAGE_BYTES + BOUNCE_BYTES if mapped else plain.spare_bytes + _INTERPRETER_BYTES
-        return plain._replace(spare_bytes=spare_bytes)
+        return plain._replace(spare_bytes=3 * _HUGE_PAGE_BYTES + BOUNCE_BYTES) if mapped else plain
 
     def check(self) -> None:
         """Raise if the file has become shorter than its mapping."""
