@@ -26,12 +26,11 @@ from benchmarks import report, suites
 from benchmarks.accuracy import MismatchError, error_against
 from benchmarks.machine import describe_machine
 from benchmarks.measure import LEAST_WARM_RUNS, Job, Measurement, measure
+from benchmarks.programs import GROUPS, PROGRAMS
 from benchmarks.suites import Settings, peak
 from benchmarks.systems import SYSTEMS
 from benchmarks.worker import WorkerError
-from benchmarks.workloads import WORKLOADS
 
-GROUPS = list(dict.fromkeys(workload.group for workload in WORKLOADS.values()))
 SUITES = {
     module.name: importlib.import_module(f"{suites.__name__}.{module.name}")
     for module in pkgutil.iter_modules(suites.__path__)
@@ -90,7 +89,7 @@ def _run_suite(name: str, settings: Settings, save: Callable[[dict], None]) -> b
 
 
 def _compare(program: str, settings: Settings) -> report.Comparison:
-    workload = WORKLOADS[program]
+    workload = PROGRAMS[program]
     budget_bytes = settings.budget_bytes(workload.budget)
     # NumPy's results are the reference, so it runs even when it is not to be timed.
     warm_runs = LEAST_WARM_RUNS if "numpy" in settings.systems else 0
@@ -145,13 +144,13 @@ def _parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
         return names
 
     # `--systems` takes every word after it, and some of them may be programs.
-    selectable = [*WORKLOADS, *GROUPS, *SUITES]
+    selectable = [*PROGRAMS, *GROUPS, *SUITES]
     trailing = [word for word in arguments.systems if word in selectable]
     systems = known([word for word in arguments.systems if word not in trailing], "system", SYSTEMS)
     if not systems:
         parser.error(f"--systems needs at least one of {', '.join(SYSTEMS)}.")
     arguments.systems = [system for system in SYSTEMS if system in systems]
-    names = known(arguments.programs + trailing, "program", selectable) or GROUPS
+    names = known(arguments.programs + trailing, "program", selectable) or list(GROUPS)
     arguments.programs, arguments.suites = _programs(names), [name for name in SUITES if name in names]
     if arguments.only and not arguments.suites:
         parser.error("--only chooses among the cases of a suite, and no suite is named.")
@@ -161,7 +160,8 @@ def _parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
 
 
 def _programs(names: list[str]) -> list[str]:
-    return [program for program, workload in WORKLOADS.items() if program in names or workload.group in names]
+    chosen = {program for name in names for program in (GROUPS[name].programs if name in GROUPS else [name])}
+    return [program for program in PROGRAMS if program in chosen]
 
 
 def _positive(text: str) -> float:

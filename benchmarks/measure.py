@@ -12,9 +12,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from benchmarks.programs import PROGRAMS
 from benchmarks.systems import SYSTEMS, Call, Compile, jit_strictly
 from benchmarks.worker import WorkerError, run_fresh
-from benchmarks.workloads import WORKLOADS
 from tilewise.resident import PeakMeter
 
 LEAST_WARM_RUNS = 3
@@ -63,7 +63,7 @@ def measure(job: Job, timeout_seconds: float) -> tuple[Measurement, list[np.ndar
 
 
 def _run_job(job: Job) -> tuple[Measurement, list[np.ndarray]]:
-    workload = WORKLOADS[job.program]
+    workload = PROGRAMS[job.program]
     return take_figures(job.system, workload.fn, workload.inputs(job.scale), job.budget_bytes, job.least_warm_runs)
 
 

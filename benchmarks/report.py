@@ -8,9 +8,10 @@ from dataclasses import asdict, dataclass
 from statistics import geometric_mean
 
 from benchmarks.measure import Measurement
+from benchmarks.programs import GROUPS
 from tilewise.units import format_bytes
 
-_COLUMNS = "{:<20}{:<10}{:>10}{:>12}{:>10}{:>9}{:>14}{:>11}  {}"
+_COLUMNS = "{:<23}{:<10}{:>10}{:>12}{:>10}{:>9}{:>14}{:>11}  {}"
 HEADER = _COLUMNS.format(
     "program", "system", "warm", "first call", "compile", "error", "scratch", "recompute", ""
 ).rstrip()
@@ -66,7 +67,7 @@ def format_comparison(comparison: Comparison) -> Iterator[str]:
     for row, (system, figures) in enumerate(comparison.systems.items()):
         program = comparison.program if row == 0 else ""
         if figures.failure is not None:
-            yield f"{program:<20}{system:<10}failed: {figures.failure}"
+            yield f"{program:<23}{system:<10}failed: {figures.failure}"
             continue
         yield _COLUMNS.format(
             program,
@@ -103,12 +104,12 @@ def format_seconds(seconds: float | None) -> str:
 def mean_speedups(comparisons: list[Comparison]) -> dict[str, dict[str, dict[str, float]]]:
     """By group and then by peer: the geometric mean, and how many of the group's programs it covers."""
     means = {}
-    for group in [*dict.fromkeys(comparison.group for comparison in comparisons), "all"]:
-        members = [comparison.speedups for comparison in comparisons if group in (comparison.group, "all")]
+    for name, group in GROUPS.items():
+        members = [comparison.speedups for comparison in comparisons if comparison.program in group.programs]
         for peer in dict.fromkeys(peer for speedups in members for peer in speedups):
             ratios = [speedups[peer] for speedups in members if peer in speedups]
-            mean = {"speedup": geometric_mean(ratios), "covered": len(ratios), "programs": len(members)}
-            means.setdefault(group, {})[peer] = mean
+            mean = {"speedup": geometric_mean(ratios), "covered": len(ratios), "programs": len(group.programs)}
+            means.setdefault(name, {})[peer] = mean
     return means
 
 
@@ -116,8 +117,9 @@ def format_means(comparisons: list[Comparison]) -> Iterator[str]:
     means = mean_speedups(comparisons)
     if means:
         yield "\nSpeed-up of tilewise in warm time, geometric mean:"
-    for group, peers in means.items():
-        yield f"{group:<10}" + ",  ".join(_format_mean(peer, **mean) for peer, mean in peers.items())
+    for name, peers in means.items():
+        cells = ",  ".join(_format_mean(peer, **mean) for peer, mean in peers.items())
+        yield f"{name:<10}target {GROUPS[name].target:.1f}x  {cells}"
 
 
 def _format_mean(peer: str, speedup: float, covered: int, programs: int) -> str:

@@ -66,8 +66,8 @@ def test_a_bad_argument_is_refused_before_anything_runs(argv, cause, capsys):
 def test_verdicts_use_the_fastest_peer_that_ran_and_means_admit_what_they_leave_out():
     ours = Measurement(warm_seconds=1.0, scratch_bytes=2000)
     slow, fast, failed = Measurement(warm_seconds=8.0), Measurement(warm_seconds=2.0), Measurement(failure="Killed")
-    first = Comparison("first", "pairs", 2000, {"tilewise": ours, "numpy": slow, "jax": fast})
-    second = Comparison("second", "pairs", 1000, {"tilewise": ours, "numpy": slow, "jax": failed})
+    first = Comparison("damped_wave", "stream", 2000, {"tilewise": ours, "numpy": slow, "jax": fast})
+    second = Comparison("diffusion", "stream", 1000, {"tilewise": ours, "numpy": slow, "jax": failed})
     assert next(format_comparison(first)).endswith("within 2.0 kB; 2.00x jax")
     assert next(format_comparison(second)).endswith("OVER 1.0 kB; 8.00x numpy")
     assert (
