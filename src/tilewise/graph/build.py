@@ -48,6 +48,11 @@ def iota(extent: int, dtype: str) -> View:
     return View((extent,), Iota(ix.axis(0, extent), dtype))
 
 
+def position_dtype(extent: int) -> str:
+    """For positions along an axis. Narrow ones fill as many lanes of a register as float32 values do."""
+    return "int32" if extent < 2**31 else "int64"
+
+
 def apply(op: str, *operands: View, location: Location | None = None) -> View:
     """One of `scalar.OPS`, elementwise, with broadcasting."""
     dtype = OPS[op].result_dtype(*(operand.dtype for operand in operands))
@@ -76,9 +81,13 @@ def tabulate(view: View, location: Location | None = None) -> View:
     return _view(Map(_extents(space), body, _lines(location)), 0, view.shape, space)
 
 
+def untangled(view: View, location: Location | None = None) -> View:
+    """A view that can be indexed again: this one, or a copy if earlier reshapes have made its indices too long."""
+    return tabulate(view, location) if ix.is_tangled(nodes.indices((view.element,))) else view
+
+
 def reshape(view: View, shape: Shape, location: Location | None = None) -> View:
-    """`view.reshape(shape)`, of a copy if earlier reshapes have made its indices too long."""
-    return (tabulate(view, location) if ix.is_tangled(nodes.indices((view.element,))) else view).reshape(shape)
+    return untangled(view, location).reshape(shape)
 
 
 def reduce(reducer: str, operand: View, axes: Collection[int], location: Location | None = None) -> View:
@@ -92,8 +101,7 @@ def reduce(reducer: str, operand: View, axes: Collection[int], location: Locatio
     if not REDUCERS[reducer].positional:
         return fold(reducer, shape, reduced, (operand.element,), location)
     count = math.prod(reduced)
-    # Narrow positions fill as many lanes of a register as float32 values do.
-    position = iota(count, "int32" if count < 2**31 else "int64").reshape(reduced).broadcast(operand.shape)
+    position = iota(count, position_dtype(count)).reshape(reduced).broadcast(operand.shape)
     return cast(fold(reducer, shape, reduced, (operand.element, position.element), location), "int64", location)
 
 
@@ -186,8 +194,7 @@ def _tighten(
     used = nodes.used_axes(*elements)
     needed = [i for i, piece in enumerate(space) if i in used or (piece.axis in keep and piece.extent > 1)]
     if len(needed) < len(space):
-        renamed = dict(zip(needed, ix.axes([space[i].extent for i in needed]), strict=True))
-        elements = nodes.reindex(elements, tuple(renamed.get(i, ix.constant(0)) for i in range(len(space))))
+        elements = nodes.reindex(elements, ix.only(needed, _extents(space)))
     return [space[i] for i in needed], elements
 
 

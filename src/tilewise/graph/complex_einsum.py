@@ -6,14 +6,14 @@ multiply-adds that a complex one needs anyway. Conjugation of either operand onl
 """
 
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from tilewise.errors import Location
 from tilewise.graph import build
 from tilewise.graph import complex as cx
 from tilewise.graph.complex import Pair
-from tilewise.graph.einsum import Labels, einsum
+from tilewise.graph.einsum import Labels, einsum, pairing
 from tilewise.graph.nodes import Apply
 from tilewise.graph.view import View
 
@@ -46,7 +46,7 @@ def complex_einsum(
     extents: dict[Hashable, int] = {}
     for value, names in terms:
         extents |= {name: n for name, n in zip(names, value.shape, strict=True) if extents.get(name, 1) == 1}
-    for chosen in _order(terms, result, extents):
+    for chosen in pairing(labels, result, extents):
         group = [terms.pop(position) for position in sorted(chosen, reverse=True)]
         while len(group) > 1:
             left, right = group.pop(), group.pop()
@@ -58,16 +58,6 @@ def complex_einsum(
             group.append(_Term(_product(left, right, kept, location), kept))
         terms += group
     return terms[0].value
-
-
-def _order(terms: Sequence[_Term], result: Labels, extents: Mapping[Hashable, int]) -> list[tuple[int, ...]]:
-    """Which positions to contract at each step. The result of a step goes to the end of the list."""
-    if len(terms) == 2:
-        return [(0, 1)]
-    import opt_einsum  # Most programs never need it.
-
-    sizes = {label: max(extent, 1) for label, extent in extents.items()}
-    return list(opt_einsum.paths.auto([frozenset(term.labels) for term in terms], frozenset(result), sizes))
 
 
 def _expands_left(left: _Term, right: _Term, innermost: Hashable, result_size: int) -> bool:

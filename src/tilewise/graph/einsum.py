@@ -6,8 +6,8 @@ that the scheduler can choose the order together with the tiling.
 
 import functools
 import math
-from collections.abc import Hashable, Sequence
-from typing import NamedTuple
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from tilewise import ir
 from tilewise.errors import Location
@@ -61,6 +61,24 @@ def factors(element: Element) -> list[Element]:
     return [element, *reversed(found)]
 
 
+def pairing(
+    labels: Sequence[Labels], result: Iterable[Hashable], extents: Mapping[Any, int], smallest: bool = False
+) -> list[tuple[int, ...]]:
+    """Which positions to contract at each step. The result of a step goes to the end of the list.
+
+    The order has the least arithmetic, or with `smallest` the smallest intermediates.
+    """
+    if len(labels) == 2:
+        return [(0, 1)]
+    import opt_einsum  # Most programs never need it.
+
+    search = opt_einsum.paths.auto
+    if smallest:
+        search = opt_einsum.DynamicProgramming(minimize="size") if len(labels) <= 10 else opt_einsum.paths.greedy
+    sizes = {label: max(extent, 1) for label, extent in extents.items()}
+    return list(search([*map(frozenset, labels)], frozenset(result), sizes))
+
+
 class _Factor(NamedTuple):
     """A formula in the variables of the whole einsum, and those that it uses, in the order of its own axes."""
 
@@ -74,10 +92,10 @@ class _Factor(NamedTuple):
 
 
 class Pairwise(Rewriter):
-    """Split each sum of a product into pairs. This changes rounding.
+    """Split each sum of a product into pairs, in the order of `pairing`. This changes rounding.
 
-    The order has the least arithmetic, or with `smallest` the smallest intermediates. A pair's axes are numbered by
-    where they appear in its operands, so equal contractions are one node whatever their letters and operand order.
+    A pair's axes are numbered by where they appear in its operands, so equal contractions are one node whatever their
+    letters and operand order.
     """
 
     def __init__(self, smallest: bool = False) -> None:
@@ -97,24 +115,12 @@ class Pairwise(Rewriter):
         kept = set(range(len(node.shape)))
         if len(kept.union(*(term.axes for term in terms))) < len(node.extents):
             return node
+        order = pairing([term.axes for term in terms], kept, dict(enumerate(node.extents)), self.smallest)
         # Each operand is first summed over the axes that it alone has.
-        for chosen in [(0,)] * len(terms) + self._order(node, terms):
+        for chosen in [(0,)] * len(terms) + order:
             group = [terms.pop(position) for position in sorted(chosen, reverse=True)][::-1]
             terms.append(self._contract(node, group, kept.union(*(term.axes for term in terms))))
         return Map(node.shape, terms[0].element, node.locations)
-
-    def _order(self, node: Reduce, terms: list[_Factor]) -> list[tuple[int, ...]]:
-        """Which positions to contract at each step. The result of a step goes to the end of the list."""
-        if len(terms) == 2:
-            return [(0, 1)]
-        import opt_einsum  # Most programs never need it.
-
-        inputs, output = [frozenset(term.axes) for term in terms], frozenset(range(len(node.shape)))
-        sizes = dict(enumerate(node.extents))
-        if not self.smallest:
-            return list(opt_einsum.paths.auto(inputs, output, sizes))
-        search = opt_einsum.DynamicProgramming(minimize="size") if len(terms) <= 10 else opt_einsum.paths.greedy
-        return list(search(inputs, output, sizes))
 
     def _contract(self, node: Reduce, group: list[_Factor], needed: set[int]) -> _Factor:
         if len(group) == 1 and needed.issuperset(group[0].axes):
@@ -135,9 +141,7 @@ class Pairwise(Rewriter):
         kept = [axis for axis in used if axis in needed]
         space = kept + [axis for axis in used if axis not in needed]
         shape = [node.extents[axis] for axis in space]
-        renamed = dict(zip(space, ix.axes(shape), strict=True))
-        index = [renamed.get(axis, ix.constant(0)) for axis in range(len(node.extents))]
-        views = [View(node.extents, term.element).reindex(shape, index) for term in group]
+        views = [View(node.extents, term.element).reindex(shape, ix.only(space, node.extents)) for term in group]
         result = _sum_of_product(views, len(kept), next(iter(node.locations), None))
         variables = ix.axes(node.extents)
         return nodes.reindex(result.element, tuple(variables[axis] for axis in kept))

@@ -4,8 +4,7 @@ import math
 
 from tilewise import ir
 from tilewise.graph import build, nodes
-from tilewise.graph import index as ix
-from tilewise.graph.nodes import Apply, Element, Fold, Graph, Literal, Map, Operation, Read, Reduce
+from tilewise.graph.nodes import Apply, Element, Fold, Graph, Literal, Map, Operation, Read, Reduce, opened
 from tilewise.graph.simplify import Rewriter
 from tilewise.graph.view import View
 
@@ -18,13 +17,6 @@ _SHORTEST_EXPANDED = 16
 def loosen(graph: Graph) -> Graph:
     # Distances first, while their formulas are as they were written.
     return _Arithmetic().apply(_Distances().apply(graph))
-
-
-def _behind(element: Element) -> Element:
-    """The formula that a read of a map stands for."""
-    if isinstance(element, Read) and isinstance(element.source, Map) and not ix.is_tangled(element.index):
-        return nodes.reindex(element.source.body, element.index)
-    return element
 
 
 class _Arithmetic(Rewriter):
@@ -49,7 +41,7 @@ class _Arithmetic(Rewriter):
         return math.prod(node.shape[axis] for axis in nodes.used_axes(read)) * _LEAST_REUSE <= node.size
 
     def _is_product(self, element: Element) -> bool:
-        return isinstance(formula := _behind(element), Apply) and formula.op in ("multiply", "square")
+        return isinstance(formula := opened(element), Apply) and formula.op in ("multiply", "square")
 
 
 class _Distances(Rewriter):
@@ -58,9 +50,9 @@ class _Distances(Rewriter):
     @ir.handles(Reduce)
     def reduce(self, node: Reduce, inplace: ir.InplaceMode) -> Operation:
         node = self.apply_children(node)
-        match node.folds, _behind(node.elements[0]):
+        match node.folds, opened(node.elements[0]):
             case (Fold("sum"),), Apply("square" | "multiply", args, dtype) if len(set(args)) == 1 and dtype in _FLOATS:
-                difference = _behind(args[0])
+                difference = opened(args[0])
             case _:
                 return node
         if not (isinstance(difference, Apply) and difference.op == "subtract"):

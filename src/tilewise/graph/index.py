@@ -125,6 +125,16 @@ def axes(extents: Sequence[int]) -> tuple[Index, ...]:
     return tuple(axis(position, extent) for position, extent in enumerate(extents))
 
 
+def only(kept: Sequence[int], extents: Sequence[int]) -> tuple[Index, ...]:
+    """The variables of a space, in those of one that has just the axes `kept`, in that order. The others are zero.
+
+    >>> print(*only([2, 0], (5, 6, 7)))
+    i1 0 i0
+    """
+    renamed = {old: axis(new, extents[old]) for new, old in enumerate(kept)}
+    return tuple(renamed.get(old, constant(0)) for old in range(len(extents)))
+
+
 def clamp(position: Index, extent: int) -> Index:
     low, high = bounds(position)
     if low >= 0 and high < extent:

@@ -8,7 +8,7 @@ clamped into range so that no memory is at risk: raising `IndexError` is the fro
 from collections.abc import Sequence
 
 from tilewise.errors import Location
-from tilewise.graph import build, nodes
+from tilewise.graph import build
 from tilewise.graph import index as ix
 from tilewise.graph.index import Index
 from tilewise.graph.nodes import Apply, Iota, Literal, Read, Shape
@@ -22,8 +22,7 @@ def gather(table: View, positions: Sequence[View], location: Location | None = N
     shape = leading + table.shape[count:]
     if 0 in shape or not table.size:
         return View.empty(shape, table.dtype)
-    if ix.is_tangled(nodes.indices((table.element,))):
-        table = build.tabulate(table, location)
+    table = build.untangled(table, location)
     found = [_position(view, extent, location) for view, extent in zip(positions, table.shape, strict=False)]
     return table.reindex(shape, (*found, *ix.axes(shape)[len(leading) :]))
 
@@ -42,16 +41,11 @@ def scatter(reducer: str, extent: int, positions: View, values: View, location: 
     space: Shape = (extent, *rest, count)
     own, *others, term = ix.axes(space)
     position = ix.substitute(_position(positions, extent, location, affine=False), (term, *others))
-    dtype = f"u{_counter(extent)}"
+    dtype = f"u{build.position_dtype(extent)}"
     chosen = Apply("equal", (Iota(own, dtype), Iota(position, dtype)), "bool")
     value = values.reindex(space, (term, *others)).element
     body = Apply("where", (chosen, value, build.literal(neutral, values.dtype).element), values.dtype)
     return build.fold(reducer, space[:-1], (count,), (body,), location)
-
-
-def _counter(extent: int) -> str:
-    """Narrow positions fill as many lanes of a register as float32 values do."""
-    return "int32" if extent < 2**31 else "int64"
 
 
 def _position(view: View, extent: int, location: Location | None, affine: bool = True) -> Index:
@@ -63,8 +57,8 @@ def _position(view: View, extent: int, location: Location | None, affine: bool =
             return index
     low, high = (Literal(bound, "int64") for bound in (0, extent - 1))
     body = Apply("minimum", (Apply("maximum", (view.element, low), "int64"), high), "int64")
-    if _counter(extent) != "int64":
-        body = Apply("cast", (body,), _counter(extent))
+    if (dtype := build.position_dtype(extent)) != "int64":
+        body = Apply("cast", (body,), dtype)
     read = build.tabulate(View(view.shape, body), location).element
     assert isinstance(read, Read)
     return ix.lookup(read.source, read.index, extent)

@@ -10,7 +10,7 @@ import math
 from tilewise.graph import index as ix
 from tilewise.graph import nodes
 from tilewise.graph.files import is_load
-from tilewise.graph.nodes import Apply, Element, Fold, Graph, Literal, Map, Operation, Read, Reduce, Value
+from tilewise.graph.nodes import Apply, Element, Fold, Graph, Literal, Map, Operation, Read, Reduce, Value, opened
 from tilewise.graph.simplify import TINY_EXTENT, Replace
 
 _STATE = "float64"
@@ -36,18 +36,11 @@ def _is_sum(node: Value) -> bool:
     return [fold.reducer for fold in node.folds] == ["sum"] and node.dtypes[0][0] == "f"
 
 
-def _opened(element: Element) -> Element:
-    """The formula behind a read of a map."""
-    while isinstance(element, Read) and isinstance(element.source, Map) and not ix.is_tangled(element.index):
-        element = nodes.reindex(element.source.body, element.index)
-    return element
-
-
 def _sample(node: Reduce) -> Element | None:
     """What a sum's term is the squared deviation of."""
-    match _opened(node.elements[0]):
+    match opened(node.elements[0]):
         case Apply("square" | "multiply", (deviation, *same)) if all(each is deviation for each in same):
-            match _opened(deviation):
+            match opened(deviation):
                 case Apply("subtract", (sample, mean)) if _is_mean(node, sample, mean):
                     return sample
     return None
@@ -60,16 +53,16 @@ def _is_mean(node: Reduce, sample: Element, mean: Element) -> bool:
                 case Read(Reduce() as source, index) if _is_sum(source) and source.reduced == node.reduced:
                     reduced = ix.axes(node.extents)[len(node.shape) :]
                     constant = all(axis < len(node.shape) for each in index for axis in ix.positions(each))
-                    return constant and _opened(nodes.reindex(source.elements[0], index + reduced)) is _opened(sample)
+                    return constant and opened(nodes.reindex(source.elements[0], index + reduced)) is opened(sample)
     return False
 
 
 def _without_float_cast(element: Element) -> Element:
     """NumPy divides a float32 sum by a large count in float64."""
-    match _opened(element):
+    match opened(element):
         case Apply("cast", (operand,), dtype) if dtype[0] == operand.dtype[0] == "f":
-            return _opened(operand)
-    return _opened(element)
+            return opened(operand)
+    return opened(element)
 
 
 def _sum_of_squares(node: Reduce, sample: Element) -> Element:

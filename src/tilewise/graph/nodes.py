@@ -404,6 +404,29 @@ def reindex(formulas: T, values: tuple[Index, ...]) -> T:
     return _Reindex(values).apply(formulas)
 
 
+def opened(element: Element) -> Element:
+    """The formula behind a read of a map."""
+    while isinstance(element, Read) and isinstance(element.source, Map) and not ix.is_tangled(element.index):
+        element = reindex(element.source.body, element.index)
+    return element
+
+
+class _Redirect(ir.Mutator):
+    def __init__(self, moved: Callable[[Read], Read]) -> None:
+        super().__init__()
+        self.moved = moved
+
+    @ir.handles(Read)
+    def read(self, node: Read, inplace: ir.InplaceMode) -> Read:
+        read = self.moved(node)
+        return Read(self.apply(read.source), rewritten_index(read, self), read.part)
+
+
+def redirect(root: T, moved: Callable[[Read], Read]) -> T:
+    """`root` with `moved` of each read in its place, also in the values that those lead to."""
+    return _Redirect(moved).apply(root)
+
+
 class _ReplaceLeaves(ir.Mutator):
     def __init__(self, replacements: Mapping[Any, Element]) -> None:
         super().__init__()
@@ -437,9 +460,16 @@ def within(position: Index, extent: int) -> Element:
     return Apply("less", (Iota(position, dtype), Literal(extent, dtype)), "bool")
 
 
+def as_within(element: ir.Node) -> tuple[Index, int] | None:
+    """The position and the extent of a test that `within` made."""
+    match element:
+        case Apply("less", (Iota(position, "uint32" | "uint64"), Literal(extent))):
+            return position, int(extent)
+    return None
+
+
 def tabulate(element: Element, extents: Shape, axes: Sequence[int], locations: tuple[Location, ...]) -> Read:
     """Compute a formula over `extents` as a map of its own, whose axes are those listed, and read that instead."""
     shape = tuple(extents[axis] for axis in axes)
-    renamed = dict(zip(axes, ix.axes(shape), strict=True))
-    body = reindex(element, tuple(renamed.get(axis, ix.constant(0)) for axis in range(len(extents))))
+    body = reindex(element, ix.only(axes, extents))
     return Read(Map(shape, body, locations), tuple(ix.axis(axis, extents[axis]) for axis in axes))

@@ -25,7 +25,7 @@ def update(old: View, box: Sequence[range], new: View, location: Location | None
         distance = (variable - positions.start) * (1 if positions.step > 0 else -1)
         index.append(ix.clamp(distance // step, len(positions)))
         tests += [nodes.within(distance // step, len(positions)), nodes.within(distance % step, 1)]
-    body = _shallow(new, location).reindex(old.shape, index).element
+    body = build.untangled(new, location).reindex(old.shape, index).element
     # One test inside another, so that those of the outer axes are made once for a whole row.
     for test in reversed(tests):
         body = _choose(test, body, old.element)
@@ -45,19 +45,15 @@ def concatenate(views: Sequence[View], axis: int, location: Location | None = No
 
     def placed(view: View, start: int) -> Element:
         position = ix.clamp(variables[axis] - start, view.shape[axis])
-        return _shallow(view, location).reindex(shape, (*variables[:axis], position, *variables[axis + 1 :])).element
+        return (
+            build.untangled(view, location)
+            .reindex(shape, (*variables[:axis], position, *variables[axis + 1 :]))
+            .element
+        )
 
     split = first.shape[axis]
     body = _choose(nodes.within(variables[axis], split), placed(first, 0), placed(second, split))
     return build.tabulate(View(shape, body), location)
-
-
-def is_test(element: Element) -> bool:
-    """Whether `nodes.within` made it."""
-    match element:
-        case Apply("less", (Iota(_, "uint32" | "uint64"), Literal())):
-            return True
-    return False
 
 
 def weighted_cost(elements: tuple[Element, ...], needed: dict[ir.Node, float]) -> float:
@@ -76,7 +72,8 @@ def shares(elements: tuple[Element, ...], vector: int | None = None, lanes: int 
     found: dict[ir.Node, float] = dict.fromkeys(elements, 1.0)
     for node in reversed(formula):
         match node:
-            case Apply("where", (Apply("less", (Iota(position, "uint32" | "uint64"), Literal(extent))), _, _) as args):
+            case Apply("where", args) if test := nodes.as_within(args[0]):
+                position, extent = test
                 low, high = ix.bounds(position)
                 inside, total = max(min(high + 1, extent) - max(low, 0), 0), high - low + 1
                 spread = (lanes - 1) * (vector in ix.positions(position))
@@ -92,7 +89,3 @@ def _choose(test: Element, inside: Element, outside: Element) -> Element:
     if isinstance(test, Literal):
         return inside if test.value else outside
     return inside if inside is outside else Apply("where", (test, inside, outside), inside.dtype)
-
-
-def _shallow(view: View, location: Location | None) -> View:
-    return build.tabulate(view, location) if ix.is_tangled(nodes.indices((view.element,))) else view

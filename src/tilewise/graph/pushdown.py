@@ -8,7 +8,6 @@ import math
 from collections import defaultdict
 from collections.abc import Collection
 
-from tilewise import ir
 from tilewise.graph import index as ix
 from tilewise.graph import nodes
 from tilewise.graph.index import Index
@@ -31,18 +30,7 @@ def push_slices(graph: Graph) -> Graph:
             assert isinstance(version, Operation)
             for read in nodes.reads(version):
                 readers[read.source][read] = None
-    return _Redirect(moved).apply(graph) if moved else graph
-
-
-class _Redirect(ir.Mutator):
-    def __init__(self, moved: dict[Read, Read]) -> None:
-        super().__init__()
-        self.moved = moved
-
-    @ir.handles(Read)
-    def read(self, node: Read, inplace: ir.InplaceMode) -> Read:
-        read = self.moved.get(node, node)
-        return Read(self.apply(read.source), nodes.rewritten_index(read, self), read.part)
+    return nodes.redirect(graph, lambda read: moved.get(read, read)) if moved else graph
 
 
 def _narrow(operation: Operation, reads: Collection[Read]) -> dict[Read, Read]:
@@ -58,8 +46,8 @@ def _narrow(operation: Operation, reads: Collection[Read]) -> dict[Read, Read]:
         return {}
     long = [axis for axis, points in enumerate(lattice) if len(points) > 1]
     shape = tuple(len(lattice[axis]) for axis in long)
-    variables = dict(zip(long, ix.axes(shape), strict=True))
-    old = tuple(variables.get(axis, ix.constant(0)) * points.step + points.start for axis, points in enumerate(lattice))
+    variables = ix.only(long, [*map(len, lattice)])
+    old = tuple(variable * points.step + points.start for variable, points in zip(variables, lattice, strict=True))
     smaller = _restrict(operation, (shape, old))
     return {
         read: Read(smaller, tuple((read.index[a] - lattice[a].start) // lattice[a].step for a in long), read.part)

@@ -1,6 +1,5 @@
 """Give one pass to reductions that run over the same elements, such as a sum and a maximum. It is exact."""
 
-from tilewise import ir
 from tilewise.graph import index as ix
 from tilewise.graph import nodes
 from tilewise.graph.nodes import Graph, Map, Read, Reduce, Value
@@ -32,18 +31,12 @@ def share_passes(graph: Graph) -> Graph:
         shared = Reduce(members[0].shape, members[0].reduced, tuple(f for m in members for f in m.folds), locations)
         for number, member in enumerate(members):
             moved[member] = (shared, sum(len(earlier.dtypes) for earlier in members[:number]))
-    return _MoveParts(moved).apply(graph) if moved else graph
 
+    def from_shared(read: Read) -> Read:
+        source, first_part = moved.get(read.source, (read.source, 0))
+        return Read(source, read.index, first_part + read.part)
 
-class _MoveParts(ir.Mutator):
-    def __init__(self, moved: dict[Value, tuple[Value, int]]) -> None:
-        super().__init__()
-        self.moved = moved
-
-    @ir.handles(Read)
-    def read(self, node: Read, inplace: ir.InplaceMode) -> Read:
-        source, first_part = self.moved.get(node.source, (node.source, 0))
-        return Read(self.apply(source), nodes.rewritten_index(node, self), first_part + node.part)
+    return nodes.redirect(graph, from_shared) if moved else graph
 
 
 def _streamed_reads(node: Reduce) -> set[Read]:

@@ -24,7 +24,7 @@ def sort_at(x: View, axis: int, positions: Sequence[int], indirect: bool, locati
     """`sort`, or if `indirect` then `argsort`. Along `axis` it is right only at `positions`, which ascend."""
     rank, extent = len(x.shape), x.shape[axis]
     rows = x.transpose([*range(axis), *range(axis + 1, rank), axis])
-    counter = "int32" if extent < 2**31 else "int64"  # Narrow positions take fewer registers.
+    counter = build.position_dtype(extent)
     low, high = _counts(positions, extent)
     found = dict(enumerate(_kept("smallest", rows, low, counter if indirect else None, location)[:low]))
     largest = _kept("largest", rows, high, counter if indirect else None, location)[:high]

@@ -15,7 +15,7 @@ import numpy as np
 
 from tilewise.graph import build, nodes
 from tilewise.graph import index as ix
-from tilewise.graph.nodes import Apply, Element, Graph, Map, Operation, Read, Reduce, Shape, Value
+from tilewise.graph.nodes import Apply, Element, Graph, Map, Operation, Read, Reduce, Shape, Value, opened
 from tilewise.graph.simplify import Replace
 from tilewise.graph.view import View
 
@@ -56,13 +56,6 @@ def _is_circular(replacements: dict[Value, Operation]) -> bool:
 
 def _is_fold(node: Value, reducer: str) -> TypeGuard[Reduce]:
     return isinstance(node, Reduce) and [fold.reducer for fold in node.folds] == [reducer] and node.dtypes[0][0] == "f"
-
-
-def _opened(element: Element) -> Element:
-    """The formula behind a read of a map."""
-    while isinstance(element, Read) and isinstance(element.source, Map) and not ix.is_tangled(element.index):
-        element = nodes.reindex(element.source.body, element.index)
-    return element
 
 
 @dataclass
@@ -120,7 +113,7 @@ class _Stream:
         if not any(isinstance(node, Read) and node.source in self.dependent for node in nodes.formula((element,))):
             found.weights.append(element)
             return True
-        match _opened(element):
+        match opened(element):
             case Apply("multiply" | "divide" as inner, (left, right)):
                 return self.factor(found, left, op, depth + 1) and self.factor(found, right, inner, depth + 1)
             case Apply("negative", (operand,)):
@@ -136,7 +129,7 @@ class _Stream:
 
     def difference(self, found: _Sum, element: Element, nested: bool = False) -> tuple[bool, Element | None]:
         """Whether `element` is `d - c` for some `c` that is constant along the axis, and `c` unless it is just `d`."""
-        match _opened(element):
+        match opened(element):
             case Apply("subtract", (value, Read(self.top, rows))) if found.rows in (None, rows):
                 # The weights of a sum over only the first rows do not exist for the rest.
                 whole = tuple(row.axis and row.axis.extent for row in rows) == self.top.shape
@@ -156,7 +149,7 @@ class _Stream:
 
     def is_log_of_total(self, found: _Sum, element: Element) -> bool:
         """`log(sum(exp(d)))` is never negative and `d` never positive, so their sums can be taken apart safely."""
-        match _opened(element):
+        match opened(element):
             case Apply("log", (Read(source, index),)) if (total := self.sums.get(source)) and total.rows is not None:
                 plain = not (total.shift or total.linear or total.constants or total.weights)
                 return plain and tuple(ix.substitute(row, index) for row in total.rows) == found.rows
@@ -189,7 +182,7 @@ class _Stream:
 
     def is_shifted_elsewhere(self, graph: Graph) -> bool:
         """Whether anything still needs `d` once the sums are streamed."""
-        return not self.shifted.isdisjoint(nodes.values(graph, within=_AllBut(self.sums)))
+        return not self.shifted.isdisjoint(nodes.values(graph, within=set(nodes.values(graph)).difference(self.sums)))
 
     def at(self, part: View, index: tuple[ix.Index, ...]) -> Element:
         return nodes.reindex(part.element, index + (ix.constant(0),) * (len(part.shape) - len(index)))
@@ -259,14 +252,6 @@ class _Stream:
         for view in others:
             product = build.apply("multiply", product, view, location=self.location)
         return product.element
-
-
-@dataclass
-class _AllBut:
-    excluded: dict[Value, _Sum]
-
-    def __contains__(self, value: object) -> bool:
-        return value not in self.excluded
 
 
 def _cut(reduced: Shape) -> Iterator[tuple[int, int, int]]:

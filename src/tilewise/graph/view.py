@@ -12,7 +12,19 @@ from dataclasses import dataclass
 
 from tilewise.graph import index as ix
 from tilewise.graph.index import Index
-from tilewise.graph.nodes import Apply, Element, Iota, Literal, Map, Read, Shape, Value, indices, reindex, within
+from tilewise.graph.nodes import (
+    Apply,
+    Element,
+    Literal,
+    Map,
+    Read,
+    Shape,
+    Value,
+    as_within,
+    indices,
+    reindex,
+    within,
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,15 +96,7 @@ class View:
 def _own_piece(element: Element) -> Element:
     """A read that stays within one piece of a map that is made of pieces, as a read of that piece."""
     while isinstance(element, Read) and isinstance(element.source, Map):
-        body = element.source.body
-        while True:
-            match body:
-                case Apply("where", (Apply("less", (Iota(position, "uint32" | "uint64"), Literal(extent))), *arms)):
-                    test = within(ix.substitute(position, element.index), int(extent))
-                    if isinstance(test, Literal):
-                        body = arms[not test.value]
-                        continue
-            break
+        body = _decided(element.source.body, element.index)
         if body is element.source.body or isinstance(body, Apply):
             break
         piece = reindex(body, element.index)
@@ -100,6 +104,15 @@ def _own_piece(element: Element) -> Element:
             break
         element = piece
     return element
+
+
+def _decided(body: Element, index: tuple[Index, ...]) -> Element:
+    """What is left of a formula after its outermost tests of position, as far as an index always answers them alike."""
+    while isinstance(body, Apply) and body.op == "where" and (test := as_within(body.args[0])):
+        if not isinstance(inside := within(ix.substitute(test[0], index), test[1]), Literal):
+            break
+        body = body.args[1 if inside.value else 2]
+    return body
 
 
 def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None, itemsize: int = 1) -> tuple[int, ...]:

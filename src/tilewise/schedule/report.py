@@ -14,7 +14,7 @@ from tilewise.schedule.cluster.grid import ClusterTarget
 from tilewise.schedule.cluster.tasks import Distribution
 from tilewise.schedule.explain import Level, Section, Table, counted
 from tilewise.schedule.plan import Plan
-from tilewise.schedule.work import Work, count_work, recompute
+from tilewise.schedule.work import count_work, recompute
 from tilewise.units import format_bytes
 
 _MOST_PLANS = 4
@@ -69,7 +69,7 @@ class Report:
         return self._file_bytes(loads=False)
 
     def _file_bytes(self, loads: bool) -> int:
-        moved = (item for plan in self.plans for item in self._work[plan].file_bytes.items())
+        moved = (item for plan in self.plans for item in count_work(plan).file_bytes.items())
         return sum(count for value, count in moved if is_load(value) == loads)
 
     @cached_property
@@ -85,12 +85,12 @@ class Report:
     @cached_property
     def flops(self) -> int:
         """The arithmetic of the compiled code. A multiply-add is two."""
-        return sum(self._work[plan].flops for plan in self.plans)
+        return sum(count_work(plan).flops for plan in self.plans)
 
     @cached_property
     def recompute(self) -> float:
         """`flops` divided by the same count for the program as written."""
-        return recompute(self.flops, sum(self._work[plan].needed_flops for plan in self.plans))
+        return recompute(self.flops, sum(count_work(plan).needed_flops for plan in self.plans))
 
     @cached_property
     def seconds(self) -> float:
@@ -118,10 +118,6 @@ class Report:
         return html.page(self._summary(), memory, self._fallbacks(), self._sections)
 
     @cached_property
-    def _work(self) -> dict[Plan, Work]:
-        return {plan: count_work(plan) for plan in dict.fromkeys(self.plans)}
-
-    @cached_property
     def _distributions(self) -> list[Distribution]:
         made = {plan: Distribution(plan) for plan in set(self.plans) if isinstance(plan.target, ClusterTarget)}
         return [made[plan] for plan in self.plans if plan in made]
@@ -138,7 +134,7 @@ class Report:
             plan = self.plans[number]
             figures = f"{format_bytes(plan.peak_bytes)} of scratch, {_duration(plan.seconds)}"
             title = f"Plan {number + 1} of {count}: {figures}" if count > 1 else ""
-            sections.append(explain.describe(title, plan, self._work[plan]))
+            sections.append(explain.describe(title, plan, count_work(plan)))
         if count > _MOST_PLANS:
             sections.append(Section(f"... and {counted(count - _MOST_PLANS, 'quicker plan')}", [], []))
         return sections

@@ -12,6 +12,7 @@ clamped regions are sampled.
 
 import itertools
 import math
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -21,7 +22,7 @@ from tilewise.graph import index as ix
 from tilewise.graph import nodes
 from tilewise.graph.files import transfer
 from tilewise.graph.nodes import Apply, Contract, Graph, Iota, Opaque, Operation, Read, Reduce, Scan, Value
-from tilewise.graph.pieces import is_test, shares
+from tilewise.graph.pieces import shares
 from tilewise.schedule.blocking import blocking
 from tilewise.schedule.plan import Compute, Multiply, Partials, Plan
 from tilewise.schedule.regions import Region, Span
@@ -64,7 +65,17 @@ def recompute(flops: int, needed_flops: int) -> float:
     return flops / needed_flops if needed_flops else 1.0
 
 
+_counted: weakref.WeakKeyDictionary[Plan, Work] = weakref.WeakKeyDictionary()
+
+
 def count_work(plan: Plan) -> Work:
+    """It is counted once, though the warning, the disk cache and the report all ask."""
+    if plan not in _counted:
+        _counted[plan] = _count(plan)
+    return _counted[plan]
+
+
+def _count(plan: Plan) -> Work:
     work = Work(graph_flops(plan.source), Counter(), Counter(), Counter())
     rates: dict[Operation, tuple[float, int]] = {}
     sums: dict[tuple[Path, tuple[Span, ...]], int] = {}
@@ -118,7 +129,7 @@ def _rates(operation: Operation) -> tuple[float, int]:
                 varying.add(node)
         elif isinstance(node, Apply):
             # Finding the piece that a point lies in is addressing, not arithmetic.
-            counts = node.op != "cast" and not is_test(node.args[0] if node.op == "where" else node)
+            counts = node.op != "cast" and not nodes.as_within(node.args[0] if node.op == "where" else node)
             if varying.isdisjoint(node.args):
                 once += counts
             else:
