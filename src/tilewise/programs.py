@@ -48,7 +48,7 @@ def make_plan(graph: Callable[[], Graph], options: Options) -> Plan:
         if options.executor is None:
             return pipeline.make_plan(graph(), options)
         target, budget_bytes = _dask("cluster").describe(options)
-        return pipeline.make_cluster_plan(graph(), dataclasses.replace(options, memory=budget_bytes), target)
+        return pipeline.make_plan(graph(), dataclasses.replace(options, memory=budget_bytes), target)
 
 
 def obtain(identity: Hashable, graph: Callable[[], Graph], options: Options) -> Program:

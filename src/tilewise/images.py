@@ -1,0 +1,81 @@
+"""Turn plans into images: lower each phase, compile the functions that are new, and name them all in tables."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+from tilewise import dump, ir
+from tilewise.llvm import machine
+from tilewise.llvm.text import module_text
+from tilewise.loops.driver import driver_function
+from tilewise.loops.fused import fused_function
+from tilewise.loops.kernel import Kernel
+from tilewise.loops.matrix import matrix_function
+from tilewise.loops.tasks import Routine, Task, lower_phase, opaque_values
+from tilewise.runtime.callbacks import Callback
+from tilewise.runtime.code import CodeCache
+from tilewise.runtime.image import Image, Phase, Reference, Result, Unit
+from tilewise.schedule.plan import Plan
+from tilewise.target import Target
+
+Compiled = CodeCache[tuple[Target, Routine | str], tuple[Unit, str]]
+"""The unit that has each function, and its name there."""
+
+
+def make_images(plans: Sequence[Plan], compile_object: Callable[[str, Target], bytes], cache: Compiled) -> list[Image]:
+    target = plans[0].target
+    lowered = [[lower_phase(phase, plan) for phase in plan.phases] for plan in plans]
+    tasks = [task for each in lowered for task in each]
+    routines = [number for task in tasks for number in task.numbers if not isinstance(number, int)]
+    # A routine's description is its key. The other functions have none, so their text is.
+    written = [driver_function(), *(task.function for task in tasks)]
+    texts = [module_text([function], target.fma) for function in written]
+    by_text = dict(zip(texts, written, strict=True))
+
+    def function(key: Routine | str, number: int) -> ir.Function:
+        if isinstance(key, str):
+            made = by_text[key]
+        else:
+            made = fused_function(key, target) if isinstance(key, Kernel) else matrix_function(key, target)
+        return ir.replace(made, name=f"{made.name}{number}")
+
+    def compile_unit(missing: list[tuple[Target, Routine | str]]) -> list[tuple[Unit, str]]:
+        functions = [function(key, number) for number, (_, key) in enumerate(missing)]
+        text = module_text(functions, target.fma)
+        dump.code(functions, text, lambda: machine.assembly(text, target))
+        unit = Unit(compile_object(text, target), tuple(each.name for each in functions))
+        return [(unit, name) for name in unit.names]
+
+    found = cache.get([(target, key) for key in (*texts, *routines)], compile_unit)
+    units = {unit: position for position, unit in enumerate(dict.fromkeys(unit for unit, _ in found.values()))}
+    references = {key: Reference(units[unit], name) for (_, key), (unit, name) in found.items()}
+    entries = iter([references[text] for text in texts])
+    drive = next(entries)
+    return [_image(*each, tuple(units), drive, entries, references) for each in zip(plans, lowered, strict=True)]
+
+
+def _image(
+    plan: Plan,
+    tasks: Sequence[Task],
+    units: tuple[Unit, ...],
+    drive: Reference,
+    entries: Iterator[Reference],
+    references: Mapping[Routine | str, Reference],
+) -> Image:
+    """It takes the function of each task from `entries`."""
+    phases = [
+        Phase(
+            next(entries),
+            tuple(number if isinstance(number, int) else references[number] for number in task.numbers),
+            task.tasks,
+            phase.threads,
+            phase.scratch_offset,
+            phase.thread_bytes,
+            phase.seconds,
+        )
+        for phase, task in zip(plan.phases, tasks, strict=True)
+    ]
+    results = [Result(output.shape, output.dtype, output.strides) for output in plan.graph.outputs]
+    callbacks = tuple(
+        Callback(value.function, len(value.extents), (*(each.dtype for each in value.operands), value.dtype))
+        for value in opaque_values(plan)
+    )
+    return Image(units, drive, tuple(phases), tuple(results), plan.peak_bytes, plan.seconds, callbacks)
