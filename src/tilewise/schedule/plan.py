@@ -77,11 +77,29 @@ class Step(ir.Node):
     region: Region
     extents: Shape
 
+    @property
+    def operands(self) -> tuple[Storage, ...]:
+        """The memory that it reads."""
+        return ()
+
+    @property
+    def reads(self) -> list[Read]:
+        """What it takes from each of the `operands` that are buffers. Those come first."""
+        return []
+
+    @property
+    def written(self) -> tuple[Storage, ...]:
+        raise NotImplementedError
+
 
 class Clear(Step):
     """Set the initial state of a reduction. The region is in the axes of the buffers, one for each part."""
 
     results: tuple[Buffer, ...]
+
+    @property
+    def written(self) -> tuple[Storage, ...]:
+        return self.results
 
 
 class Compute(Step):
@@ -102,9 +120,16 @@ class Compute(Step):
     """The numbers of the reads that take the other half of a symmetric source."""
 
     @property
+    def operands(self) -> tuple[Storage, ...]:
+        return self.sources
+
+    @property
     def reads(self) -> list[Read]:
-        """What it takes from each of its sources."""
         return [mirrored(read) if n in self.mirrored else read for n, read in enumerate(nodes.reads(self.value))]
+
+    @property
+    def written(self) -> tuple[Storage, ...]:
+        return self.results
 
 
 class Pack(Step):
@@ -120,6 +145,18 @@ class Pack(Step):
     destination: Panels
     shares: int = 1
 
+    @property
+    def operands(self) -> tuple[Storage, ...]:
+        return (self.source,)
+
+    @property
+    def reads(self) -> list[Read]:
+        return [self.axes.column_operand(self.value)]
+
+    @property
+    def written(self) -> tuple[Storage, ...]:
+        return (self.destination,)
+
 
 class Multiply(Step):
     """The matrix kernel, which reads the rows where they lie. `slot` and `accumulate` are as in `Compute`."""
@@ -131,6 +168,18 @@ class Multiply(Step):
     results: tuple[Buffer]
     slot: tuple[Index, ...] = ()
     accumulate: bool = False
+
+    @property
+    def operands(self) -> tuple[Storage, ...]:
+        return self.rows, self.columns
+
+    @property
+    def reads(self) -> list[Read]:
+        return [self.axes.row_operand(self.value)]
+
+    @property
+    def written(self) -> tuple[Storage, ...]:
+        return self.results
 
 
 class Loop(ir.Node):

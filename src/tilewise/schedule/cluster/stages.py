@@ -19,11 +19,11 @@ from tilewise import ir
 from tilewise.graph import index as ix
 from tilewise.graph.files import is_load
 from tilewise.graph.index import Index
-from tilewise.graph.nodes import Opaque, Read, Value
+from tilewise.graph.nodes import Opaque, Value
 from tilewise.graph.view import dense_strides
 from tilewise.schedule import regions
 from tilewise.schedule.cluster.grid import ClusterTarget, Cuttable, cuts, ranges_of
-from tilewise.schedule.plan import Buffer, Clear, Compute, Loop, Multiply, Pack, Phase, Plan, Space, Step, Storage
+from tilewise.schedule.plan import Buffer, Clear, Loop, Pack, Phase, Plan, Space, Step, Storage
 from tilewise.schedule.regions import Region
 from tilewise.schedule.validate.iterations import (
     Path,
@@ -93,8 +93,8 @@ class Stage:
         self.phases, self.stored = tuple(phases), stored
         self.loops, self.ranges = list(cut), list(cut.values())
         steps = [step for phase in phases for step, _ in placed_steps(phase.body)]
-        self.made = list(dict.fromkeys(stored[b] for step in steps for b in written(step) if b in stored))
-        self.given = {stored[b] for step in steps for b in operands(step) if b in stored} - {*self.made}
+        self.made = list(dict.fromkeys(stored[b] for step in steps for b in step.written if b in stored))
+        self.given = {stored[b] for step in steps for b in step.operands if b in stored} - {*self.made}
         self.kept = self.made
         """Those that it makes and that are results or are read later."""
         self.orbit = [depth for depth, loop in enumerate(self.loops) if followed_depth(loop.span) is not None]
@@ -130,9 +130,9 @@ class Stage:
                 rank += followed_depth(item.span) is not None
                 body = [kept for child in reversed(item.body) if (kept := prune(child, rank))]
                 return ir.replace(item, body=tuple(reversed(body))) if body else None
-            is_root = any(storage in self.stored for storage in written(item))
-            if (rank >= level or isinstance(item, Clear)) if is_root else not needed.isdisjoint(written(item)):
-                needed.update(operands(item))
+            is_root = any(storage in self.stored for storage in item.written)
+            if (rank >= level or isinstance(item, Clear)) if is_root else not needed.isdisjoint(item.written):
+                needed.update(item.operands)
                 return item
             return None
 
@@ -144,14 +144,14 @@ class Stage:
         numbers, loads, writes = {}, dict[Use, None](), dict[Use, None]()
         for step, path in (placed for phase in phases for placed in placed_steps(phase.body)):
             cut = common_depth(path, outer_loops(phases[-1])) if self.loops else 0
-            for number, (buffer, read) in enumerate(zip(operands(step), _reads(step), strict=False)):
+            for number, (buffer, read) in enumerate(zip(step.operands, step.reads, strict=False)):
                 if (stored := self.stored.get(buffer)) in self.given:
                     use = Use(stored, _hull(regions.needed(read, step.region), path, cut))
                     if is_load(step.value):
                         loads[use] = None
                     else:
                         numbers[step, number] = reads.setdefault(use, len(reads))
-            if not isinstance(step, Clear) and (stored := self.stored.get(written(step)[0])) in self.kept:
+            if not isinstance(step, Clear) and (stored := self.stored.get(step.written[0])) in self.kept:
                 writes[Use(stored, _hull(step.region[: len(stored.box)], path, cut))] = None
         return Body(tuple(phases), list(reads), numbers, list(loads), list(writes))
 
@@ -163,9 +163,9 @@ def stages_of(plan: Plan) -> list[Stage]:
     groups: list[tuple[list[Phase], dict[Loop, list[range]]]] = []
     for phase in plan.phases:
         if isinstance(phase.body, Clear | Pack):
-            preparing |= dict.fromkeys(written(phase.body), phase)
+            preparing |= dict.fromkeys(phase.body.written, phase)
             continue
-        touched = (each for step, _ in placed_steps(phase.body) for each in (*operands(step), *written(step)))
+        touched = (each for step, _ in placed_steps(phase.body) for each in step.operands + step.written)
         before = list(dict.fromkeys(preparing[each] for each in touched if each in preparing))
         preparing = {
             storage: each for storage, each in preparing.items() if storage not in stored or each not in before
@@ -203,26 +203,10 @@ def volume(box: Box) -> int:
     return math.prod(map(len, box))
 
 
-def operands(step: Step) -> tuple[Storage, ...]:
-    if isinstance(step, Multiply):
-        return step.rows, step.columns
-    return step.sources if isinstance(step, Compute) else (step.source,) if isinstance(step, Pack) else ()
-
-
-def written(step: Step) -> tuple[Storage, ...]:
-    return step.results if isinstance(step, Clear | Compute | Multiply) else (step.destination,)  # type: ignore[attr-defined]
-
-
-def _reads(step: Step) -> list[Read]:
-    if isinstance(step, Pack | Multiply):
-        return [(step.axes.column_operand if isinstance(step, Pack) else step.axes.row_operand)(step.value)]
-    return step.reads if isinstance(step, Compute) else []
-
-
 def _stored(plan: Plan) -> dict[Storage, Stored]:
     found: dict[Storage, Stored] = {}
     for step in (step for phase in plan.phases for step, _ in placed_steps(phase.body)):
-        for storages in (written(step), *((each,) for each in operands(step))):
+        for storages in (step.written, *((each,) for each in step.operands)):
             whole = tuple(each for each in storages if isinstance(each, Buffer) and each.space is not Space.THREAD)
             if whole and whole[0] not in found:
                 found |= dict.fromkeys(whole, Stored(whole))
@@ -235,7 +219,7 @@ def _cut(phase: Phase, stored: dict[Storage, Stored], target: ClusterTarget) -> 
     loops = outer_loops(phase)
     followers = [loop for loop in loops if followed_depth(loop.span) is not None]
     leader = followed_depth(followers[0].span) if followers else None
-    roots = (step for step, _ in steps if written(step)[0] in stored)
+    roots = (step for step, _ in steps if step.written[0] in stored)
     kept = {depth for step in roots for span in step.region[: len(step.value.shape)] for depth in depths(span)}
     own = loops[: len(loops) - len(followers)]
     cuttable = [Cuttable(trips(loop, {})) for loop in own]

@@ -14,7 +14,7 @@ from tilewise.graph import index as ix
 from tilewise.graph.nodes import Fold, Graph, Input, Opaque, Operation, Output, Read, Reduce, Value
 from tilewise.schedule import arena, regions
 from tilewise.schedule.arena import Lifetime
-from tilewise.schedule.cluster.stages import Box, Stage, Stored, operands, outer_loops, written
+from tilewise.schedule.cluster.stages import Box, Stage, Stored, outer_loops
 from tilewise.schedule.layout import LoopOrder, vector_lanes
 from tilewise.schedule.plan import Buffer, Clear, Compute, Loop, Multiply, Pack, Phase, Plan, Space, Step, Storage
 from tilewise.schedule.regions import Span
@@ -50,10 +50,10 @@ def shard_plan(stage: Stage, shard: Shard, files: int, target: Target) -> Plan:
     def narrowed(item: Loop | Step) -> Loop | Step:
         if isinstance(item, Loop):
             return ir.replace(item, span=spans.get(item, item.span), body=tuple(map(narrowed, item.body)))
-        outs = tuple(moved.get(each, each) for each in written(item))
+        outs = tuple(moved.get(each, each) for each in item.written)
         ins = tuple(
             pieces[shard.reads[body.numbers[item, n]]][each] if (item, n) in body.numbers else moved.get(each, each)
-            for n, each in enumerate(operands(item))
+            for n, each in enumerate(item.operands)
         )
         match item:
             case Clear() if isinstance(first := outs[0], Buffer) and first.space is Space.RESULT:
@@ -118,7 +118,7 @@ def _scratch(stage: Stage, phases: Sequence[Phase]) -> tuple[dict[Storage, Stora
     live: dict[Storage, tuple[int, int]] = {}
     travelling = {*stage.given, *stage.kept}
     for number, phase in enumerate(phases):
-        for each in (each for step, _ in placed_steps(phase.body) for each in (*operands(step), *written(step))):
+        for each in (each for step, _ in placed_steps(phase.body) for each in step.operands + step.written):
             if each.space is Space.SHARED and stage.stored.get(each) not in travelling:
                 live[each] = live.get(each, (number,))[0], number
     areas = [Lifetime(phase.thread_bytes, number, number) for number, phase in enumerate(phases)]

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from tilewise.schedule.plan import Buffer, Clear, Compute, Loop, Multiply, Pack, Phase, Plan, Space, Step, Storage
+from tilewise.schedule.plan import Buffer, Loop, Phase, Plan, Space, Step, Storage
 from tilewise.schedule.validate.faults import InvalidPlanError
 from tilewise.schedule.validate.iterations import Path, common_depth, is_whole, placed_steps
 
@@ -22,17 +22,7 @@ class Claim(NamedTuple):
 
 
 def storages(step: Step) -> tuple[Storage, ...]:
-    """All that a step reads and writes."""
-    match step:
-        case Clear():
-            return step.results
-        case Compute():
-            return (*step.sources, *step.results)
-        case Pack():
-            return step.source, step.destination
-        case Multiply():
-            return (step.rows, step.columns, *step.results)
-    raise InvalidPlanError(f"the validator does not know steps of type {type(step).__name__}")
+    return step.operands + step.written
 
 
 def check_layout(buffer: Buffer, plan: Plan) -> None:

@@ -4,14 +4,14 @@ A read is safe if it ends in an earlier phase than the first write, if it stays 
 map or scan that writes an element is the one that reads it, or if an earlier step of a tile reads only that tile.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from tilewise.errors import OverwriteError
 from tilewise.graph import index as ix
 from tilewise.graph.index import Index
-from tilewise.graph.nodes import Map, Read, Scan
-from tilewise.schedule.plan import Buffer, Compute, Multiply, Pack, Plan, Space, Step
+from tilewise.graph.nodes import Map, Scan
+from tilewise.schedule.plan import Buffer, Compute, Plan, Space, Step
 from tilewise.schedule.validate.iterations import Path, common_depth, placed_steps, tile_depth
 
 
@@ -36,11 +36,11 @@ def check_overwrites(plan: Plan) -> None:
     writes: dict[int, list[_Use]] = {}
     for number, phase in enumerate(plan.phases):
         for time, (step, path) in enumerate(placed_steps(phase.body)):
-            for buffer, read in _sources(step):
-                if buffer.space is Space.ARGUMENT:
+            for buffer, read in zip(step.operands, step.reads, strict=False):
+                if isinstance(buffer, Buffer) and buffer.space is Space.ARGUMENT:
                     reads.setdefault(buffer.position, []).append(_Use(number, time, step, path, buffer, read.index))
-            for buffer in getattr(step, "results", ()):
-                if buffer.space is Space.RESULT:
+            for buffer in step.written:
+                if isinstance(buffer, Buffer) and buffer.space is Space.RESULT:
                     use = _Use(number, time, step, path, buffer, ix.axes(buffer.extents))
                     writes.setdefault(buffer.position, []).append(use)
     conflicts = frozenset(
@@ -55,21 +55,6 @@ def check_overwrites(plan: Plan) -> None:
         raise OverwriteError(conflicts)
 
 
-def _sources(step: Step) -> Iterator[tuple[Buffer, Read]]:
-    """Any other kind of step is taken to read its sources anywhere."""
-    match step:
-        case Compute():
-            yield from zip(step.sources, step.reads, strict=True)
-        case Pack():
-            yield step.source, step.axes.column_operand(step.value)
-        case Multiply():
-            yield step.rows, step.axes.row_operand(step.value)
-        case _:
-            for buffer in getattr(step, "sources", ()):
-                anywhere = tuple(ix.axis(len(step.region) + axis, n) for axis, n in enumerate(buffer.extents))
-                yield buffer, Read(buffer.value, anywhere)
-
-
 def _is_safe(read: _Use, offset_bytes: int, write: _Use, parallel: int) -> bool:
     if read.phase < write.phase:
         return True
@@ -79,9 +64,10 @@ def _is_safe(read: _Use, offset_bytes: int, write: _Use, parallel: int) -> bool:
         return True
     if read.phase > write.phase or read.buffer.itemsize > write.buffer.itemsize:
         return False
-    if read.step.value is write.step.value and write.buffer in getattr(read.step, "results", ()):
+    if read.step.value is write.step.value and write.buffer in read.step.written:
         # Each element is computed once, by one of these steps. What is read while a clamp holds is discarded.
-        elementwise = isinstance(write.step.value, Map | Scan) and not getattr(write.step, "accumulate", True)
+        step = write.step
+        elementwise = isinstance(step, Compute) and isinstance(step.value, Map | Scan) and not step.accumulate
         return elementwise and ix.unclamped(address)[0] is write.address()
     if read.time >= write.time:
         return False
@@ -93,7 +79,7 @@ def _is_safe(read: _Use, offset_bytes: int, write: _Use, parallel: int) -> bool:
     own_tiles = {
         tile_depth(span)
         for index, span in zip(place, write.step.region, strict=False)
-        if index.axis and index.axis.position < len(region) and region[index.axis.position] is span
+        if index.axis and region[index.axis.position] is span
     }
     return own_tiles >= set(range(shared))
 

@@ -37,7 +37,7 @@ def check_successions(plan: Plan) -> None:
         for earlier, later in itertools.pairwise(buffers):
             if (earlier.value, earlier.part) == (later.value, later.part):
                 raise InvalidPlanError(f"two buffers are result {position}")
-            writes = [use for use in buffers[later] if later in getattr(use.step, "results", ())]
+            writes = [use for use in buffers[later] if later in use.step.written]
             for use in buffers[earlier]:
                 if use.phase >= writes[0].phase and not any(_hands_over(use, earlier, write) for write in writes):
                     raise InvalidPlanError(
