@@ -1,22 +1,20 @@
 """The error for a budget that no plan fits."""
 
+from tilewise import budget
 from tilewise.errors import MemoryBudgetError
 from tilewise.graph.nodes import Operation
 from tilewise.schedule.plan import Plan
 from tilewise.schedule.tiles import Choice
-from tilewise.units import format_budget, format_bytes
+from tilewise.units import format_bytes
 
 
 def refusal(least: Plan, choices: list[Choice], budget_bytes: int) -> MemoryBudgetError:
     """`least` is the plan with the least memory, and `choices` its nests."""
     value = _most_demanding(least, choices)
     where = f"{value.locations[-1]}: " if value.locations else ""
-    return MemoryBudgetError(
-        f"{where}the least memory found for {value.dtypes[-1]}{list(value.shape)} and what it depends on is "
-        f"{format_bytes(least.peak_bytes)}.\nThe budget is {format_bytes(budget_bytes)}. "
-        f'It would fit with memory="{format_budget(least.peak_bytes)}".',
-        least.peak_bytes,
-    )
+    what = f"{value.dtypes[-1]}{list(value.shape)} and what it depends on"
+    cause = f"{where}the least memory found for {what} is {format_bytes(least.peak_bytes)}."
+    return budget.refusal(cause, budget_bytes, least.peak_bytes)
 
 
 def _most_demanding(least: Plan, choices: list[Choice]) -> Operation:

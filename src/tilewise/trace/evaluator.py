@@ -6,7 +6,6 @@ can reach. Whatever it holds is taken off the budget that a plan is made for.
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import weakref
 from collections import Counter
@@ -15,22 +14,22 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from tilewise import programs
+from tilewise import budget, programs
 from tilewise.errors import Location, MemoryBudgetError
 from tilewise.options import Options
 from tilewise.trace import activity, cache, capacity, feeds, files, script, segment, sorts, windows, writeback
 from tilewise.trace.lazy import MOST_WASTE, STALE, Lazy, Storage, Write
 from tilewise.trace.segment import Cost, Segment
 from tilewise.trace.spec import Array, Memory, describe
-from tilewise.units import format_budget, format_bytes
+from tilewise.units import format_bytes
 
 if TYPE_CHECKING:
     from tilewise.trace.call import Call
 
 T = TypeVar("T")
 
-_PLAN_RESERVE_BYTES = 2**20
-"""Left for tiles when a budget is suggested for a plan that has not been made."""
+_BUDGET_STEPS = 16
+"""So that the rounds of a loop share a plan."""
 
 _COSTLY_COPIES = 32
 """A copy is worth getting rid of if this many would not fit the budget."""
@@ -255,15 +254,10 @@ class Evaluator:
         options = self.call.options
         if not held_bytes and not self._declined_bytes:
             return plan(options)
-        left_bytes = options.memory - held_bytes
-        # Rounded down, so that the rounds of a loop share a plan although they hold a little more or less.
-        rounded_bytes = left_bytes - left_bytes % max(options.memory // 16, 1)
-        cause, needed_bytes = f"{Location(*self.call.line)}: there is no room left to compute in.", _PLAN_RESERVE_BYTES
-        for memory in unique(count for count in (rounded_bytes, left_bytes) if count > 0):
-            try:
-                return plan(dataclasses.replace(options, memory=memory))
-            except MemoryBudgetError as error:
-                cause, needed_bytes = str(error).partition("The budget is")[0].rstrip(), error.needed_bytes
+        try:
+            return budget.plan_beside(plan, options, held_bytes, _BUDGET_STEPS, self.call.line)
+        except MemoryBudgetError as error:
+            cause, needed_bytes = budget.cause_of(error), error.needed_bytes
         takers = ("Arrays that NumPy needs or made", held_bytes - self.residents.nbytes)
         held = "".join(
             f" {taker} take {format_bytes(count_bytes)}."
@@ -276,14 +270,12 @@ class Evaluator:
         value = f"{describe(largest.shape, largest.dtype)}: {format_bytes(largest.nbytes)}"
         cause = f"{Location(*self.call.line)}: {what} needs all of an intermediate, {value}."
         # NumPy's result will be held too, and is likely to be as large as its operands.
-        return self._budget_error(cause, self.scratch.held_bytes + 2 * needed_bytes + _PLAN_RESERVE_BYTES)
+        return self._budget_error(cause, self.scratch.held_bytes + 2 * needed_bytes + budget.PLAN_RESERVE_BYTES)
 
     def _budget_error(self, cause: str, needed_bytes: int) -> MemoryBudgetError:
         # A larger budget would keep what this one declined, in up to half of itself.
         needed_bytes += min(self._declined_bytes, needed_bytes)
-        budget = format_bytes(self.call.options.memory)
-        message = f'{cause}\nThe budget is {budget}. It would fit with memory="{format_budget(needed_bytes)}".'
-        return MemoryBudgetError(message, needed_bytes)
+        return budget.refusal(cause, self.call.options.memory, needed_bytes)
 
     # Keeping pending work safe.
 
@@ -408,7 +400,7 @@ class Evaluator:
             largest = max((known[feed] for feed in at_risk), key=feeds.snapshot_bytes)
             value = f"{describe(largest.shape, largest.dtype)}: {format_bytes(largest.nbytes)}"
             cause = f"{Location(*call.line)}: {what} overwrites an array that earlier lines have yet to read, {value}."
-            needed_bytes = self.scratch.held_bytes + min(copy_bytes, reader_bytes) + _PLAN_RESERVE_BYTES
+            needed_bytes = self.scratch.held_bytes + min(copy_bytes, reader_bytes) + budget.PLAN_RESERVE_BYTES
             raise self._budget_error(cause, needed_bytes)
         return []
 

@@ -11,7 +11,9 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
+from tilewise import budget
 from tilewise.errors import Location, MemoryBudgetError, OverwriteError
+from tilewise.runtime.recent import Recent
 from tilewise.trace import cache, feeds, files, script, segment, windows
 from tilewise.trace.primitives import VIEWS
 from tilewise.trace.script import Action, Copy, Put, Run
@@ -23,7 +25,7 @@ if TYPE_CHECKING:
 
 _MOST_MOVED_BYTES = 2**14
 
-_conflicts: cache.Recent[frozenset[tuple[int, int]]] = cache.Recent(cache.MAX_PROGRAMS)
+_conflicts: Recent[frozenset[tuple[int, int]]] = Recent(cache.MAX_PROGRAMS)
 """So that a plan that cannot write in place is not made again on every call."""
 
 
@@ -215,5 +217,4 @@ class Planner:
                 f"{Location(*piece.lines[-1])}: this write of {describe(shape, dtype)} overwrites elements that are "
                 f"still to be read, so {format_bytes(extra_bytes)} have to be copied."
             )
-            advice = str(refusal)[str(refusal).index("\nThe budget is") :]
-            raise MemoryBudgetError(cause + advice, refusal.needed_bytes) from None
+            raise budget.refusal(cause, self.evaluator.call.options.memory, refusal.needed_bytes) from None

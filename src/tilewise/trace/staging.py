@@ -10,7 +10,7 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from tilewise import pipeline
+from tilewise import budget, pipeline
 from tilewise.errors import GraphBreakError, MemoryBudgetError, OverwriteError
 from tilewise.export import puts
 from tilewise.export.abi import Status
@@ -28,7 +28,7 @@ from tilewise.trace.primitives import view_dtype
 from tilewise.trace.script import Copy, Put, Run, Script
 from tilewise.trace.segment import Segment, Structure
 from tilewise.trace.spec import Array, Memory, Spec
-from tilewise.units import format_budget, format_bytes
+from tilewise.units import format_bytes
 
 _Step = Run | Put
 
@@ -234,13 +234,11 @@ class _Stager:
         return self._plans[key]
 
     def _refusal(self, plan_bytes: int, held_bytes: int) -> MemoryBudgetError:
-        needed_bytes = held_bytes + max(plan_bytes, 1)
-        return MemoryBudgetError(
+        cause = (
             f"exported, the function holds {format_bytes(held_bytes)} between its programs, with any results that have "
-            f"to be copied into row-major order.\nThe budget is {format_bytes(self.options.memory)}. "
-            f'It would fit with memory="{format_budget(needed_bytes)}".',
-            needed_bytes,
+            "to be copied into row-major order."
         )
+        return budget.refusal(cause, self.options.memory, held_bytes + max(plan_bytes, 1))
 
 
 def _pieces(memory: Memory, home: int | str | None, offset_bytes: int) -> list[Place]:

@@ -6,6 +6,7 @@ as far as the budget allows. Whatever is stored is taken off the budget that its
 
 import contextlib
 import dataclasses
+import functools
 import operator
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
@@ -13,18 +14,18 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 import torch
 from torch.fx import Node
 
-from tilewise import programs
-from tilewise.errors import Location, MemoryBudgetError
+from tilewise import budget, programs
+from tilewise.errors import MemoryBudgetError
 from tilewise.interop.torch import graphs, keeping, pieces, tensors
 from tilewise.interop.torch.graphs import Graph, example
 from tilewise.interop.torch.pieces import Piece
 from tilewise.interop.torch.recording import Recorder
 from tilewise.interop.torch.values import Value
 from tilewise.options import Options
+from tilewise.runtime.recent import Recent
 from tilewise.trace import layout, segment
-from tilewise.trace.cache import Recent
 from tilewise.trace.spec import Array, Spec
-from tilewise.units import format_budget, format_bytes
+from tilewise.units import format_bytes
 
 if TYPE_CHECKING:
     from tilewise.schedule.plan import Plan
@@ -35,7 +36,6 @@ _KEPT_SHARE = 2 / 3
 """Of the budget, what stored values may take by choice. The rest is left to compute in."""
 _BUDGET_STEPS = 32
 """What is held is rounded up to one part in so many of the budget, so that similar calls share a plan."""
-_LEAST_ROOM_BYTES = 2**20
 _MOST_SIGNATURES = 64
 
 Values = dict[Node, Any]
@@ -115,29 +115,22 @@ class Work:
             return []
         if len((division := self._division).pieces) > 1:
             with contextlib.suppress(MemoryBudgetError):
-                left = dataclasses.replace(options, memory=_rounded(options, self.held_bytes + division.crossing_bytes))
-                return [prepare(piece, left) for piece in division.pieces]
+                left_bytes = budget.left_in_steps(options, self.held_bytes + division.crossing_bytes, _BUDGET_STEPS)
+                return [prepare(piece, dataclasses.replace(options, memory=left_bytes)) for piece in division.pieces]
         self._division = pieces.undivided(self.segment)
         (whole,) = self._division.pieces
         if not self.held_bytes:
             return [prepare(whole, options)]
-        cause = f"{Location(*self.segment.lines[-1])}: there is no room left to compute in."
-        needed_bytes = _LEAST_ROOM_BYTES
-        for memory in dict.fromkeys((_rounded(options, self.held_bytes), options.memory - self.held_bytes)):
-            try:
-                if memory > 0:
-                    return [prepare(whole, dataclasses.replace(options, memory=memory))]
-            except MemoryBudgetError as error:
-                cause, needed_bytes = str(error).partition("The budget is")[0].rstrip(), error.needed_bytes
+        try:
+            plan, line = functools.partial(prepare, whole), self.segment.lines[-1]
+            return [budget.plan_beside(plan, options, self.held_bytes, _BUDGET_STEPS, line)]
+        except MemoryBudgetError as error:
+            cause, needed_bytes = budget.cause_of(error), error.needed_bytes
         # A larger budget would have more stored by choice, and rounded up.
         needed_bytes = max(self.held_bytes + needed_bytes, int(needed_bytes / (1 - _KEPT_SHARE)))
         needed_bytes += 4 * needed_bytes // _BUDGET_STEPS
-        raise MemoryBudgetError(
-            f"{cause} Tensors that are saved for backward passes, or that PyTorch needs or made, take "
-            f"{format_bytes(self.held_bytes)}.\nThe budget is {format_bytes(options.memory)}. "
-            f'It would fit with memory="{format_budget(needed_bytes)}".',
-            needed_bytes,
-        )
+        held = "Tensors that are saved for backward passes, or that PyTorch needs or made"
+        raise budget.refusal(f"{cause} {held}, take {format_bytes(self.held_bytes)}.", options.memory, needed_bytes)
 
     def compile(self, options: Options, owner: Hashable) -> None:
         self._codes = self._prepare(options, lambda piece, left: pieces.Code(piece, left, owner))
@@ -169,12 +162,6 @@ class Work:
             return plans[key]
 
         return self._prepare(options, plan), self.held_bytes + self._division.crossing_bytes
-
-
-def _rounded(options: Options, held_bytes: int) -> int:
-    """What is left of the budget, in whole steps."""
-    left_bytes = options.memory - held_bytes
-    return left_bytes - left_bytes % max(options.memory // _BUDGET_STEPS, 1)
 
 
 def _signature(value: Any) -> Hashable:

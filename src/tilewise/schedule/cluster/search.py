@@ -1,6 +1,6 @@
 """From a graph and the budget of one worker to a plan for a cluster, or to an error that says what would fit."""
 
-from tilewise import ir
+from tilewise import budget, ir
 from tilewise.errors import MemoryBudgetError
 from tilewise.graph.files import is_in_memory, is_load
 from tilewise.graph.nodes import Graph, Map, Opaque, Output, operations
@@ -10,7 +10,7 @@ from tilewise.schedule.cluster.tasks import Distribution
 from tilewise.schedule.plan import Plan
 from tilewise.schedule.search import schedule
 from tilewise.schedule.validate import validate
-from tilewise.units import format_budget, format_bytes
+from tilewise.units import format_bytes
 
 _RESERVE_SHARE = 16
 """One part in so many of the budget is left for messages, and for the pages of stacks and code."""
@@ -31,7 +31,7 @@ def schedule_for_cluster(graph: Graph, budget_bytes: int, target: ClusterTarget)
         try:
             plan = schedule(graph, max(thread_bytes, 1), 1, target)
         except MemoryBudgetError as error:
-            cause, is_least = str(error).partition("The budget is")[0], True
+            cause, is_least = f"{budget.cause_of(error)}\n", True
             plan = schedule(graph, error.needed_bytes, 1, target)
         peak_bytes = Distribution(plan).peak_bytes
         if peak_bytes <= (budget_bytes if is_least or not thread_bytes else room_bytes):
@@ -41,12 +41,9 @@ def schedule_for_cluster(graph: Graph, budget_bytes: int, target: ClusterTarget)
             break
         # The search counts a stored value once, but a worker may hold its pieces and a copy that joins them.
         thread_bytes = min(thread_bytes, plan.peak_bytes) // 2
-    raise MemoryBudgetError(
-        f"{cause}With the pieces that it holds, a worker of {target.threads} thread{'s' * (target.threads > 1)} needs "
-        f"{format_bytes(peak_bytes)}. The budget is {format_bytes(budget_bytes)}. "
-        f'It would fit with memory="{format_budget(peak_bytes)}".',
-        peak_bytes,
-    )
+    worker = f"a worker of {target.threads} thread{'s' * (target.threads > 1)}"
+    cause += f"With the pieces that it holds, {worker} needs {format_bytes(peak_bytes)}."
+    raise budget.refusal(cause, budget_bytes, peak_bytes)
 
 
 def _detached(output: Output) -> Output:
