@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+import tilewise as tw
 from tilewise import demo
 from tilewise.cli import main
 from tilewise.resident import PeakMeter
@@ -62,7 +63,7 @@ def test_a_bad_environment_variable_gets_a_message_and_no_traceback():
 def test_the_version_is_printed(capsys):
     with pytest.raises(SystemExit, match="0"):
         main(["--version"])
-    assert re.fullmatch(r"tilewise (\d+\.\d+\S*|\(not installed\))\n", capsys.readouterr().out)
+    assert capsys.readouterr().out == f"tilewise {tw.__version__}\n"
 
 
 def test_no_command_prints_the_help(capsys):

@@ -6,7 +6,6 @@ import os
 import re
 import sys
 from collections.abc import Sequence
-from importlib import metadata
 from pathlib import Path
 
 from tilewise.demo import DEFAULT_POINTS, run_demo
@@ -14,6 +13,7 @@ from tilewise.errors import Error
 from tilewise.options import resolve
 from tilewise.runtime import disk
 from tilewise.units import format_bytes
+from tilewise.version import VERSION
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -85,7 +85,7 @@ def _make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="tilewise", description="Compile unchanged NumPy code to native code that runs within a memory budget."
     )
-    parser.add_argument("--version", action="version", version=f"tilewise {_version()}")
+    parser.add_argument("--version", action="version", version=f"tilewise {VERSION}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND")
     summary = "run an all-pairs sum that is too large for NumPy within 64 MB, and check it"
     demo = commands.add_parser("demo", help=summary, description=summary)
@@ -112,13 +112,6 @@ def _make_parser() -> argparse.ArgumentParser:
     )
     stubgen.add_argument("--coverage-out", type=Path, metavar="FILE", help="for the verdict on each type, as JSON")
     return parser
-
-
-def _version() -> str:
-    try:
-        return metadata.version("tilewise")
-    except metadata.PackageNotFoundError:
-        return "(not installed)"
 
 
 def _count(text: str) -> int:

@@ -6,7 +6,6 @@ The pipeline, with every stage, is imported only when something has to be compil
 from __future__ import annotations
 
 import dataclasses
-import importlib
 import os
 from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any
@@ -86,7 +85,7 @@ def _for_cluster(graph: Graph, options: Options) -> Program:
 
 def _dask(name: str) -> Any:
     """By name, since it lies above this module and is needed only with an executor."""
-    return importlib.import_module(f"tilewise.interop.dask.{name}")
+    return locks.require(f"tilewise.interop.dask.{name}")
 
 
 def _key(identity: Hashable, options: Options) -> bytes | None:

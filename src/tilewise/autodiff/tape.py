@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 from tilewise.autodiff.program import INPUT, Program
 from tilewise.autodiff.reverse import Backward, NoDerivativeError, reverse
+from tilewise.runtime.recent import Recent
 from tilewise.trace import activity
-from tilewise.trace.cache import MAX_PROGRAMS, Recent
+from tilewise.trace.cache import MAX_PROGRAMS
 from tilewise.trace.call import Call
 from tilewise.trace.primitives import SORTS, VIEWS
 from tilewise.trace.segment import Step

@@ -14,6 +14,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
+from typing import Any
 
 compiler = threading.RLock()
 """Held to import or run any stage. They are Python, so two threads would gain nothing from running them at once."""
@@ -28,10 +29,10 @@ _forking = threading.local()
 
 
 @functools.cache
-def require(module: str) -> None:
+def require(module: str) -> Any:
     """Import a module, so that no fork finds it half imported."""
     with importing():
-        importlib.import_module(module)
+        return importlib.import_module(module)
 
 
 @contextlib.contextmanager

@@ -7,9 +7,8 @@ it is an argument, so a time step costs one more compilation and no more.
 
 from __future__ import annotations
 
-from collections import OrderedDict
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,43 +16,13 @@ from tilewise import programs
 from tilewise.options import Options
 from tilewise.runtime import locks
 from tilewise.runtime.program import Program
+from tilewise.runtime.recent import Recent
 from tilewise.trace import encoding, files, recompiles
 from tilewise.trace.limits import NONE, Limits
 from tilewise.trace.segment import Cost, Segment, checks, measure, result_dtypes, to_graph
 from tilewise.trace.spec import Array, DType, Spec
 
 MAX_PROGRAMS = 256
-
-V = TypeVar("V")
-
-
-class Recent(Generic[V]):
-    """A thread-safe mapping that forgets what was used longest ago."""
-
-    def __init__(self, capacity: int) -> None:
-        self.capacity = capacity
-        self._values: OrderedDict[Hashable, V] = OrderedDict()
-        self._lock = locks.table_lock()
-
-    def get(self, key: Hashable) -> V | None:
-        with self._lock:
-            value = self._values.get(key)
-            if value is not None:
-                self._values.move_to_end(key)
-            return value
-
-    def put(self, key: Hashable, value: V) -> None:
-        with self._lock:
-            self._values[key] = value
-            while len(self._values) > self.capacity:
-                self._values.popitem(last=False)
-
-    def clear(self) -> None:
-        with self._lock:
-            self._values.clear()
-
-    def __len__(self) -> int:
-        return len(self._values)
 
 
 class _Hashed:

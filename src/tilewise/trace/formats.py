@@ -19,9 +19,9 @@ def as_file(value: Any) -> File | None:
     cls: Any = type(value)
     if issubclass(cls, np.ndarray):
         whole = mapping_of(value)
-        return None if whole is None else _module("tilewise.interop.memmap").Mapped(np.asarray(value), whole)
+        return None if whole is None else locks.require("tilewise.interop.memmap").Mapped(np.asarray(value), whole)
     module = module_for(cls)
-    return None if module is None else _module(module).as_file(value)
+    return None if module is None else locks.require(module).as_file(value)
 
 
 def is_dataset(value: Any) -> bool:
@@ -49,8 +49,3 @@ def module_for(cls: type) -> str | None:
         if issubclass(cls, getattr(sys.modules.get(library), name, ())):
             return module
     return None
-
-
-def _module(name: str) -> Any:
-    locks.require(name)
-    return sys.modules[name]

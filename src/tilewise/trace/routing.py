@@ -47,8 +47,7 @@ def dask_front_end(leaves: Sequence[Any]) -> Any:
     others = [leaf for leaf in leaves if not isinstance(leaf, cls)]
     if len(others) == len(leaves) or foreign_reason(others) is not None:
         return None
-    locks.require(name := "tilewise.interop.dask.calls")
-    return sys.modules[name]
+    return locks.require("tilewise.interop.dask.calls")
 
 
 def open_call(leaves: Sequence[Any]) -> Call | None:

@@ -18,11 +18,11 @@ from tilewise.interop.dask.arrays import Chunks
 from tilewise.runtime import arena, locks
 from tilewise.runtime.arrays import Array
 from tilewise.runtime.program import Program
+from tilewise.runtime.recent import Recent
 from tilewise.schedule.cluster import subplans
 from tilewise.schedule.cluster.stages import Box, Stage, stages_of
 from tilewise.schedule.cluster.subplans import Shard
 from tilewise.schedule.plan import Plan
-from tilewise.trace.cache import Recent
 
 Piece = tuple[Array, ...]
 """As `stages.Stored` describes it."""

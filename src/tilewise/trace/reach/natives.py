@@ -19,7 +19,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewise.trace.cache import Recent
+from tilewise.runtime.recent import Recent
 
 Namespace = dict[str, Any]
 

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilewise.runtime import locks
-from tilewise.trace.cache import Recent
+from tilewise.runtime.recent import Recent
 from tilewise.trace.reach.stand_ins import (
     CASTS,
     STAND_INS,
