@@ -255,3 +255,34 @@ def test_an_index_out_of_range_raises_as_in_pytorch():
 def test_an_unknown_option_is_named():
     with pytest.raises(Exception, match="Did you mean 'memory'"):
         compiled(lambda x: x + 1, max_memory="1GB")(torch.ones(2))
+
+
+PADDING, CAUSAL = torch.arange(7) >= torch.tensor([[7], [4]]), torch.ones(7, 7, dtype=torch.bool).triu(1)
+
+
+@pytest.mark.parametrize(
+    ("settings", "masks"),
+    [
+        ({}, (None, None)),
+        ({"activation": "gelu", "norm_first": True}, (None, PADDING)),
+        ({}, (CAUSAL, PADDING)),
+    ],
+)
+def test_an_encoder_layer_compiles_in_inference_where_pytorch_takes_its_fused_path(settings, masks):
+    layer, x = nn.TransformerEncoderLayer(8, 2, 12, batch_first=True, **settings).eval(), torch.randn(2, 7, 8)
+    with torch.no_grad():
+        for parameter in layer.parameters():
+            parameter.normal_(std=0.5)
+        assert_close(compiled(layer)(x, *masks), layer(x, *masks))
+
+
+@pytest.mark.parametrize("keywords", [{"attn_mask": CAUSAL}, {"average_attn_weights": False}, {"need_weights": False}])
+def test_multihead_attention_compiles_in_inference(keywords):
+    attention, x = nn.MultiheadAttention(8, 2, batch_first=True).eval(), torch.randn(2, 7, 8)
+    with torch.no_grad():
+        assert_close(compiled(attention)(x, x, x, **keywords), attention(x, x, x, **keywords))
+
+
+def test_grad_refuses_tensors_and_says_what_to_use():
+    with pytest.raises(TypeError, match=r"take NumPy arrays.*backward\(\)"):
+        tw.grad(torch.sum)(torch.ones(3))

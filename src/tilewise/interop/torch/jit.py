@@ -11,6 +11,7 @@ from tilewise.interop.torch import backend
 from tilewise.interop.torch.passes import Preview, Stop, refuse
 from tilewise.options import resolve
 from tilewise.schedule.report import Report
+from tilewise.trace.activity import Differentiating
 from tilewise.trace.location import user_line
 
 _MOST_GRAPHS = 64
@@ -21,6 +22,11 @@ class TensorFunction:
     """A function with the options of `tw.jit`, for calls that have a tensor among their arguments."""
 
     def __init__(self, function: Callable[..., Any], options: Mapping[str, object]) -> None:
+        if isinstance(function, Differentiating):
+            raise TypeError(
+                "tw.grad and its kin take NumPy arrays, and an argument is a tensor. "
+                "For tensors, call `backward()` on the result of a function under tw.jit."
+            )
         self._options = options
         self._compiled = {
             strict: torch.compile(  # type: ignore[call-overload]  # Its overloads lack `recompile_limit`.
