@@ -122,3 +122,11 @@ def test_a_bad_variable_is_blamed_on_the_environment_unless_it_is_overridden(mon
     with pytest.raises(ValueError, match=f"{variable}='lots' in the environment"):
         resolve({})
     assert getattr(resolve(validate({name: 1})), name) == 1
+
+
+def test_options_that_are_never_entered_warn_at_their_line(recwarn):
+    with options(memory="1GB"):
+        pass
+    assert not recwarn
+    options(memory="1GB")
+    assert [(each.filename, "outside a `with`" in str(each.message)) for each in recwarn] == [(__file__, True)]

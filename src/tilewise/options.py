@@ -12,6 +12,8 @@ import importlib.util
 import numbers
 import os
 import sys
+import warnings
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -132,11 +134,21 @@ def options(**kwargs: Unpack[OptionArguments]) -> contextlib.AbstractContextMana
 
     Blocks nest, and the inner one wins. An option that was given to `tw.jit` wins over both.
     """
-    return _scope(validate(kwargs))
+
+    def on_entry() -> None:
+        unused.detach()
+
+    scope = _scope(validate(kwargs), on_entry)
+    # Called as if it set them for good, it would leave a budget unenforced without a word.
+    advice = "tw.options(...) does nothing outside a `with` statement. For a whole process, set TILEWISE_<NAME>."
+    unused: weakref.finalize[..., Any] = weakref.finalize(scope, warnings.warn, advice, RuntimeWarning, stacklevel=2)
+    unused.atexit = False
+    return scope
 
 
 @contextlib.contextmanager
-def _scope(validated: Mapping[str, object]) -> Iterator[None]:
+def _scope(validated: Mapping[str, object], on_entry: Callable[[], None]) -> Iterator[None]:
+    on_entry()
     token = _scoped.set({**_scoped.get(), **validated})
     try:
         yield

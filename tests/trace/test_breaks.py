@@ -166,3 +166,25 @@ def test_an_array_that_outlives_the_call_is_its_value(fails):
     assert_same(tw.jit(np.negative, strict=True)(log.pairs), -(original[:, None] + original))
     assert_same(log.total * 1, original.sum())
     assert np.asarray(log.argument) is x
+
+
+@pytest.mark.parametrize("settings", [{}, {"edgeitems": 1, "precision": 2}])
+def test_an_array_that_does_not_fit_the_budget_prints_as_in_numpy(settings):
+    def texts(x):
+        offsets = x[:, None] - x
+        return str(offsets), repr(offsets[..., 0].astype("f4")), f"{offsets.T}"
+
+    x = np.random.default_rng(0).random((500, 3))
+    with np.printoptions(**settings):
+        assert tw.jit(texts, memory="500kB")(x) == texts(x)
+
+
+def test_a_break_in_another_package_says_which_to_name_in_modules():
+    def soft_max(x):
+        return scipy.special.logsumexp(x[:, None] - x, axis=1)
+
+    with pytest.raises(tw.MemoryBudgetError, match=r'in scipy, without modules=\["scipy"\], needs all of'):
+        tw.jit(soft_max, memory="1MB")(np.ones(1000))
+    assert tw.jit(soft_max, memory="1MB", modules=["scipy"]).explain(np.ones(1000)).breaks == ()
+    (own,) = tw.jit(lambda x: (x * 2).__array__()).explain(np.ones(1000)).breaks
+    assert "modules" not in own.reason

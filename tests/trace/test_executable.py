@@ -84,3 +84,11 @@ def test_explain_takes_shapes_far_larger_than_the_machine():
 def test_a_spec_needs_a_shape(shape, error):
     with pytest.raises(error, match="shape of a spec"):
         tw.spec(shape)
+
+
+def test_a_spec_that_is_given_an_array_or_loose_extents_says_what_to_write():
+    with pytest.raises(TypeError, match=r"spec\(x.shape, x.dtype\)"):
+        tw.spec(np.ones((100, 3)))
+    with pytest.raises(TypeError, match=r"spec\(\(100, 3\)\)"):
+        tw.spec(100, 3)
+    assert tw.spec(np.array([100, 3])) == tw.spec((100, 3))

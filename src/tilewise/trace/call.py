@@ -17,7 +17,7 @@ import numpy as np
 
 from tilewise.errors import Break, GraphBreakError, Location
 from tilewise.options import Options
-from tilewise.trace import breaks, constants, datasets, formats, inference, layout, trees
+from tilewise.trace import breaks, constants, datasets, formats, inference, layout, printing, trees
 from tilewise.trace.activity import Activity
 from tilewise.trace.cuts import Cutter
 from tilewise.trace.evaluator import Evaluator
@@ -172,7 +172,7 @@ class Call(Tracer):
             return breaks.look_at(self, array, function, what)
 
     def text_of(self, array: Lazy, function: Callable[[Any], str]) -> str:
-        return self.look_at(array, function, "printing")
+        return printing.text_of(self, array, function)
 
     def hand_out(self, array: Lazy, function: Callable[[Any], Any], what: str) -> Any:
         """A break whose result is not lazy, and may be a way to the array's memory."""

@@ -49,4 +49,7 @@ def has_own_semantics(value: Any) -> bool:
 
 
 def name_of(value: Any) -> str:
-    return f"an array of {value.dtype}" if type(value) is np.ndarray else f"a {type(value).__name__}"
+    if type(value) is np.ndarray:
+        return f"an array of {value.dtype}"
+    name = type(value).__name__
+    return f"{'an' if name.lower().startswith(tuple('aeio')) else 'a'} {name}"

@@ -18,7 +18,7 @@ import numpy as np
 
 from tilewise.trace import elements, layout
 from tilewise.trace.layout import Order, Shape, Strides
-from tilewise.trace.location import calling_instruction
+from tilewise.trace.location import calling_instruction, user_frame
 from tilewise.trace.primitives import PRIMITIVES, Site, view_dtype
 from tilewise.trace.recorder import Attributes
 from tilewise.trace.registry import HANDLERS
@@ -239,7 +239,10 @@ class Lazy:
         return self._call.dispatch(function, arguments, keywords, HANDLERS.get(function))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
-        return self._call.hand_out(self, lambda value: np.array(value, dtype, copy=copy), "conversion to a NumPy array")
+        what, scope = "conversion to a NumPy array", self._call.scope
+        if scope is not None and (package := scope.outsider(user_frame())):
+            what += f' in {package}, without modules=["{package}"],'
+        return self._call.hand_out(self, lambda value: np.array(value, dtype, copy=copy), what)
 
     def __dlpack__(self, **keywords: Any) -> Any:
         return self._call.hand_out(self, lambda value: value.__dlpack__(**keywords), "export through DLPack")

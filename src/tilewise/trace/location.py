@@ -3,6 +3,7 @@
 import os
 import sys
 from pathlib import Path
+from types import FrameType
 
 import numpy as np
 
@@ -18,14 +19,20 @@ _NOT_THE_USERS = (
 
 
 def user_line() -> tuple[str, int]:
-    """The file and line of the innermost frame outside the front end and NumPy.
+    """The file and line of `user_frame`.
 
     It is a bare tuple, since one is made for every operation of every call.
     """
-    frame = sys._getframe(1)
+    frame = user_frame()
+    return frame.f_code.co_filename, frame.f_lineno
+
+
+def user_frame() -> FrameType:
+    """The innermost frame outside the front end and NumPy."""
+    frame = sys._getframe(2)  # The caller is in the front end.
     while frame.f_code.co_filename.startswith(_NOT_THE_USERS) and (caller := frame.f_back) is not None:
         frame = caller
-    return frame.f_code.co_filename, frame.f_lineno
+    return frame
 
 
 def calling_instruction(depth: int = 1) -> tuple[object, int]:

@@ -67,6 +67,10 @@ def spec(shape: SupportsIndex | Iterable[SupportsIndex], dtype: DTypeLike = np.f
     >>> spec((10**6, 10**6), "float32").nbytes
     4000000000000
     """
+    if isinstance(shape, np.ndarray) and (shape.ndim > 1 or shape.dtype.kind not in "iu"):
+        raise TypeError("the shape of a spec is not the array itself. Write spec(x.shape, x.dtype), or just x.")
+    if isinstance(dtype, int):
+        raise TypeError(f"the shape of a spec is one argument. Write spec(({shape!r}, {dtype})).")
     try:
         extents = tuple(map(operator.index, shape if isinstance(shape, Iterable) else (shape,)))
     except TypeError:

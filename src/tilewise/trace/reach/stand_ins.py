@@ -43,6 +43,10 @@ class Scope(NamedTuple):
         namespace = frame.f_globals
         return package_of(namespace.get("__name__")) in self.packages or any(namespace is n for n in self.namespaces)
 
+    def outsider(self, frame: FrameType) -> str:
+        """The package of a frame that `modules=` could add, or "" if there is none."""
+        return "" if self.covers(frame) else package_of(frame.f_globals.get("__name__"))
+
     def callers(self, frame: FrameType | None) -> list[FrameType]:
         """A frame and those above it, within the call."""
         frames = []
