@@ -1,18 +1,18 @@
 """Run the benchmark programs under tilewise, NumPy, jax.jit and torch.compile, each in a fresh process.
 
-warm        the best of at least three runs after the first
+warm        the best of at least three runs after the first, or of one if another peer is twice as fast
 first call  compiling with all caches off, and the first execution
 error       the largest difference from NumPy over the largest magnitude; for integers, the share that differ
 scratch     the peak rise in resident memory from the first execution on, less the results
 recompute   the flops that tilewise plans over the flops of the program as written
+specialist  a version written by hand for speed, which is not counted among the peers
+limit       a lower bound on the time, from this host's measured arithmetic and memory
 
 The exit status is 1 if tilewise fails or exceeds a budget, or a case of a suite fails. In the table of programs a
 peer's failure is only reported.
 """
 
 import argparse
-import contextlib
-import dataclasses
 import difflib
 import importlib
 import json
@@ -23,19 +23,18 @@ from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
 from benchmarks import report, suites
-from benchmarks.accuracy import MismatchError, error_against
+from benchmarks.comparison import SPECIALIST, compare
 from benchmarks.machine import describe_machine
-from benchmarks.measure import LEAST_WARM_RUNS, Job, Measurement, measure
 from benchmarks.programs import GROUPS, PROGRAMS
-from benchmarks.suites import Settings, peak
+from benchmarks.suites import Settings
 from benchmarks.systems import SYSTEMS
-from benchmarks.worker import WorkerError
+from benchmarks.worker import shared_toolchain
 
 SUITES = {
     module.name: importlib.import_module(f"{suites.__name__}.{module.name}")
     for module in pkgutil.iter_modules(suites.__path__)
 }
-_GROUPS_BOUND_BY_ARITHMETIC = ("network", "forest")
+_SYSTEMS = (*SYSTEMS, SPECIALIST)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -61,11 +60,12 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _run_programs(programs: list[str], settings: Settings, save: Callable[[dict], None]) -> bool:
     print(f"\n{report.HEADER}", flush=True)
     comparisons = []
-    for program in programs:
-        comparisons.append(_compare(program, settings))
-        print(*report.format_comparison(comparisons[-1]), sep="\n", flush=True)
-        save(report.as_json(comparisons))
-    for line in report.format_means(comparisons):
+    with shared_toolchain() as toolchain:
+        for program in programs:
+            comparisons.append(compare(program, settings, toolchain))
+            print(*report.format_comparison(comparisons[-1]), sep="\n", flush=True)
+            save(report.as_json(comparisons))
+    for line in report.format_summary(comparisons):
         print(line)
     return not any(each.tilewise.failure is not None or each.within_budget is False for each in comparisons)
 
@@ -88,33 +88,6 @@ def _run_suite(name: str, settings: Settings, save: Callable[[dict], None]) -> b
     return not any(row.failure for row in rows)
 
 
-def _compare(program: str, settings: Settings) -> report.Comparison:
-    workload = PROGRAMS[program]
-    budget_bytes = settings.budget_bytes(workload.budget)
-    # NumPy's results are the reference, so it runs even when it is not to be timed.
-    warm_runs = LEAST_WARM_RUNS if "numpy" in settings.systems else 0
-    reference_job = Job(program, "numpy", settings.scale, budget_bytes, warm_runs)
-    numpy_figures, references = measure(reference_job, settings.timeout_seconds)
-
-    def measure_system(system: str) -> Measurement:
-        if system == "numpy":
-            return numpy_figures
-        figures, results = measure(Job(program, system, settings.scale, budget_bytes), settings.timeout_seconds)
-        if not (results and references):
-            return figures
-        try:
-            return dataclasses.replace(figures, error=error_against(results, references))
-        except MismatchError as mismatch:
-            return Measurement(failure=str(mismatch))
-
-    systems = {system: measure_system(system) for system in settings.systems}
-    peak_rate = None
-    if "tilewise" in systems and workload.group in _GROUPS_BOUND_BY_ARITHMETIC:
-        with contextlib.suppress(WorkerError):
-            peak_rate = peak.peak_flops_per_second(workload.dtype, settings.timeout_seconds)
-    return report.Comparison(program, workload.group, budget_bytes, systems, peak_rate)
-
-
 def _parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     listing = (f"{group:<10}{' '.join(_programs([group]))}" for group in GROUPS)
     claims = (f"{name:<14}{suite.__doc__.splitlines()[0]}" for name, suite in SUITES.items())
@@ -127,7 +100,7 @@ def _parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     add = parser.add_argument
     add("programs", nargs="*", metavar="PROGRAM", help="a program, a group or a suite (default: all programs)")
     add("--only", action="append", default=[], metavar="TEXT", help="of a suite, the cases with TEXT in their names")
-    add("--systems", nargs="+", default=list(SYSTEMS), metavar="NAME", help=f"any of {', '.join(SYSTEMS)}")
+    add("--systems", nargs="+", default=list(_SYSTEMS), metavar="NAME", help=f"any of {', '.join(_SYSTEMS)}")
     add("--scale", type=_positive, default=1.0, metavar="X", help="multiply the long axes by X")
     add("--budget-scale", type=_positive, default=1.0, metavar="X", help="multiply the memory budgets by X")
     add("--timeout", type=_positive, default=600.0, metavar="SECONDS", help="for one measurement (default: 600)")
@@ -146,10 +119,10 @@ def _parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     # `--systems` takes every word after it, and some of them may be programs.
     selectable = [*PROGRAMS, *GROUPS, *SUITES]
     trailing = [word for word in arguments.systems if word in selectable]
-    systems = known([word for word in arguments.systems if word not in trailing], "system", SYSTEMS)
+    systems = known([word for word in arguments.systems if word not in trailing], "system", _SYSTEMS)
     if not systems:
-        parser.error(f"--systems needs at least one of {', '.join(SYSTEMS)}.")
-    arguments.systems = [system for system in SYSTEMS if system in systems]
+        parser.error(f"--systems needs at least one of {', '.join(_SYSTEMS)}.")
+    arguments.systems = [system for system in _SYSTEMS if system in systems]
     names = known(arguments.programs + trailing, "program", selectable) or list(GROUPS)
     arguments.programs, arguments.suites = _programs(names), [name for name in SUITES if name in names]
     if arguments.only and not arguments.suites:

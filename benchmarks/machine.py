@@ -10,7 +10,7 @@ from pathlib import Path
 from benchmarks.worker import WorkerError, run_fresh
 from tilewise.host import usable_cpus
 
-_PACKAGES = ("tilewise", "llvmlite", "numpy", "jax", "torch")
+_PACKAGES = ("tilewise", "llvmlite", "numpy", "jax", "torch", "numba", "pykeops")
 
 
 def describe_machine() -> dict[str, str]:

@@ -6,15 +6,17 @@ The process compiles, gives freed memory back to the operating system, and only 
 peak is taken over that execution and all later ones, so pages that a system keeps between calls count as scratch.
 """
 
+import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from benchmarks.programs import PROGRAMS
+from benchmarks.specialists import SPECIALISTS
 from benchmarks.systems import SYSTEMS, Call, Compile, jit_strictly
-from benchmarks.worker import WorkerError, run_fresh
+from benchmarks.worker import Worker, WorkerError
 from tilewise.resident import PeakMeter
 
 LEAST_WARM_RUNS = 3
@@ -26,10 +28,13 @@ _LEAST_WARM_SECONDS = 1.5
 class Job:
     program: str
     system: str
+    """A key of `SYSTEMS` or of `SPECIALISTS`."""
     scale: float
     budget_bytes: int
     least_warm_runs: int = LEAST_WARM_RUNS
     """0 when only the first call and its results are wanted."""
+    outpaced_seconds: float = math.inf
+    """A system that takes longer than this cannot be the fastest of its kind, so one warm run may do."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +50,8 @@ class Measurement:
     error: float | None = None
     """Against NumPy's results; see `benchmarks.accuracy`."""
     failure: str | None = None
+    warm_runs: int = 0
+    input_bytes: int | None = None
 
     # For tilewise only, from its `Report`.
     peak_bytes: int | None = None
@@ -54,17 +61,29 @@ class Measurement:
     """Of the program as written."""
 
 
-def measure(job: Job, timeout_seconds: float) -> tuple[Measurement, list[np.ndarray]]:
+def measure(
+    job: Job, timeout_seconds: float, variables: Mapping[str, str] | None = None
+) -> tuple[Measurement, list[np.ndarray]]:
     """The figures, and the program's results."""
     try:
-        return run_fresh(timeout_seconds, _run_job, job)
+        with Worker(timeout_seconds, variables) as worker:
+            return worker.run(_run_job, job)
     except WorkerError as error:
         return Measurement(failure=str(error)), []
 
 
 def _run_job(job: Job) -> tuple[Measurement, list[np.ndarray]]:
     workload = PROGRAMS[job.program]
-    return take_figures(job.system, workload.fn, workload.inputs(job.scale), job.budget_bytes, job.least_warm_runs)
+    set_up = SPECIALISTS[job.system].set_up if job.system in SPECIALISTS else None
+    return take_figures(
+        job.system,
+        workload.fn,
+        workload.inputs(job.scale),
+        job.budget_bytes,
+        job.least_warm_runs,
+        set_up,
+        job.outpaced_seconds,
+    )
 
 
 def take_figures(
@@ -74,6 +93,7 @@ def take_figures(
     budget_bytes: int,
     least_warm_runs: int,
     set_up: Callable[..., Compile] | None = None,
+    outpaced_seconds: float = math.inf,
 ) -> tuple[Measurement, list[np.ndarray]]:
     """Measure in this process, which should be a fresh one. `set_up` takes the place of the system's own."""
     # `inputs` is held to the end: were they freed during a call, the room they left would hide scratch.
@@ -82,7 +102,7 @@ def take_figures(
     meter = PeakMeter()
     result, first_run_seconds = timed(call)
     runs: list[float] = []
-    while least_warm_runs and _needs_another_run(runs, least_warm_runs):
+    while least_warm_runs and needs_another_run(runs, least_warm_runs, outpaced_seconds):
         # Or two results would be resident at once, and one would count as scratch.
         del result
         result, seconds = timed(call)
@@ -91,6 +111,8 @@ def take_figures(
     arrays = result if isinstance(result, tuple | list) else [result]
     figures = Measurement(
         warm_seconds=min(runs, default=None),
+        warm_runs=len(runs),
+        input_bytes=sum(array.nbytes for array in inputs),
         first_call_seconds=compile_seconds + first_run_seconds,
         compile_seconds=None if system == "numpy" else compile_seconds,
         scratch_bytes=meter.scratch_bytes(sum(array.nbytes for array in arrays)),
@@ -107,7 +129,9 @@ def take_figures(
     return figures, [np.asarray(array) for array in arrays]
 
 
-def _needs_another_run(runs: list[float], least_runs: int) -> bool:
+def needs_another_run(runs: list[float], least_runs: int, outpaced_seconds: float) -> bool:
+    if runs and min(runs) > outpaced_seconds:
+        least_runs = 1
     return len(runs) < least_runs or (len(runs) < _MOST_WARM_RUNS and sum(runs) < _LEAST_WARM_SECONDS)
 
 

@@ -12,7 +12,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -34,9 +34,10 @@ class WorkerError(Exception):
 
 
 class Worker:
-    def __init__(self, timeout_seconds: float) -> None:
-        """The timeout is for each request."""
+    def __init__(self, timeout_seconds: float, variables: Mapping[str, str] | None = None) -> None:
+        """The timeout is for each request. `variables` override the process's environment."""
         self._timeout_seconds = timeout_seconds
+        self._variables = dict(variables or {})
         self._resources = contextlib.ExitStack()
         self._process: subprocess.Popen | None = None
 
@@ -70,12 +71,13 @@ class Worker:
         keep = self._resources.enter_context
         directory = keep(tempfile.TemporaryDirectory(prefix="tilewise-bench-", ignore_cleanup_errors=True))
         environment = {name: value for name, value in os.environ.items() if name not in _UNSET_VARIABLES}
+        environment |= _SET_VARIABLES | dict.fromkeys(_CACHE_DIRECTORY_VARIABLES, directory) | self._variables
         self._log = Path(directory) / "log"
         self._process = keep(
             subprocess.Popen(
                 [sys.executable, "-m", "benchmarks.worker"],
                 cwd=Path(__file__).parent.parent,
-                env=environment | _SET_VARIABLES | dict.fromkeys(_CACHE_DIRECTORY_VARIABLES, directory),
+                env=environment,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=keep(self._log.open("wb")),
@@ -101,6 +103,20 @@ def run_fresh(timeout_seconds: float, function: Callable, *arguments: object) ->
     """One call in a process of its own."""
     with Worker(timeout_seconds) as worker:
         return worker.run(function, *arguments)
+
+
+@contextlib.contextmanager
+def shared_toolchain() -> Iterator[dict[str, str]]:
+    """Variables with which workers share what PyTorch and KeOps learn of the C++ compiler, and the headers they build.
+
+    That takes several times as long as compiling a program, and a user waits for it once.
+    """
+    with tempfile.TemporaryDirectory(prefix="tilewise-bench-", ignore_cleanup_errors=True) as directory:
+        yield dict.fromkeys(("TMPDIR", "TORCHINDUCTOR_CACHE_DIR", "KEOPS_CACHE_FOLDER"), directory) | {
+            "TORCHINDUCTOR_FORCE_DISABLE_CACHES": "0",
+            "TORCHINDUCTOR_FX_GRAPH_CACHE": "0",
+            "TORCHINDUCTOR_AUTOGRAD_CACHE": "0",
+        }
 
 
 def _serve() -> None:

@@ -10,12 +10,17 @@ import pytest
 
 from benchmarks.__main__ import main
 from benchmarks.accuracy import MismatchError, checked_error, error_against
+from benchmarks.comparison import Comparison
 from benchmarks.forests import coupled_cluster, random_forest
-from benchmarks.measure import Job, Measurement, measure
-from benchmarks.report import Comparison, format_comparison, format_means
-from benchmarks.suites import Settings, contractions, scaling, scratch
+from benchmarks.limits import MULTIPLICATIONS, Limit, limit_of
+from benchmarks.measure import Job, Measurement, measure, needs_another_run
+from benchmarks.programs import GROUPS, PROGRAMS
+from benchmarks.report import as_json, format_comparison, format_summary, summarise_groups
+from benchmarks.suites import Settings, contractions, memory, peak, scaling, scratch
+from benchmarks.systems import jit_strictly
 from benchmarks.worker import Worker, WorkerError
 from benchmarks.workloads import WORKLOADS
+from scripts import chart
 
 
 def test_a_run_prints_and_saves_the_figures_of_a_fresh_process(tmp_path, capsys):
@@ -71,7 +76,8 @@ def test_verdicts_use_the_fastest_peer_that_ran_and_means_admit_what_they_leave_
     assert next(format_comparison(first)).endswith("within 2.0 kB; 2.00x jax")
     assert next(format_comparison(second)).endswith("OVER 1.0 kB; 8.00x numpy")
     assert (
-        "4.00x fastest peer,  8.00x numpy,  2.00x jax (only 1 of 2 programs)" in list(format_means([first, second]))[1]
+        "4.00x fastest peer,  8.00x numpy,  2.00x jax (only 1 of 2 programs)"
+        in list(format_summary([first, second]))[1]
     )
 
 
@@ -92,11 +98,80 @@ def test_a_result_that_is_off_by_more_than_rounding_is_a_failure():
         checked_error([np.array([1 + 1e-8])], [np.ones(1)])
 
 
-@pytest.mark.parametrize(("recompute", "share"), [(3.0, "50%"), (0.5, "25%")])
-def test_the_share_of_peak_counts_neither_repeated_nor_avoided_work(recompute, share):
-    ours = Measurement(warm_seconds=2.0, recompute=recompute, written_flops=100)
-    line = next(format_comparison(Comparison("mlp", "network", 1, {"tilewise": ours}, peak_flops_per_second=100)))
-    assert line.endswith(f"{recompute:.2f}  {share} of peak")
+def test_a_specialist_has_its_own_verdict_and_is_no_peer():
+    systems = {"tilewise": Measurement(warm_seconds=1.0), "numpy": Measurement(warm_seconds=4.0)}
+    specialists = {"KeOps": Measurement(warm_seconds=2.0), "Numba": Measurement(warm_seconds=0.95)}
+    near = Comparison("gravity", "pairs", 1, systems, specialists)
+    far = Comparison("gravity", "pairs", 1, systems, {"Numba": Measurement(warm_seconds=0.8)}, {"KeOps": "no g++"})
+    assert next(format_comparison(near)).endswith("4.00x numpy; 0.95x Numba (within 10%)")
+    ours, _, numba, keops = format_comparison(far)
+    assert ours.endswith("4.00x numpy; 0.80x Numba (SLOW)")
+    assert numba.split()[:3] == ["specialist", "800", "ms"]
+    assert keops.split(maxsplit=1) == ["specialist", "skipped: no g++ (KeOps)"]
+    assert list(format_summary([far]))[-1] == "More than 10% slower than a specialist: gravity."
+
+
+@pytest.mark.parametrize(
+    ("peer_seconds", "limit_seconds", "scratch_bytes", "met"),
+    [(1.6, 0.1, 0, True), (1.4, 0.8, 0, False), (1.4, 0.9, 0, True), (1.6, 0.9, 2, False)],
+)
+def test_a_group_within_budget_meets_its_target_by_speed_or_by_nearing_its_limit(
+    peer_seconds, limit_seconds, scratch_bytes, met
+):
+    systems = {"tilewise": Measurement(1.0, scratch_bytes=scratch_bytes), "jax": Measurement(peer_seconds)}
+    limit = Limit(0, 0, 0, limit_seconds, 0, 0)
+    groups = summarise_groups(
+        [Comparison(name, "stream", 1, systems, limit=limit) for name in GROUPS["stream"].programs]
+    )
+    assert {name: group["met"] for name, group in groups.items()} == {"stream": met, "core": None}
+
+
+def test_an_outpaced_system_needs_one_warm_run_and_a_contender_three():
+    assert needs_another_run([], 3, outpaced_seconds=1.0)
+    assert not needs_another_run([10.0], 3, outpaced_seconds=1.0)
+    assert needs_another_run([10.0, 10.0], 3, outpaced_seconds=11.0)
+    assert needs_another_run([0.2], 3, outpaced_seconds=0.01)
+
+
+def test_a_limit_counts_only_the_inputs_that_no_cache_holds_and_the_results_that_need_fresh_pages(monkeypatch):
+    monkeypatch.setattr(peak, "peak_flops_per_second", lambda *arguments: 1e11)
+    monkeypatch.setattr(memory, "bytes_per_second", lambda case, _: {"reading": 1e12, "fresh pages": 1e9}[case])
+    small, large = np.empty(10**6), np.empty(10**7)
+    arithmetic_seconds = 4 * 8192 * 512 * 2048 / 1e11
+    assert limit_of("mlp_block", Settings(), 10**5, [small]).seconds == arithmetic_seconds
+    assert limit_of("mlp_block", Settings(), 10**10, [large]).seconds == pytest.approx(arithmetic_seconds + 0.08)
+    assert 1.07 < limit_of("mlp_block", Settings(), 10**12, [small, large]).seconds < 1.08
+
+
+@pytest.mark.parametrize("name", MULTIPLICATIONS)
+def test_a_limit_counts_no_more_multiplications_than_the_compiler_finds_operations(name):
+    workload, settings = PROGRAMS[name], Settings(scale=0.3 if name != "df_fock" else 0.1)
+    flops = jit_strictly(workload.fn, None).explain(*workload.inputs(settings.scale)).flops
+    share = MULTIPLICATIONS[name](*workload.shapes(settings.scaled)) / flops
+    assert 0.04 < share <= (1 if workload.group == "pairs" else 0.5)
+
+
+def test_a_run_with_a_specialist_saves_all_that_the_chart_needs(tmp_path):
+    figures, svg = tmp_path / "figures.json", tmp_path / "speed.svg"
+    assert main(["df_ladder", "--systems", "tilewise,numpy,specialist", "--scale=0.2", f"--json={figures}"]) == 0
+    [program] = json.loads(figures.read_text())["programs"]
+    assert list(program["systems"]) == ["tilewise", "numpy"]
+    assert program["specialists"]["blocked BLAS"]["error"] < 1e-14
+    assert program["limit_seconds"] > 0
+    chart.main([str(figures), f"--output={svg}"])
+    assert "df_ladder" in svg.read_text()
+
+
+def test_the_chart_refuses_figures_without_times(tmp_path, capsys):
+    figures = tmp_path / "figures.json"
+    figures.write_text(json.dumps(as_json([Comparison("gravity", "pairs", 1, {"tilewise": Measurement(1.0)})])))
+    with pytest.raises(SystemExit):
+        chart.main([str(figures), f"--output={tmp_path / 'speed.svg'}"])
+    assert "no time of gravity under numpy" in capsys.readouterr().err
+
+
+def test_the_speed_of_memory_is_measured():
+    assert [row.figures["gigabytes_per_second"] > 0 for row in memory.rows(Settings())] == [True, True]
 
 
 def test_a_worker_outlives_an_exception_and_is_replaced_after_a_crash():

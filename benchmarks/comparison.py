@@ -1,0 +1,155 @@
+"""Measure one program under every chosen system, and say how tilewise stands beside the others.
+
+A speed-up is a peer's warm time over tilewise's, so that more than 1 means tilewise is faster. Specialists are not
+peers.
+"""
+
+import contextlib
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from benchmarks.accuracy import MismatchError, error_against
+from benchmarks.limits import Limit, limit_of
+from benchmarks.measure import LEAST_WARM_RUNS, Job, Measurement, measure
+from benchmarks.programs import PROGRAMS
+from benchmarks.specialists import SPECIALISTS
+from benchmarks.suites import Settings
+from benchmarks.worker import WorkerError
+
+SPECIALIST = "specialist"
+"""Among the chosen systems, it stands for all the specialists of a program."""
+_PEERS = ("torch", "jax", "numpy")
+"""The one that is usually fastest comes first, so that the others are known early to be outpaced."""
+_OUTPACED = 2.0
+"""Far more than the times of warm runs differ by."""
+_SPECIALIST_MARGIN = 1.1
+
+Outcome = tuple[Measurement, list[np.ndarray]]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    program: str
+    group: str
+    budget_bytes: int
+    systems: dict[str, Measurement]
+    specialists: dict[str, Measurement] = field(default_factory=dict)
+    skipped: dict[str, str] = field(default_factory=dict)
+    """The specialists that cannot run here, and why."""
+    limit: Limit | None = None
+
+    @property
+    def tilewise(self) -> Measurement:
+        return self.systems.get("tilewise", Measurement())
+
+    @property
+    def within_budget(self) -> bool | None:
+        scratch_bytes = self.tilewise.scratch_bytes
+        return None if scratch_bytes is None else scratch_bytes <= self.budget_bytes
+
+    @property
+    def limit_seconds(self) -> float | None:
+        return self.limit and self.limit.seconds
+
+    @property
+    def share_of_limit(self) -> float | None:
+        ours = self.tilewise.warm_seconds
+        return self.limit_seconds / ours if self.limit_seconds and ours else None
+
+    @property
+    def peers(self) -> dict[str, Measurement]:
+        return {name: figures for name, figures in self.systems.items() if name != "tilewise"}
+
+    @property
+    def fastest_peer(self) -> str | None:
+        return _fastest(self.peers)
+
+    @property
+    def speedups(self) -> dict[str, float]:
+        """Over each peer that ran, and over the fastest of them."""
+        if not (self.tilewise.warm_seconds and self.fastest_peer):
+            return {}
+        rivals = {"fastest peer": self.systems[self.fastest_peer]} | self.peers
+        return {
+            name: figures.warm_seconds / self.tilewise.warm_seconds
+            for name, figures in rivals.items()
+            if figures.warm_seconds
+        }
+
+    @property
+    def fastest_specialist(self) -> str | None:
+        return _fastest(self.specialists)
+
+    @property
+    def time_over_specialist(self) -> float | None:
+        if not (self.tilewise.warm_seconds and self.fastest_specialist):
+            return None
+        return self.tilewise.warm_seconds / self.specialists[self.fastest_specialist].warm_seconds
+
+    @property
+    def near_specialist(self) -> bool | None:
+        """At most 10% slower than the fastest."""
+        ratio = self.time_over_specialist
+        return None if ratio is None else ratio <= _SPECIALIST_MARGIN
+
+
+def compare(program: str, settings: Settings, toolchain: Mapping[str, str]) -> Comparison:
+    """`toolchain` is from `shared_toolchain`."""
+    workload = PROGRAMS[program]
+    budget_bytes = settings.budget_bytes(workload.budget)
+
+    def measure_each(names: list[str]) -> dict[str, Outcome]:
+        outcomes: dict[str, Outcome] = {}
+        for name in names:
+            best_seconds = min((each.warm_seconds or math.inf for each, _ in outcomes.values()), default=math.inf)
+            warm_runs = 0 if name == "numpy" and name not in settings.systems else LEAST_WARM_RUNS
+            job = Job(program, name, settings.scale, budget_bytes, warm_runs, _OUTPACED * best_seconds)
+            outcomes[name] = measure(job, settings.timeout_seconds, toolchain)
+        return outcomes
+
+    absences = {
+        name: specialist.why_absent()
+        for name, specialist in SPECIALISTS.items()
+        if program in specialist.programs and SPECIALIST in settings.systems
+    }
+    # tilewise runs between its closest rivals, so that the host has little time to drift.
+    specialists = measure_each([name for name, reason in absences.items() if reason is None])
+    systems = measure_each(["tilewise"] if "tilewise" in settings.systems else [])
+    # NumPy's results are the reference, so it runs even when it is not to be timed.
+    systems |= measure_each([name for name in _PEERS if name in (*settings.systems, "numpy")])
+    numpy_figures, references = systems["numpy"]
+
+    limit = None
+    if "tilewise" in systems and references:
+        with contextlib.suppress(WorkerError):
+            limit = limit_of(program, settings, numpy_figures.input_bytes, references)
+    return Comparison(
+        program,
+        workload.group,
+        budget_bytes,
+        {
+            name: numpy_figures if name == "numpy" else _checked(*systems[name], references)
+            for name in settings.systems
+            if name != SPECIALIST
+        },
+        {name: _checked(*outcome, references) for name, outcome in specialists.items()},
+        {name: reason for name, reason in absences.items() if reason is not None},
+        limit,
+    )
+
+
+def _checked(figures: Measurement, results: list[np.ndarray], references: list[np.ndarray]) -> Measurement:
+    if not (results and references):
+        return figures
+    try:
+        return replace(figures, error=error_against(results, references))
+    except MismatchError as mismatch:
+        return Measurement(failure=str(mismatch))
+
+
+def _fastest(systems: dict[str, Measurement]) -> str | None:
+    timed = [name for name, figures in systems.items() if figures.warm_seconds]
+    return min(timed, key=lambda name: systems[name].warm_seconds, default=None)
