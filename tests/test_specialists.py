@@ -14,7 +14,7 @@ VERSIONS = [(name, program) for name, each in SPECIALISTS.items() if name != "Ke
 
 
 def arrays(result):
-    return [np.asarray(each) for each in (result if isinstance(result, tuple) else [result])]
+    return list(result) if isinstance(result, tuple) else [result]
 
 
 @pytest.mark.parametrize(("name", "program"), VERSIONS)

@@ -17,6 +17,7 @@ from tilewise.host import usable_cpus
 
 _THREADS = usable_cpus()
 _POOL, _BLAS = ThreadPoolExecutor(_THREADS), ThreadpoolController()
+_WORDS = 2000
 _PACKING_BYTES = 3 * 10**6
 """What BLAS keeps for a thread, which counts as scratch."""
 
@@ -40,17 +41,16 @@ def _product(a: np.ndarray, b: np.ndarray, buffer: np.ndarray) -> np.ndarray:
 
 
 def vocabulary_entropy(hidden, embedding, budget_bytes):
-    words = 768
-    rows = _block_size(len(hidden), 4 * words, budget_bytes, 1024)
+    rows = _block_size(len(hidden), 4 * _WORDS, budget_bytes, 512)
     result = np.empty(len(hidden), f32)
 
     def work(starts):
-        buffer = np.empty(rows * words, f32)
+        buffer = np.empty(rows * _WORDS, f32)
         for start in starts:
             block = hidden[start : start + rows] / f32(16)
             tops, sums, moments = np.full(len(block), -1e30, f32), np.zeros(len(block)), np.zeros(len(block))
-            for word in range(0, len(embedding), words):
-                _add_logits(_product(block, embedding[word : word + words].T, buffer), tops, sums, moments)
+            for word in range(0, len(embedding), _WORDS):
+                _add_logits(_product(block, embedding[word : word + _WORDS].T, buffer), tops, sums, moments)
             result[start : start + rows] = np.log(sums) - moments / sums
 
     _on_threads(work, range(0, len(hidden), rows))
@@ -124,7 +124,7 @@ def df_mp2(b, e_occ, e_vir, budget_bytes):
                 energy += (1 if i == j else 2) * _pair_energy(pair, occupied[i] + occupied[j], virtual)
         return energy
 
-    return sum(_on_threads(work, ((i, start) for i in range(o) for start in range(0, i + 1, count))))
+    return np.sum(_on_threads(work, ((i, start) for i in range(o) for start in range(0, i + 1, count))))
 
 
 @serial
@@ -176,7 +176,7 @@ def triples(t2, ovvv, ooov, e_occ, e_vir, budget_bytes):
             energy += _triple_energy(w, swaps, 1.0 + occupied[list(triple)].sum(), virtual)
         return energy
 
-    return sum(_on_threads(work, itertools.combinations_with_replacement(range(o), 3))) / 36.0
+    return np.sum(_on_threads(work, itertools.combinations_with_replacement(range(o), 3))) / 36.0
 
 
 @serial
