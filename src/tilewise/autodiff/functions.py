@@ -32,14 +32,13 @@ class _Kind:
     def __init__(self, array: Lazy) -> None:
         self.shape: Shape = array.shape
         self.dtype: DType = array.dtype
-        self.order: Order = layout.copy_order(array.shape, array.strides, array.itemsize, "K")
+        self.order: Order = layout.order_of(array)
         self.scalar = type(array) is LazyScalar
 
     def array(self, call: Call, value: int | None) -> Lazy:
         if value is None:
             value = call.record("broadcast", (call.constant(self.dtype.type(0)),), (), self.shape, self.dtype)
-        value = call.record("copy", (value,), (("order", self.order),), self.shape, self.dtype)
-        return call.new(value, self.shape, self.dtype, self.order, self.scalar)
+        return call.new_copy(value, self.shape, self.dtype, self.order, self.scalar)
 
 
 class _Wrapper(Differentiating):
@@ -153,10 +152,7 @@ def _saved(call: Call, value: int, shape: Shape, dtype: DType) -> Any:
     if value not in call.external_feeds and call.tape[value][0] == "constant":
         return call.tape[value][2][0][1]
     memory = call.external_feeds.get(source)
-    order = (
-        layout.c_order(len(shape)) if memory is None else layout.copy_order(shape, memory.strides, dtype.itemsize, "K")
-    )
-    return call.new(call.record("copy", (value,), (("order", order),), shape, dtype), shape, dtype, order)
+    return call.new_copy(value, shape, dtype, layout.c_order(len(shape)) if memory is None else layout.order_of(memory))
 
 
 class _Backward(Differentiating):
@@ -225,8 +221,7 @@ def _lazy(call: Call, leaf: Any) -> Lazy | None:
     if kinds.is_plain(leaf):
         return call.adopt(leaf, volatile=True)
     if isinstance(leaf, int | float | complex | np.number | np.bool_) and np.asarray(leaf).dtype in COMPILED_DTYPES:
-        number: Any = np.asarray(leaf)[()]
-        return call.new(call.constant(number), (), number.dtype, (), scalar=True)
+        return call.new_scalar(np.asarray(leaf)[()])
     return None
 
 

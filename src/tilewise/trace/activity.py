@@ -100,8 +100,7 @@ def run_detached(
 
     def bar(leaf: Any) -> Any:
         if isinstance(leaf, float | complex | np.inexact) and not call.owns(leaf):
-            number: Any = np.asarray(leaf)[()]
-            leaf = call.new(call.constant(number), (), number.dtype, (), scalar=True)
+            leaf = call.new_scalar(np.asarray(leaf)[()])
         if call.owns(leaf) and leaf.dtype.kind in "fc":
             leaf = call.copy(leaf, scalar=type(leaf) is LazyScalar)
             for activity in activities:

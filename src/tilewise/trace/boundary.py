@@ -155,8 +155,7 @@ def compute_results(call: Call, tree: Any) -> dict[int, Lazy]:
 
 
 def _close(call: Call, lent: Arguments, result: Any, parts: Mapping[int, Lazy]) -> Any:
-    call.closed = True
-    call.evaluator.locks.keep(())
+    call.close()
     for storage in [*call.evaluator.unsaved]:  # They were refused.
         call.evaluator.drop_writes(storage)
     values: dict[int, Any] = {}

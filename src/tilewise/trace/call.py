@@ -191,6 +191,10 @@ class Call(Tracer):
         with self._lock:
             return self.evaluator.cut(storages)
 
+    def close(self) -> None:
+        self.closed = True
+        self.evaluator.locks.keep(())
+
     def note_break(self, reason: str, line: tuple[str, int] | None = None) -> None:
         met = Break(*(line or self.line), reason)
         if self.options.strict:
@@ -256,17 +260,24 @@ class Call(Tracer):
         cls = LazyScalar if scalar and not shape else LazyArray
         return cls(self, Storage(value, shape, dtype, order), (), shape, layout.dense(shape, order, dtype.itemsize))
 
+    def new_copy(self, value: int, shape: Shape, dtype: DType, order: Order, scalar: bool = False) -> Lazy:
+        """As `new`, for a value that is a view or that another array has, and so cannot be a storage's own."""
+        return self.new(self.record("copy", (value,), (("order", order),), shape, dtype), shape, dtype, order, scalar)
+
+    def new_scalar(self, number: Any) -> Lazy:
+        """For one of NumPy's scalars."""
+        return self.new(self.constant(number), (), number.dtype, (), scalar=True)
+
     def copy(self, array: Lazy, letter: str = "K", scalar: bool = False) -> Lazy:
         shape, dtype = array.shape, array.dtype
         order = layout.copy_order(shape, array.strides, dtype.itemsize, letter)
-        value = self.record("copy", (self.read(array),), (("order", order),), shape, dtype)
-        return self.new(value, shape, dtype, order, scalar)
+        return self.new_copy(self.read(array), shape, dtype, order, scalar)
 
     def adopt(self, memory: Memory, *, pinned: bool = True, volatile: bool = False) -> Lazy:
         """A lazy array for one that exists."""
         if pinned and self.evaluator.unsaved:
             self.evaluator.save_overlapping(memory)
-        order = layout.copy_order(memory.shape, memory.strides, memory.dtype.itemsize, "K")
+        order = layout.order_of(memory)
         storage = Storage(self.fresh_id(), memory.shape, memory.dtype, order)
         storage.pinned, storage.volatile = pinned, volatile
         cls = LazyRecords if isinstance(memory, np.recarray) else LazyArray
@@ -281,9 +292,6 @@ class Call(Tracer):
                 memory = np.ndarray.view(memory, np.ndarray)
         storage.memory = self.external_feeds[storage.version] = memory
         return array
-
-    def scalar_of(self, array: Lazy) -> Lazy:
-        return LazyScalar(self, array._storage, array._access, (), ())
 
     def value(self, array: Lazy) -> Any:
         """The NumPy array or scalar that an array stands for, once its storage is in memory."""

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tilewise.trace import breaks, constants, formats, trees
+from tilewise.trace.elements import BASIC
 from tilewise.trace.encoding import COMPILED_DTYPES
 from tilewise.trace.lazy import NO_KEYWORDS, Lazy, LazyArray
 from tilewise.trace.location import user_line
@@ -169,10 +170,7 @@ _borrow_operators()
 
 def is_basic(key: Any) -> bool:
     items = key if type(key) is tuple else (key,)
-    return all(
-        item is None or item is ... or type(item) in (slice, int) or issubclass(type(item), np.integer)
-        for item in items
-    )
+    return all(type(item) in BASIC or issubclass(type(item), np.integer) for item in items)
 
 
 def _read(array: Lazy, key: Any) -> Any:

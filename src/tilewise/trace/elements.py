@@ -20,9 +20,9 @@ if TYPE_CHECKING:
 LOOP_LENGTH = 256
 """After this many single elements, or breaks without work worth compiling, the function counts as a scalar loop."""
 
-
+BASIC = frozenset({int, slice, type(None), type(Ellipsis)})
+"""The types of the items of a basic index, other than NumPy's integers."""
 _INTEGERS = frozenset({int})
-_BASIC = frozenset({int, slice, type(None), type(Ellipsis)})
 
 
 def is_view(array: Lazy, key: Any) -> bool:
@@ -30,7 +30,7 @@ def is_view(array: Lazy, key: Any) -> bool:
     if type(key) is not tuple:
         return type(key) is slice or (type(key) is int and len(array._shape) > 1)
     kinds = set(map(type, key))
-    return kinds <= _BASIC and (len(key) < len(array._shape) or kinds != _INTEGERS) and bool(key)
+    return kinds <= BASIC and (len(key) < len(array._shape) or kinds != _INTEGERS) and bool(key)
 
 
 def memory_for(array: Lazy, key: Any) -> Any:

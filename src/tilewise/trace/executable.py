@@ -127,8 +127,7 @@ class Executable(Generic[P, R]):
             result = constants.with_values(call, result)
             parts = boundary.compute_results(call, result)
         finally:
-            call.closed = True
-            call.evaluator.locks.keep(())
+            call.close()
 
         recipes = {key: _recipe(part) for key, part in parts.items()}
         self._result = trees.map_leaves(lambda leaf: recipes.get(id(leaf)) or _fresh(leaf), result, trees.copied)

@@ -115,7 +115,7 @@ def snapshot(memory: Memory) -> Memory:
 
 def _mapped_copy(source: Array) -> Array:
     """What `malloc` has given out may stay resident after it is freed, when the budget counts on its being gone."""
-    order = layout.copy_order(source.shape, source.strides, source.itemsize, "K")
+    order = layout.order_of(source)
     strides = layout.dense(source.shape, order, source.itemsize)
     copied: Array = np.ndarray(source.shape, source.dtype, arena.pages(source.nbytes), strides=strides)
     copied[...] = source

@@ -48,8 +48,7 @@ def traced_graph(function: Callable[..., Any], *arguments: Any, **keywords: Any)
             result = function(*lent.positional, **lent.keywords)
         boundary.compute_results(call, result)
     finally:
-        call.closed = True
-        keeper.locks.keep(())
+        call.close()
     return keeper.graph
 
 

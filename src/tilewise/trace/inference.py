@@ -65,7 +65,7 @@ def infer(function: Callable[..., Any], arguments: tuple[Any, ...], keywords: Ma
         def described(leaf: Any) -> Any:
             pairs = zip(leaf.shape, next(others).shape, strict=True)
             shape = tuple(a if a == b else extents[a, b] for a, b in pairs)
-            order = layout.copy_order(leaf.shape, leaf.strides, leaf.itemsize, "K")
+            order = layout.order_of(leaf)
             return leaf if np.isscalar(leaf) else Spec(shape, leaf.dtype, layout.dense(shape, order, leaf.itemsize))
 
         return trees.map_leaves(described, first)

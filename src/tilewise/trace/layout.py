@@ -6,6 +6,7 @@ An order lists an array's axes from the outermost in memory to the innermost. St
 import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from tilewise.graph.view import dense_strides
 
@@ -71,6 +72,11 @@ def copy_order(shape: Shape, strides: Strides, itemsize: int, letter: str) -> Or
     if letter == "F" or is_contiguous(shape, strides, itemsize, fortran=True):
         return forward[::-1]
     return forward if letter == "A" else tuple(sorted(forward, key=lambda axis: -abs(strides[axis])))
+
+
+def order_of(array: Any) -> Order:
+    """That of `np.empty_like(array)`, for a NumPy array, a lazy one or a spec."""
+    return copy_order(array.shape, array.strides, array.dtype.itemsize, "K")
 
 
 @_memoized

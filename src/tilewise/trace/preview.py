@@ -29,7 +29,7 @@ from tilewise.trace import (
 )
 from tilewise.trace.call import Call
 from tilewise.trace.evaluator import Evaluator
-from tilewise.trace.lazy import Lazy, LazyRecords
+from tilewise.trace.lazy import Lazy, LazyRecords, LazyScalar
 from tilewise.trace.location import user_line
 from tilewise.trace.reach import scope
 from tilewise.trace.script import Run, Script
@@ -129,7 +129,7 @@ class _Preview(Call):
         self.evaluator.scratch.add(memory)
         self.evaluator.cheap_bytes = max(self.evaluator.cheap_bytes, memory.nbytes)
         array = self.adopt(memory, pinned=False)
-        return array if type(leaf) is Spec else self.scalar_of(array)
+        return array if type(leaf) is Spec else LazyScalar(self, array._storage, (), (), ())
 
 
 def explain(router: routing.Router, options: Options, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Report:
@@ -160,8 +160,7 @@ def explain(router: routing.Router, options: Options, arguments: Sequence[Any], 
     except _Stop:
         stopped = f"{Location(*call.line)}: what follows depends on values, and explain computes none"
     finally:
-        call.closed = True
-        call.evaluator.locks.keep(())
+        call.close()
     met = [each for each, count in call.breaks.items() if count]
     held_bytes = call.evaluator.peak_held_bytes + call.evaluator.residents.nbytes
     return Report(call.evaluator.plans, met, stopped, held_bytes, result_bytes=result_bytes)

@@ -48,7 +48,7 @@ def checked(x: Lazy, limits: Limits) -> tuple[Lazy, Range]:
     if limits.low <= low and high <= limits.high:
         return x, (low, high)
     limits = limits._replace(place=f" ({Location(*call.line)})")
-    order = layout.copy_order(x.shape, x.strides, x.itemsize, "K")
+    order = layout.order_of(x)
     value = call.record("within", (call.read(x),), (("limits", limits),), x.shape, x.dtype)
     return call.new(value, x.shape, x.dtype, order), (max(low, limits.low), min(high, limits.high))
 

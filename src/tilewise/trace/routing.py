@@ -23,6 +23,7 @@ from tilewise.trace.elements import LOOP_LENGTH
 from tilewise.trace.evaluator import always_compiles
 from tilewise.trace.lazy import Lazy
 from tilewise.trace.location import user_line
+from tilewise.trace.namespaces import contents_of, names_in
 from tilewise.trace.recorder import current_tracer
 from tilewise.trace.spec import Array
 
@@ -71,7 +72,7 @@ class Router:
         code = getattr(self._body, "__code__", None)
         self.owner: Any = code or type(self._body)
         """The same for every closure of one definition."""
-        self._names = _names(code) if isinstance(code, CodeType) else ()
+        self._names = names_in(code) if isinstance(code, CodeType) else ()
         self._small: set[Hashable] = set()
 
     def __call__(self, options: Options, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
@@ -114,20 +115,12 @@ class Router:
         function = self._body
         scope = getattr(function, "__globals__", {})
         values = [scope[name] for name in self._names if name in scope]
-        for cell in getattr(function, "__closure__", None) or ():
-            try:
-                values.append(cell.cell_contents)
-            except ValueError:  # The variable has not been assigned yet.
-                continue
+        if cells := getattr(function, "__closure__", None):
+            values += map(contents_of, cells)
         for leaf in (*leaves, getattr(function, "__self__", None)):
             if leaf is not None and type(leaf) is not np.ndarray and not isinstance(leaf, Lazy):
                 values += getattr(leaf, "__dict__", {}).values()
         return [value for value in values if issubclass(type(value), np.ndarray)]
-
-
-def _names(code: CodeType) -> tuple[str, ...]:
-    inner = (name for constant in code.co_consts if isinstance(constant, CodeType) for name in _names(constant))
-    return tuple(dict.fromkeys((*code.co_names, *inner)))
 
 
 def _outline(leaf: Any) -> object:

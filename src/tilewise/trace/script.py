@@ -92,11 +92,7 @@ def fresh(shape: layout.Shape, dtype: np.dtype[Any], order: layout.Order | None)
 
 
 def fresh_like(memory: Memory) -> Spec:
-    return fresh(memory.shape, memory.dtype, order_of(memory))
-
-
-def order_of(memory: Memory) -> layout.Order:
-    return layout.copy_order(memory.shape, memory.strides, memory.dtype.itemsize, "K")
+    return fresh(memory.shape, memory.dtype, layout.order_of(memory))
 
 
 def perform(script: Script, arrays: dict[int, Array], kept: Collection[int]) -> None:
@@ -122,7 +118,7 @@ def bound(memory: Memory, arrays: dict[int, Array]) -> Array:
         return memory  # type: ignore[return-value]
     whole = memory.base or memory
     if id(whole) not in arrays:
-        order = order_of(whole)
+        order = layout.order_of(whole)
         made = np.empty([whole.shape[axis] for axis in order], whole.dtype)
         inverse = sorted(range(len(order)), key=order.__getitem__)
         arrays[id(whole)] = made if order == layout.c_order(len(order)) else made.transpose(inverse)

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tilewise.trace import breaks, constants, feeds, trees
+from tilewise.trace.elements import BASIC
 from tilewise.trace.lazy import NO_KEYWORDS, Lazy, LazyArray, LazyScalar
 from tilewise.trace.primitives import COMPILED_DTYPES
 from tilewise.trace.registry import HANDLERS, Handler, UnsupportedError
@@ -23,7 +24,6 @@ from tilewise.trace.registry import HANDLERS, Handler, UnsupportedError
 if TYPE_CHECKING:
     from tilewise.trace.call import Call
 
-_BASIC = frozenset({int, slice, type(None), type(Ellipsis)})
 _LONGEST_CHAIN = 64
 _set_class = vars(object)["__class__"].__set__
 
@@ -54,7 +54,7 @@ class Masked:
 def masked(x: Lazy, key: Any) -> Masked | None:
     """For a key of one mask that fits, among integers and slices. With integers, the mask's axes have to be first."""
     items = key if type(key) is tuple else (key,)
-    others = [place for place, item in enumerate(items) if type(item) not in _BASIC]
+    others = [place for place, item in enumerate(items) if type(item) not in BASIC]
     if len(others) != 1 or type(mask := items[others[0]]) not in (LazyArray, np.ndarray):
         return None
     if mask.dtype.kind != "b" or not mask.ndim or (isinstance(mask, Lazy) and mask._call is not x._call):

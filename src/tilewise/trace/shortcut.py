@@ -14,7 +14,7 @@ import numpy as np
 
 from tilewise.trace import script, trees
 from tilewise.trace.lazy import Access, apply_access
-from tilewise.trace.spec import Array, Memory, Spec
+from tilewise.trace.spec import Array, Memory, Spec, whole_of
 
 DECLINED = object()
 
@@ -56,11 +56,13 @@ class Shortcut:
         self._code, self._scalars = run.code, run.piece.scalars
         self._feeds = [*map(self._getter, run.piece.feeds)]
 
-        fresh = {at: each for at, each in enumerate(run.destinations) if id(_whole(each)) not in self._slots}
+        fresh = {at: each for at, each in enumerate(run.destinations) if id(whole_of(each)) not in self._slots}
         self._targets = {at: self._getter(each) for at, each in enumerate(run.destinations) if at not in fresh}
-        written = {self._slots[id(_whole(run.destinations[at]))] for at in self._targets}
+        written = {self._slots[id(whole_of(run.destinations[at]))] for at in self._targets}
         self._written = [(slot, [other for other in range(arguments) if other != slot]) for slot in written]
-        if any(_whole(each) is not each or each.strides != script.fresh_like(each).strides for each in fresh.values()):
+        if any(
+            whole_of(each) is not each or each.strides != script.fresh_like(each).strides for each in fresh.values()
+        ):
             raise _UnusualError
         first = len(self._slots)
         self._slots |= {id(each): first + at for at, each in fresh.items()}
@@ -118,7 +120,7 @@ class Shortcut:
         return matches
 
     def _getter(self, memory: Memory) -> _Getter:
-        if (slot := self._slots.get(id(_whole(memory)))) is None:
+        if (slot := self._slots.get(id(whole_of(memory)))) is None:
             raise _UnusualError
         if isinstance(memory, Spec) and (access := memory.access):
             return lambda slots: apply_access(slots[slot], access, writeable=True)
@@ -156,10 +158,6 @@ def same_constant(value: Any, expected: Any) -> bool:
     if isinstance(value, float | complex | np.generic):
         return np.asarray(value).tobytes() == np.asarray(expected).tobytes()
     return (value == expected) is True
-
-
-def _whole(memory: Memory) -> Memory:
-    return memory.base or memory if isinstance(memory, Spec) else memory
 
 
 def _array_matcher(expected: Spec) -> _Matcher:

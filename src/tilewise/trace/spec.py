@@ -61,6 +61,11 @@ Memory = Array | Spec
 """What holds a value: an array, or only its description when nothing is run."""
 
 
+def whole_of(memory: Memory) -> Memory:
+    """The spec that a spec is a view of. Anything else stands for itself."""
+    return (memory.base or memory) if isinstance(memory, Spec) else memory
+
+
 def spec(shape: SupportsIndex | Iterable[SupportsIndex], dtype: DTypeLike = np.float64) -> Spec:
     """Stand for a C-contiguous array in `explain` and `compile`. It may be far larger than the machine.
 

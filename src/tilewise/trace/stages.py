@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from tilewise import budget
 from tilewise.errors import Location, MemoryBudgetError, OverwriteError
 from tilewise.runtime.recent import Recent
-from tilewise.trace import cache, feeds, files, script, segment, windows
+from tilewise.trace import cache, feeds, files, layout, script, segment, windows
 from tilewise.trace.primitives import VIEWS
 from tilewise.trace.script import Action, Copy, Put, Run
 from tilewise.trace.spec import Memory, describe
@@ -156,7 +156,7 @@ class Planner:
         if stage.after is not None and (moved := self._move(stage, inputs)) is not None:
             return [moved]
         destinations = [memory for _, memory in stage.outputs]
-        piece = segment.cut(self.tape, inputs, [(value, script.order_of(memory)) for value, memory in stage.outputs])
+        piece = segment.cut(self.tape, inputs, [(value, layout.order_of(memory)) for value, memory in stage.outputs])
         before: list[Copy] = []
         after: list[Copy] = []
         options = self.evaluator.call.options

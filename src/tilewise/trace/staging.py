@@ -27,7 +27,7 @@ from tilewise.trace.lazy import Access
 from tilewise.trace.primitives import view_dtype
 from tilewise.trace.script import Copy, Put, Run, Script
 from tilewise.trace.segment import Segment, Structure
-from tilewise.trace.spec import Array, Memory, Spec
+from tilewise.trace.spec import Array, Memory, Spec, whole_of
 from tilewise.units import format_bytes
 
 _Step = Run | Put
@@ -60,13 +60,9 @@ class _InPlaceError(Exception):
     """A plan for the structure that is its argument would write what it has yet to read."""
 
 
-def _whole(memory: Memory) -> Memory:
-    return (memory.base or memory) if isinstance(memory, Spec) else memory
-
-
 def _as_run(copy: Copy) -> Run:
     source, destination = map(_as_numbers, copy)
-    order = script.order_of(destination)
+    order = layout.order_of(destination)
     step = "copy", (0,), (("order", order),), source.shape, source.dtype
     piece = Segment(Structure((), (), (step,), ((1, order),)), [], [], [("<copy>", 0)]).fed([source])
     return Run(piece.into([destination]), None, [destination])
@@ -104,14 +100,14 @@ def _delivered(runs: list[_Step], deliveries: Sequence[Delivery], homes: dict[in
     views = [windows.view(each.source, each.access) for each in deliveries]
     waiting = []
     for delivery, view in zip(deliveries, views, strict=True):
-        whole = _whole(view)
+        whole = whole_of(view)
         fills = view.nbytes == whole.nbytes and layout.is_contiguous(view.shape, view.strides, view.dtype.itemsize)
         if isinstance(whole, Spec) and id(whole) not in homes and fills:
             homes[id(whole)] = homes[id(delivery.tensor)]
         else:
             waiting.append((delivery, view))
 
-    uses = Counter(id(_whole(memory)) for run in runs for memory in run.memories)
+    uses = Counter(id(whole_of(memory)) for run in runs for memory in run.memories)
     movable = {id(each) for run in runs for each in run.destinations if uses[id(each)] == 1} - homes.keys()
     moved = [delivery for delivery, _ in waiting if id(delivery.source) in movable]
     copies = [Copy(view, delivery.tensor) for delivery, view in waiting if id(delivery.source) not in movable]
@@ -162,7 +158,7 @@ class _Stager:
         def places(memories: Iterable[Memory]) -> Iterator[Place]:
             for memory in memories:
                 if isinstance(memory, Spec):
-                    home = self.homes.get(key := id(_whole(memory)))
+                    home = self.homes.get(key := id(whole_of(memory)))
                     yield from _pieces(
                         memory, home, memory.offset_bytes + (start + offsets[key] if home is None else 0)
                     )
@@ -191,7 +187,7 @@ class _Stager:
         """The offset of each array that the script allocates, by its `id`, and how far they reach during each run."""
         lifetimes: dict[int, arena.Lifetime] = {}
         for number, run in enumerate(runs):
-            for whole in map(_whole, run.memories):
+            for whole in map(whole_of, run.memories):
                 if isinstance(whole, Spec) and id(whole) not in self.homes:
                     first = lifetimes[id(whole)].start if id(whole) in lifetimes else number
                     lifetimes[id(whole)] = arena.Lifetime(whole.nbytes, first, number)
@@ -207,7 +203,7 @@ class _Stager:
         key = content, array.shape, array.strides, array.dtype
         if key not in self._stored:
             symbol, elements = f"constant{len(self.constants)}", feeds.distinct(array)
-            gapless = elements.transpose(script.order_of(elements)).flags.c_contiguous
+            gapless = elements.transpose(layout.order_of(elements)).flags.c_contiguous
             self.constants[symbol] = elements if gapless else elements.copy(order="K")
             # The array is kept, or another might get its address.
             self._stored[key] = symbol, np.broadcast_to(self.constants[symbol], array.shape), array

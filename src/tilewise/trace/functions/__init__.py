@@ -1,6 +1,6 @@
 """NumPy's functions in terms of the tape's primitives. Importing this package fills `registry.HANDLERS`."""
 
-from tilewise.trace.functions import (
+from tilewise.trace.functions import (  # noqa: F401
     compositions,
     contractions,
     copies,
@@ -22,26 +22,3 @@ from tilewise.trace.functions import (
     views,
     writes,
 )
-
-__all__ = [
-    "compositions",
-    "contractions",
-    "copies",
-    "counting",
-    "einsum",
-    "elementwise",
-    "indexing",
-    "joining",
-    "patterns",
-    "queries",
-    "reductions",
-    "scans",
-    "scatters",
-    "shortcuts",
-    "sorting",
-    "special",
-    "statistics",
-    "tiled",
-    "views",
-    "writes",
-]

@@ -17,9 +17,8 @@ def _sums(bins: Lazy, weights: Lazy | None, length: int) -> Any:
     call = bins._call
     terms = making.filled(call, bins.shape, 1, making.INDEX) if weights is None else weights
     operands = read_as(call, bins, making.INDEX), call.read(terms)
-    return call.new(
-        call.record("scatter", operands, (("reducer", "sum"),), (length,), terms.dtype), (length,), terms.dtype, (0,)
-    )
+    value = call.record("scatter", operands, (("reducer", "sum"),), (length,), terms.dtype)
+    return call.new(value, (length,), terms.dtype, (0,))
 
 
 @implements(np.bincount)

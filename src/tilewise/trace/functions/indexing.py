@@ -58,7 +58,7 @@ def gather(found: keys.Advanced, order: Order | None = None) -> Any:
     value = call.record("gather", (call.read(view), *map(call.read, indices)), (), shape, dtype)
     if found.place:
         value = call.record("transpose", (value,), (("axes", found.axes),), found.shape, dtype)
-    return call.new(call.record("copy", (value,), (("order", order),), found.shape, dtype), found.shape, dtype, order)
+    return call.new_copy(value, found.shape, dtype, order)
 
 
 def _integers(x: Lazy, values: Any, casting: Any) -> Any:
@@ -139,10 +139,10 @@ def delete(arr: Any, obj: Any, axis: Any = None) -> Any:
     if isinstance(obj, Lazy) or not isinstance(arr, Lazy):
         raise UnsupportedError("at positions that have yet to be computed")
     x, axis = (views.ravel(arr), 0) if axis is None else (arr, normalize_axis_index(axis, arr.ndim))
+    kept = making.held(x._call, np.delete(np.arange(x.shape[axis]), obj))
     if isinstance(obj, slice) or (np.size(obj) == 1 and np.asarray(obj).dtype.kind in "iu"):
-        order = layout.c_order(x.ndim)[:: -1 if x.flags.fnc else 1]
-        return making.arranged(take(x, making.held(x._call, np.delete(np.arange(x.shape[axis]), obj)), axis), order)
-    return making.along(x, axis, making.held(x._call, np.delete(np.arange(x.shape[axis]), obj)))
+        return making.arranged(take(x, kept, axis), making.c_or_fortran(x))
+    return making.along(x, axis, kept)
 
 
 @implements(np.ix_)

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from tilewise.trace import layout
 from tilewise.trace.functions import making, views
 from tilewise.trace.functions.operands import WEAK, arrays, call_of, compiled, read_as
 from tilewise.trace.functions.writes import deliver
@@ -154,7 +153,7 @@ def insert(arr: Any, obj: Any, values: Any, axis: Any = None) -> Any:
     new = views.broadcast_to(new, (*x.shape[:axis], new.shape[axis], *x.shape[axis + 1 :]))
     pieces = making.along(x, axis, slice(obj)), new, making.along(x, axis, slice(obj, None))
     result = concatenate(pieces, axis, dtype=x.dtype, casting="unsafe")
-    return making.arranged(result, layout.c_order(x.ndim)[:: -1 if x.flags.fnc else 1])
+    return making.arranged(result, making.c_or_fortran(x))
 
 
 @implements(np.array_split)

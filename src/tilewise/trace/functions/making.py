@@ -15,8 +15,8 @@ from tilewise.trace.spec import DType
 INDEX = np.dtype(np.int64)
 
 
-def arange(call: Call, count: int, start: int = 0) -> Any:
-    value = call.record("iota", (call.constant(INDEX.type(0)),), (("start", start), ("step", 1)), (count,), INDEX)
+def arange(call: Call, count: int) -> Any:
+    value = call.record("iota", (call.constant(INDEX.type(0)),), (("start", 0), ("step", 1)), (count,), INDEX)
     return call.new(value, (count,), INDEX, (0,))
 
 
@@ -28,20 +28,18 @@ def positions_along(call: Call, shape: Shape, axis: int) -> Any:
 def filled(call: Call, shape: Shape, value: Any, dtype: DType, order: Order | None = None) -> Any:
     order = layout.c_order(len(shape)) if order is None else order
     spread = call.record("broadcast", (call.constant(compiled(dtype).type(value)),), (), shape, dtype)
-    return call.new(call.record("copy", (spread,), (("order", order),), shape, dtype), shape, dtype, order)
+    return call.new_copy(spread, shape, dtype, order)
 
 
 def arranged(x: Any, order: Order | None = None) -> Any:
     """A copy whose axes lie in memory in `order`. The default is C's."""
     call, order = x._call, layout.c_order(x.ndim) if order is None else order
-    return call.new(
-        call.record("copy", (call.read(x),), (("order", order),), x.shape, x.dtype), x.shape, x.dtype, order
-    )
+    return call.new_copy(call.read(x), x.shape, x.dtype, order)
 
 
-def order_of(x: Lazy) -> Order:
-    """That of `np.empty_like(x)`."""
-    return layout.copy_order(x.shape, x.strides, x.itemsize, "K")
+def c_or_fortran(x: Lazy) -> Order:
+    """Fortran's order for an array that has only that, and otherwise C's."""
+    return layout.c_order(x.ndim)[:: -1 if x.flags.fnc else 1]
 
 
 def held(call: Call, fresh: Any) -> Any:
@@ -82,7 +80,7 @@ def from_parts(real: Lazy, imag: Lazy) -> Any:
     """Unlike `real + 1j * imag`, this keeps an infinity in one part out of the other."""
     call, dtype = real._call, np.result_type(real.dtype, 1j)
     value = call.record("complex", (call.read(real), call.read(imag)), (), real.shape, dtype)
-    return call.new(value, real.shape, dtype, order_of(real), scalar=True)
+    return call.new(value, real.shape, dtype, layout.order_of(real), scalar=True)
 
 
 def scalar_if_0d(x: Any) -> Any:

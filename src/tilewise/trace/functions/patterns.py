@@ -71,7 +71,7 @@ def roll(a: Any, shift: Any, axis: Any = None) -> Any:
         if shift.ndim or shift.dtype.kind != "i" or len(axes) != 1:
             raise UnsupportedError("where its shifts have yet to be computed")
         result = take(x, making.arange(x._call, x.shape[axes[0]]) - shift, axes[0], mode="wrap")
-        return making.arranged(result, making.order_of(x))
+        return making.arranged(result, layout.order_of(x))
     if (pairs := np.broadcast(shift, axes)).ndim > 1:
         raise ValueError("'shift' and 'axis' should be scalars or 1D sequences")
     for offset, each in pairs:
@@ -79,7 +79,7 @@ def roll(a: Any, shift: Any, axis: Any = None) -> Any:
             result = concatenate(
                 [along(result, each, slice(cut, None)), along(result, each, slice(cut))], each, dtype=x.dtype
             )
-    return making.arranged(result, making.order_of(x))
+    return making.arranged(result, layout.order_of(x))
 
 
 def _shift_spectrum(function: object, sign: int) -> None:
@@ -128,7 +128,7 @@ def pad(array: Any, pad_width: Any, mode: Any = "constant", **kwargs: Any) -> An
             result = take(result, making.held(x._call, np.pad(np.arange(x.shape[axis]), pair, mode)), axis)
             continue
         result = concatenate([ends[0], result, ends[1]], axis, dtype=x.dtype, casting="unsafe") if any(pair) else result
-    return making.arranged(result, layout.c_order(x.ndim)[:: -1 if x.flags.fnc else 1])
+    return making.arranged(result, making.c_or_fortran(x))
 
 
 def _border(x: Lazy, axis: int, width: int, fill: Any) -> Any:

@@ -138,4 +138,4 @@ def _slope(x: Any, axis: int, step: Any, edge_order: int) -> Any:
     else:
         first = -1.5 / step * at(0) + 2.0 / step * at(1) + -0.5 / step * at(2)
         last = 0.5 / step * at(-3) + -2.0 / step * at(-2) + 1.5 / step * at(-1)
-    return making.arranged(concatenate([first, inside, last], axis, dtype=x.dtype), making.order_of(x))
+    return making.arranged(concatenate([first, inside, last], axis, dtype=x.dtype), layout.order_of(x))

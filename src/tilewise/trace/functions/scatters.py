@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
+from tilewise.graph.build import position_dtype
 from tilewise.trace import layout
-from tilewise.trace.functions import keys, views, writes
+from tilewise.trace.functions import keys, making, views, writes
 from tilewise.trace.functions.operands import WEAK, arrays, call_of, read_as, require_quiet_errors
 from tilewise.trace.lazy import STALE, Lazy, LazyScalar, Write
 from tilewise.trace.registry import HANDLERS, UnsupportedError, implements
 
-_INDEX = np.dtype(np.int64)
 _FEW = 8
 """A write is sparse if its terms and positions take no more than this fraction of its array, and of the budget."""
 
@@ -55,21 +55,17 @@ class _Terms:
             flat = flat * extent + index
         positions = views.broadcast(flat[(..., *[None] * (terms.ndim - 1))], terms.shape)
         operands, shape = tuple(map(self.call.read, (positions, terms))), (math.prod(self.indexed), *terms.shape[1:])
-        bins = self._new(
-            self.call.record("scatter", operands, (("reducer", reducer),), shape, terms.dtype), shape, terms.dtype
-        )
-        return views.reshape(bins, self.indexed + terms.shape[1:])
+        bins = self.call.record("scatter", operands, (("reducer", reducer),), shape, terms.dtype)
+        return views.reshape(self._new(bins, shape, terms.dtype), self.indexed + terms.shape[1:])
 
     def last(self) -> Any:
         """The number of the last term for each position, which is negative where there is none."""
-        start = self.call.constant(_INDEX.type(0))
-        numbers = self.call.record("iota", (start,), (("start", 0), ("step", 1)), (self.count,), _INDEX)
-        order: Any = self._new(numbers, (self.count,), _INDEX)
-        return self.scatter("max", order.astype(np.int32) if self.count < 2**31 else order)
+        numbers = making.arange(self.call, self.count)
+        return self.scatter("max", numbers.astype(position_dtype(self.count), copy=False))
 
     def take(self, numbers: Any) -> Lazy:
         shape, dtype = self.view.shape, self.view.dtype
-        operands = self.call.read(self.values), self.call.read(numbers.astype(_INDEX))
+        operands = self.call.read(self.values), self.call.read(numbers.astype(making.INDEX))
         return self._new(self.call.record("gather", operands, (), shape, dtype), shape, dtype)
 
     def store(self, contents: Lazy, ufunc: np.ufunc | None) -> None:

@@ -25,7 +25,7 @@ def _record(name: str, called: str, a: Any, axis: Any, kind: Any, order: Any, st
         x, axis = views.ravel(x), 0
     call = x._call
     if name == "sort":
-        dtype, axes = x.dtype, layout.copy_order(x.shape, x.strides, x.itemsize, "K")
+        dtype, axes = x.dtype, layout.order_of(x)
     else:
         dtype, axes = np.dtype(np.intp), layout.c_order(x.ndim)
     attributes = (

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
+from tilewise.trace import layout
 from tilewise.trace.functions import making, views
 from tilewise.trace.functions.making import NOTHING, flag, scalar_if_0d
 from tilewise.trace.functions.operands import array, arrays, compiled
@@ -27,7 +28,7 @@ def _count(x: Lazy, axis: Any, keepdims: Any, where: Any) -> Any:
 def _divide(total: Any, count: Any) -> Any:
     """NumPy divides in float64 and rounds back. For a count that the dtype holds, that is one plain division."""
     if isinstance(count, Lazy):
-        return scalar_if_0d(making.arranged((total / count).astype(total.dtype), making.order_of(total)))
+        return scalar_if_0d(making.arranged((total / count).astype(total.dtype), layout.order_of(total)))
     if total.dtype.char in "fd" and float(total.dtype.type(count)) == count:
         return total / total.dtype.type(count)
     return (total / np.float64(count)).astype(total.dtype)

@@ -119,7 +119,7 @@ def last(x: Lazy, axes: Sequence[int]) -> tuple[Lazy, int]:
 def restored(result: Lazy, axes: Sequence[int], like: Lazy | None) -> Any:
     """The inverse of `last`, in the memory order of `like`, or in C's."""
     moved = views.moveaxis(result, range(-len(axes), 0), axes)
-    return making.arranged(moved, None if like is None else making.order_of(like))
+    return making.arranged(moved, None if like is None else layout.order_of(like))
 
 
 def along_axis(function: Function, a: Any, axis: Any, keeps_order: bool = True, **keywords: Any) -> Any:

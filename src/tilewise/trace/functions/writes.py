@@ -72,9 +72,8 @@ def overwrite(target: Any, value: Lazy, scattered: Write | None = None, share: f
     if value._shape != shape:
         contents = call.record("broadcast", (contents,), (), shape, dtype)
     # As a value of its own, it is no view of memory that another write may change first.
-    contents = call.record(
-        "copy", (contents,), (("order", storage.order if not access else _order(target)),), shape, dtype
-    )
+    order = layout.order_of(target) if access else storage.order
+    contents = call.record("copy", (contents,), (("order", order),), shape, dtype)
     version = _replaced(call, storage.version, storage.shape, storage.dtype, access, contents)
     if access and call.tape[version][0] in VIEWS:
         version = call.record("copy", (version,), (("order", storage.order),), storage.shape, storage.dtype)
@@ -86,10 +85,6 @@ def overwrite(target: Any, value: Lazy, scattered: Write | None = None, share: f
         write = Write(access, contents, version)
     storage.has_readers = True
     call.evaluator.note_write(storage, write, share * size / math.prod(storage.shape))
-
-
-def _order(x: Lazy) -> layout.Order:
-    return layout.copy_order(x._shape, x._strides, x.itemsize, "K")
 
 
 def _replaced(call: Call, old: int, shape: Shape, dtype: DType, access: Access, new: int) -> int:
@@ -105,11 +100,10 @@ def _replaced(call: Call, old: int, shape: Shape, dtype: DType, access: Access, 
         return call.record(name, (new,), (("axes", tuple(map(axes.index, range(len(axes))))),), shape, dtype)
     if name == "reshape":
         return call.record(name, (new,), (), shape, dtype)
+    if name in PARTS:
+        return call.record("update_part", (old, new), (("part", name),), shape, dtype)
     if name != "slice":
-        part = name in PARTS
-        return call.record(
-            f"update_{'part' if part else name}", (old, new), (("part", name),) if part else attributes, shape, dtype
-        )
+        return call.record(f"update_{name}", (old, new), attributes, shape, dtype)
     box = tuple(
         [item if type(item) is range else range(item, item + 1) for item in attributes[0][1] if item is not None]
     )
@@ -140,7 +134,7 @@ def converted(target: Lazy, value: Any, shape: Shape | None = None) -> Lazy:
     if isinstance(value, Lazy) and value._call is call and shape is None and value._shape in (target._shape, ()):
         return value
     if (type(value) is float or type(value) is int) and (dtype := target.dtype).kind == "f" and dtype.isnative:
-        return call.new(call.constant(dtype.type(value)), (), dtype, (), scalar=True)
+        return call.new_scalar(dtype.type(value))
     if not isinstance(value, Lazy | np.ndarray):
         if isinstance(value, list | tuple) and any(isinstance(each, Lazy) for each in value):
             value = np.stack(value)
@@ -163,7 +157,7 @@ def converted(target: Lazy, value: Any, shape: Shape | None = None) -> Lazy:
 
 def overwrite_where(target: Lazy, mask: Any, value: Lazy) -> None:
     call = target._call
-    value = call.new(read_as(call, value, target.dtype), value.shape, target.dtype, _order(value))
+    value = call.new(read_as(call, value, target.dtype), value.shape, target.dtype, layout.order_of(value))
     overwrite(target, np.where(mask, value, target))  # type: ignore[arg-type]
 
 

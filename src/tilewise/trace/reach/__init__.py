@@ -9,4 +9,5 @@ in the place of those functions, for the packages in its scope and for as long a
     natives     which Python functions hand arrays to compiled routines, and so get real ones
     creation    NumPy's functions that make or convert an array
     formulas    compiled routines in terms of NumPy
+    held        the datasets that a call uses without being passed them
 """

@@ -14,7 +14,7 @@ import numpy as np
 
 from tilewise.trace import constants, kinds, layout, trees
 from tilewise.trace.call import Call
-from tilewise.trace.functions import views
+from tilewise.trace.functions import making, views
 from tilewise.trace.functions.operands import arrays, compiled, integers, order_letter
 from tilewise.trace.layout import Shape
 from tilewise.trace.lazy import NO_KEYWORDS, Lazy, LazyScalar
@@ -24,7 +24,6 @@ from tilewise.trace.spec import DType
 Function = Callable[..., Any]
 
 _UNUSUAL = (UnsupportedError, TypeError, ValueError, ArithmeticError)
-_INDEX = np.dtype(np.int64)
 
 
 class Recipe(NamedTuple):
@@ -41,7 +40,7 @@ def create(
     feeds_routine: Callable[[], bool],
 ) -> Any:
     """The result of a creator, or `NotImplemented` where NumPy's own is wanted."""
-    named = {name: value for name, value in keywords.items() if name != "device" or value not in (None, "cpu")}
+    named = _on_this_device(keywords)
     try:
         recipe: Recipe = CREATORS[function](*arguments, **named)
         size, dtype = math.prod(recipe.shape), compiled(recipe.dtype)
@@ -61,23 +60,18 @@ def create(
     return recipe.make(call)
 
 
-def _filled(call: Call, shape: Shape, value: Any, letter: str) -> Lazy:
-    def handler() -> Lazy:
-        order = layout.c_order(len(shape))[:: -1 if letter == "F" else 1]
-        spread = call.record("broadcast", (call.constant(value),), (), shape, value.dtype)
-        return call.new(
-            call.record("copy", (spread,), (("order", order),), shape, value.dtype), shape, value.dtype, order
-        )
+def _on_this_device(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """Without a `device=` that means the CPU. Any other is left, so that the call goes to NumPy."""
+    return {name: value for name, value in keywords.items() if name != "device" or value not in (None, "cpu")}
 
-    return call.dispatch(np.full, (), NO_KEYWORDS, handler)  # type: ignore[no-any-return]
+
+def _filled(call: Call, shape: Shape, value: Any, letter: str) -> Any:
+    order = layout.c_order(len(shape))[:: -1 if letter == "F" else 1]
+    return call.dispatch(np.full, (), NO_KEYWORDS, lambda: making.filled(call, shape, value, value.dtype, order))
 
 
 def _positions(call: Call, count: int) -> Any:
-    def handler() -> Lazy:
-        iota = call.record("iota", (call.constant(np.int64(0)),), (("start", 0), ("step", 1)), (count,), _INDEX)
-        return call.new(iota, (count,), _INDEX, (0,))
-
-    return call.dispatch(np.arange, (), NO_KEYWORDS, handler)
+    return call.dispatch(np.arange, (), NO_KEYWORDS, lambda: making.arange(call, count))
 
 
 def _letter(order: Any) -> str:
@@ -92,12 +86,12 @@ def _full(shape: Any, fill_value: Any, dtype: Any = None, order: Any = "C") -> R
     given = fill_value if isinstance(fill_value, Lazy) else np.asarray(fill_value)
     element = given.dtype if dtype is None else np.dtype(dtype)
 
-    def make(call: Call) -> Lazy:
+    def make(call: Call) -> Any:
         if not isinstance(given, Lazy) and not given.ndim:
             return _filled(call, extents, np.full((), fill_value, element)[()], letter)
-        result: Any = _filled(call, extents, element.type(0), letter)
+        result = _filled(call, extents, element.type(0), letter)
         np.copyto(result, given, "unsafe")
-        return result  # type: ignore[no-any-return]
+        return result
 
     return Recipe(extents, element, make)
 
@@ -278,7 +272,7 @@ def convert(
     feeds_routine: Callable[[], bool],
 ) -> Any:
     """The result of a converter, or `NotImplemented` where NumPy's own is wanted."""
-    named = {name: value for name, value in keywords.items() if name != "device" or value not in (None, "cpu")}
+    named = _on_this_device(keywords)
     try:
         wanted = CONVERTERS[function](*arguments, **named)
         if wanted.dtype is not None:
@@ -303,13 +297,9 @@ def convert(
         return NotImplemented
     if call.owns(source):
         return _conform(source, wanted)
-    if len(lazy) > _MOST_STACKED or all(map(constants.holds, lazy)) or not _is_regular(source):
+    if len(lazy) > _MOST_STACKED or all(map(constants.holds, lazy)) or wanted.copy is False or not _is_regular(source):
         return NotImplemented
-    return (
-        _conform(_stacked(source, lazy[0]).copy("C"), wanted._replace(copy=None))
-        if wanted.copy is not False
-        else NotImplemented
-    )
+    return _conform(_stacked(source, lazy[0]).copy("C"), wanted._replace(copy=None))
 
 
 def _items(value: Any) -> Sequence[Any]:

@@ -10,7 +10,8 @@ from tilewise.runtime import locks
 from tilewise.trace import breaks, constants, kinds, trees
 from tilewise.trace.call import Call
 from tilewise.trace.lazy import Lazy
-from tilewise.trace.reach.stand_ins import STAND_INS, Function, StandIn, is_importing, package_of
+from tilewise.trace.namespaces import globals_of, package_of
+from tilewise.trace.reach.stand_ins import STAND_INS, Function, StandIn, is_importing
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -87,7 +88,7 @@ def _holders(routine: Function) -> frozenset[str]:
 
 
 def _holds(module: ModuleType, name: str | None, routine: Function) -> bool:
-    namespace = object.__getattribute__(module, "__dict__")
+    namespace = globals_of(module)
     values = namespace.copy().values() if name is None else [namespace.get(name)]
     return any(value is routine or value is STAND_INS.get(id(routine), routine) for value in values)
 

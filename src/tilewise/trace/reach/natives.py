@@ -13,15 +13,13 @@ budget. It is known by the names that it uses:
 import functools
 import sys
 from collections.abc import Container, Iterable, Iterator, Sequence
-from importlib.machinery import EXTENSION_SUFFIXES
 from types import CellType, CodeType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 
 from tilewise.runtime.recent import Recent
-
-Namespace = dict[str, Any]
+from tilewise.trace.namespaces import Namespace, contents_of, globals_of, is_compiled, names_in, package_of
 
 _MAX_CODES = 4096
 _BUFFER_READERS = frozenset({"_hashlib", "_blake2", "_md5", "_sha1", "_sha3", "_struct", "binascii", "mmap", "zlib"})
@@ -40,9 +38,9 @@ def may_call_routine(frame: FrameType, cells: Sequence[CellType], traced: Contai
     code, namespace = frame.f_code, frame.f_globals
     known = _known.get(id(code))
     if known is None or known[1] != len(sys.modules):  # It may import the routine itself.
-        named = [namespace[name] for name in _names(code) if name in namespace]
+        named = [namespace[name] for name in names_in(code) if name in namespace]
         helpers = [each.__code__ for each in _functions(named, namespace)]
-        found = _names_routine(code, namespace, list(_contents(cells)) if code.co_freevars else [], traced)
+        found = _names_routine(code, namespace, [*map(contents_of, cells)] if code.co_freevars else [], traced)
         found = found or any(_names_routine(helper, namespace, [], traced) for helper in helpers)
         known = code, len(sys.modules), found or _reaches_routine(code, namespace, traced)
         _known.put(id(code), known)
@@ -50,7 +48,7 @@ def may_call_routine(frame: FrameType, cells: Sequence[CellType], traced: Contai
 
 
 def _names_routine(code: CodeType, namespace: Namespace, enclosed: list[Any], traced: Container[int]) -> bool:
-    names = _names(code)
+    names = set(names_in(code))
     keywords = {item for each in code.co_consts if type(each) is tuple for item in each if type(item) is str}
     if names & _IN_PLACE_NAMES or "buffer" in keywords or ("out" in keywords and names & _FILLING_NAMES):
         return True
@@ -63,26 +61,28 @@ def _names_routine(code: CodeType, namespace: Namespace, enclosed: list[Any], tr
                 return True
         elif id(value) not in entered and value is not np:
             entered.add(id(value))
-            values += [_globals(value)[name] for name in names if name in _globals(value)]
+            values += [globals_of(value)[name] for name in names if name in globals_of(value)]
     return False
 
 
 def _reaches_routine(code: CodeType, namespace: Namespace, traced: Container[int]) -> bool:
     """By an attribute or an argument. Only the package's own count: a script imports much that it barely uses."""
-    package, items = _package(namespace.get("__name__")), namespace.copy()
+    package, items = package_of(namespace.get("__name__")), namespace.copy()
     routines = {name for name, value in items.items() if _compiled_package(value, traced) == package}
     if not routines or code.co_varnames[:1] in (("self",), ("cls",)):
         return bool(routines)
     routines = {name for name in routines if not issubclass(type(items[name]), type)}  # A base class, for methods.
     members = [m for value in items.values() if issubclass(type(value), type) for m in vars(value).values()]
-    return bool(routines.difference(*(_names(f.__code__) for f in _functions([*items.values(), *members], namespace))))
+    return bool(
+        routines.difference(*(names_in(f.__code__) for f in _functions([*items.values(), *members], namespace)))
+    )
 
 
 def _compiled_package(value: Any, traced: Container[int]) -> str | None:
     """The package of a routine or of a compiled module."""
     if issubclass(type(value), ModuleType):
-        return _package(_globals(value).get("__name__")) if _is_compiled(value) else None
-    return _package(_home(value)) if id(value) not in traced and _is_routine(value) else None
+        return package_of(globals_of(value).get("__name__")) if is_compiled(value) else None
+    return package_of(_home(value)) if id(value) not in traced and _is_routine(value) else None
 
 
 def _functions(values: Iterable[Any], namespace: Namespace) -> Iterator[FunctionType]:
@@ -94,10 +94,6 @@ def _functions(values: Iterable[Any], namespace: Namespace) -> Iterator[Function
             value = getattr(value, "__wrapped__", None)
 
 
-def _names(code: CodeType) -> set[str]:
-    return set(code.co_names).union(*(_names(inner) for inner in code.co_consts if type(inner) is CodeType))
-
-
 def _is_routine(value: Any) -> bool:
     cls = type(value)
     # f2py converts its arguments.
@@ -105,35 +101,14 @@ def _is_routine(value: Any) -> bool:
         return False
     if issubclass(cls, type):
         takes_no_arrays = issubclass(value, BaseException) or hasattr(value, "__enter__")
-        compiled = _is_compiled(sys.modules.get(value.__module__)) and not takes_no_arrays
+        compiled = is_compiled(sys.modules.get(value.__module__)) and not takes_no_arrays
     else:
         compiled = type(cls.__call__) is not FunctionType and not hasattr(value, "cache_info")
     if not compiled:
         return False
-    package = _package(_home(value))
+    package = package_of(_home(value))
     return package in _BUFFER_READERS or not (package in sys.stdlib_module_names or package == "numpy")
-
-
-def _is_compiled(module: ModuleType | None) -> bool:
-    return module is not None and str(_globals(module).get("__file__")).endswith(tuple(EXTENSION_SUFFIXES))
 
 
 def _home(routine: Any) -> str:
     return getattr(routine, "__module__", None) or type(getattr(routine, "__self__", routine)).__module__
-
-
-def _package(module_name: object) -> str:
-    return str(module_name).partition(".")[0]
-
-
-def _globals(module: ModuleType) -> Namespace:
-    """Without waking a module that loads itself on first use."""
-    return object.__getattribute__(module, "__dict__")  # type: ignore[no-any-return]
-
-
-def _contents(cells: Sequence[CellType]) -> Iterator[Any]:
-    for cell in cells:
-        try:
-            yield cell.cell_contents
-        except ValueError:  # The variable has not been assigned yet.
-            continue

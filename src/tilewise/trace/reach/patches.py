@@ -10,7 +10,6 @@ import dis
 import functools
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from importlib.machinery import EXTENSION_SUFFIXES
 from types import CellType, CodeType, FrameType, ModuleType
 from typing import Any, NamedTuple
 
@@ -18,13 +17,13 @@ import numpy as np
 
 from tilewise.runtime import locks
 from tilewise.runtime.recent import Recent
+from tilewise.trace.namespaces import contents_of, globals_of, is_compiled, package_of
 from tilewise.trace.reach.stand_ins import (
     CASTS,
     STAND_INS,
     StandIn,
     current_scope,
     is_numpys,
-    package_of,
     register_numpy,
 )
 
@@ -96,7 +95,7 @@ class _Cell(_Patch):
 
     def undo(self) -> None:
         del _cells[id(self._cell)]
-        if _contents(self._cell) is self._stand_in:
+        if contents_of(self._cell) is self._stand_in:
             self._cell.cell_contents = self._stand_in.__wrapped__
 
 
@@ -175,7 +174,7 @@ def applied(packages: Iterable[str], namespaces: Iterable[dict[str, Any]], cells
             for package in packages:
                 wanted += _package(package)
             for cell in cells:
-                if (stand_in := _stand_in_for(_contents(cell))) is not None:
+                if (stand_in := _stand_in_for(contents_of(cell))) is not None:
                     wanted.append(_cells.setdefault(id(cell), _Cell(cell, stand_in)))
             for patch in wanted:
                 patch.users += 1
@@ -225,13 +224,12 @@ def _package(package: str) -> list[_Patch]:
 
 
 def _patch_for(module: ModuleType, package: str) -> _Patch | None:
-    namespace = object.__getattribute__(module, "__dict__")
+    namespace = globals_of(module)
     if package_of(namespace.get("__name__")) != package:  # Another package's module, under a second name.
         return None
     names = _namespaces.get(id(namespace)) or _Names(namespace)
     names.scan()
-    file = str(namespace.get("__file__"))
-    if not (file.endswith(tuple(EXTENSION_SUFFIXES)) or namespace["__name__"] in sys.builtin_module_names):
+    if not (is_compiled(module) or namespace["__name__"] in sys.builtin_module_names):
         return _namespaces.setdefault(id(namespace), names) if names.sites else None
     # Cython code takes what `empty` returns for an array without checking, so its own globals must stay real.
     if all(is_numpys(original) for _, original, _ in names.sites):
@@ -241,13 +239,6 @@ def _patch_for(module: ModuleType, package: str) -> _Patch | None:
 
 def _stand_in_for(value: Any) -> StandIn | None:
     return value if type(value) is StandIn else STAND_INS.get(id(value))
-
-
-def _contents(cell: CellType) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:  # The variable has not been assigned yet.
-        return None
 
 
 def _use_by(frame: FrameType) -> _Use | None:

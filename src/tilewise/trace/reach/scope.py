@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from tilewise.trace.call import Call
+from tilewise.trace.namespaces import package_of
 from tilewise.trace.reach import formulas, held, patches
-from tilewise.trace.reach.stand_ins import Scope, package_of
+from tilewise.trace.reach.stand_ins import Scope
 
 _NEVER = frozenset({"", "builtins", "functools", "numpy", "tilewise"})
 """The front end and NumPy are built on the real functions."""

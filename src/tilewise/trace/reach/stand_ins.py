@@ -15,7 +15,8 @@ import numpy as np
 
 from tilewise.trace import breaks, constants, datasets, kinds, trees
 from tilewise.trace.call import Call
-from tilewise.trace.lazy import NO_KEYWORDS, Lazy
+from tilewise.trace.lazy import Lazy
+from tilewise.trace.namespaces import package_of
 from tilewise.trace.primitives import COMPILED_DTYPES
 from tilewise.trace.reach import creation, natives
 from tilewise.trace.recorder import current_tracer
@@ -25,9 +26,8 @@ Function = Callable[..., Any]
 Route = Callable[[Call, FrameType, Function, tuple[Any, ...], Mapping[str, Any]], Any]
 """Gives the result of a call that a frame in scope makes, or `NotImplemented` to have the function itself called."""
 
-
-def package_of(module_name: object) -> str:
-    return module_name.partition(".")[0] if isinstance(module_name, str) else ""
+_MOST_ITEMS = 1024
+"""A longer list is data, and is not searched for arrays."""
 
 
 class Scope(NamedTuple):
@@ -182,19 +182,10 @@ def _lifted(
                 first, bound = item if first is None else first, bound * item.size
     if first is None or constants.stays_plain(call, bound) or is_importing(call, frame) or _feeds_routine(call, frame):
         return NotImplemented
-    if any(target is not None for target in breaks.written(function, arguments, keywords)) or _has_out(
-        function, arguments
-    ):
+    has_out = isinstance(function, np.ufunc) and len(arguments) > function.nin
+    if has_out or any(target is not None for target in breaks.written(function, arguments, keywords)):
         return NotImplemented
     lazy = constants.borrow(call, first)
     arguments, keywords = trees.map_leaves(lambda leaf: lazy if leaf is first else leaf, (arguments, keywords))
-    result = function(*arguments, **(keywords or NO_KEYWORDS))
+    result = function(*arguments, **keywords)
     return first if result is lazy else result
-
-
-_MOST_ITEMS = 1024
-"""A longer list is data, and is not searched for arrays."""
-
-
-def _has_out(function: Function, arguments: tuple[Any, ...]) -> bool:
-    return isinstance(function, np.ufunc) and len(arguments) > function.nin
