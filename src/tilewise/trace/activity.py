@@ -16,7 +16,8 @@ import numpy as np
 
 from tilewise.errors import GraphBreakError, Location
 from tilewise.trace import trees
-from tilewise.trace.lazy import Lazy, LazyScalar, Storage
+from tilewise.trace.lazy import Lazy, LazyScalar
+from tilewise.trace.storage import Storage
 
 if TYPE_CHECKING:
     from tilewise.trace.call import Call

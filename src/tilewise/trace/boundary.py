@@ -11,12 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from tilewise.trace import datasets, feeds, formats, kinds, sorts, trees
+from tilewise.trace import datasets, feeds, formats, kinds, snapshots, sorts, trees
 from tilewise.trace.call import Call
 from tilewise.trace.evaluator import unique
-from tilewise.trace.lazy import Lazy, Storage
+from tilewise.trace.lazy import Lazy
 from tilewise.trace.reach import scope
 from tilewise.trace.spec import Array, Memory, Spec
+from tilewise.trace.storage import Storage
 
 
 class Arguments:
@@ -139,7 +140,7 @@ def compute_results(call: Call, tree: Any) -> dict[int, Lazy]:
             if isinstance(memory, np.ndarray | Spec) and not call.owns(memory):
                 evaluator.scratch.discard(memory)
         evaluator.collect()
-        evaluator.drop_copies()
+        snapshots.drop_copies(call)
     wanted = unique([*(part._storage for part in parts.values() if part._storage.memory is None), *evaluator.unsaved])
 
     def survivors() -> list[Storage]:
@@ -171,7 +172,7 @@ def _close(call: Call, lent: Arguments, result: Any, parts: Mapping[int, Lazy]) 
 
     result = lent.restore(result, settle)
     if any(array._storage.memory is None for array in call.live_arrays()):
-        call.evaluator.protect(None, None)
+        snapshots.protect(call, None, None)
     else:
         call.tape, call.external_feeds = {}, {}
     call.datasets.clear()

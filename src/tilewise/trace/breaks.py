@@ -17,8 +17,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 
 from tilewise.errors import Error
-from tilewise.trace import activity, feeds, kinds, trees
-from tilewise.trace.lazy import Lazy, Method
+from tilewise.trace import activity, feeds, kinds, snapshots, trees
+from tilewise.trace.lazy import BINARY_OPERATORS, Lazy, Method
 from tilewise.trace.recorder import current_tracer, set_current_tracer
 from tilewise.trace.registry import Handler
 
@@ -28,24 +28,9 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 Function = Callable[..., Any]
 
-_SYMBOLS = {
-    "add": "+",
-    "sub": "-",
-    "mul": "*",
-    "truediv": "/",
-    "floordiv": "//",
-    "mod": "%",
-    "pow": "**",
-    "matmul": "@",
-    "and": "&",
-    "or": "|",
-    "xor": "^",
-    "lshift": "<<",
-    "rshift": ">>",
-}
-_IN_PLACE = {getattr(operator, f"__i{name}__"): f"`{symbol}=`" for name, symbol in _SYMBOLS.items()}
+_IN_PLACE = {getattr(operator, f"__i{name}__"): f"`{symbol}=`" for name, symbol in BINARY_OPERATORS.items()}
 _OPERATORS = {
-    **{getattr(operator, f"__{name}__"): f"`{symbol}`" for name, symbol in _SYMBOLS.items()},
+    **{getattr(operator, f"__{name}__"): f"`{symbol}`" for name, symbol in BINARY_OPERATORS.items()},
     operator.lt: "`<`",
     operator.le: "`<=`",
     operator.gt: "`>`",
@@ -128,7 +113,7 @@ def run_on_values(call: Call, function: Function, arguments: tuple[Any, ...], ke
             array._become(part)
         # Its memory is the user's from here on, so the arrays that are still lazy must not depend on it.
         if call.tape:
-            call.evaluator.protect([array._storage.memory], None)  # type: ignore[list-item]
+            snapshots.protect(call, [array._storage.memory], None)  # type: ignore[list-item]
         if isinstance(value := call.value(array), np.ndarray):
             array._origin = value
     return call_with_values(call, function, arguments, keywords)
@@ -160,7 +145,7 @@ def run_in_numpy(
     evaluator.compute_for_break(parts, name)
     memories = [t._storage.memory if call.owns(t) else t for t in targets if call.owns(t) or _is_array(t)]
     if memories:
-        evaluator.protect(memories, name)
+        snapshots.protect(call, memories, name)
 
     substitutes = {id(array): part for array, part in zip(operands, parts, strict=True) if part is not array}
     if substitutes:
@@ -262,7 +247,7 @@ def _expose(call: Call, way_in: Any, memories: Sequence[Any]) -> None:
     """Untraced code can now write to `memories`, through `way_in`."""
     if not memories:
         return
-    at_risk = call.evaluator.protect(memories, None)
+    at_risk = snapshots.protect(call, memories, None)
     for feed in at_risk:
         call.evaluator.locks.add(feed, way_in if _is_array(way_in) else call.external_feeds[feed])
     for array in call.live_arrays():

@@ -17,18 +17,19 @@ import numpy as np
 
 from tilewise.errors import Break, GraphBreakError, Location
 from tilewise.options import Options
-from tilewise.trace import breaks, constants, datasets, formats, inference, layout, printing, trees
+from tilewise.trace import breaks, constants, datasets, formats, inference, layout, printing, snapshots, trees
 from tilewise.trace.activity import Activity
 from tilewise.trace.cuts import Cutter
 from tilewise.trace.evaluator import Evaluator
 from tilewise.trace.layout import Order, Shape
-from tilewise.trace.lazy import Access, Lazy, LazyArray, LazyRecords, LazyScalar, Storage, apply_access
+from tilewise.trace.lazy import Lazy, LazyArray, LazyRecords, LazyScalar
 from tilewise.trace.location import user_line
 from tilewise.trace.primitives import COMPILED_DTYPES, view_dtype
 from tilewise.trace.recorder import Attributes, Op, Tracer
 from tilewise.trace.registry import Handler, UnsupportedError
 from tilewise.trace.selection import Selection, Selections
 from tilewise.trace.spec import Array, DType, Memory, Spec
+from tilewise.trace.storage import Access, Storage, apply_access
 
 T = TypeVar("T")
 
@@ -228,9 +229,9 @@ class Call(Tracer):
                 raise UnsupportedError(f"for {array.dtype}")
             if storage.volatile and storage.memory is not None:
                 if not array._access or array.nbytes < storage.nbytes or storage.dtype not in COMPILED_DTYPES:
-                    return self.evaluator.capture(self.value(array))
+                    return snapshots.capture(self, self.value(array))
                 # One feed serves all the transposes of an array.
-                return self._viewed(self.evaluator.capture(storage.memory), storage.dtype, array._access)  # type: ignore[arg-type]
+                return self._viewed(snapshots.capture(self, storage.memory), storage.dtype, array._access)  # type: ignore[arg-type]
             storage.has_readers = True
             array._id, array._seen = self.read_through(storage, array._access), storage.version
         return array._id

@@ -16,8 +16,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tilewise.trace import breaks, cache, kinds, segment, trees
-from tilewise.trace.lazy import STALE, Lazy
+from tilewise.trace.lazy import Lazy
 from tilewise.trace.registry import Handler, UnsupportedError
+from tilewise.trace.storage import STALE
 
 if TYPE_CHECKING:
     from tilewise.trace.call import Call

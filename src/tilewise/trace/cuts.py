@@ -12,9 +12,9 @@ from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING
 
 from tilewise.trace import layout
-from tilewise.trace.lazy import Storage
 from tilewise.trace.primitives import VIEWS
 from tilewise.trace.reruns import Reruns
+from tilewise.trace.storage import Storage
 
 if TYPE_CHECKING:
     from tilewise.trace.call import Call

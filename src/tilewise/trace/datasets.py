@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tilewise.trace import breaks, constants, formats, trees
+from tilewise.trace import breaks, constants, formats, snapshots, trees
 from tilewise.trace.elements import BASIC
 from tilewise.trace.encoding import COMPILED_DTYPES
 from tilewise.trace.lazy import NO_KEYWORDS, Lazy, LazyArray
@@ -64,7 +64,7 @@ class Datasets:
                 if unsaved := [array._storage for array in arrays if array._storage.memory is None]:
                     call.evaluator.compute_for_write(unsaved)
                 if changes is not None:
-                    call.evaluator.protect([*map(_memory, arrays)], changes)
+                    snapshots.protect(call, [*map(_memory, arrays)], changes)
 
 
 def _memory(array: Lazy) -> Any:

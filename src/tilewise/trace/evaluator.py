@@ -1,7 +1,7 @@
 """Compute the values of a call's lazy arrays, within its budget.
 
-It decides what is put in memory and what stays lazy, keeps pending work safe from writes, and forgets what nothing
-can reach. Whatever it holds is taken off the budget that a plan is made for.
+It decides what is put in memory and what stays lazy, notes the writes that have yet to reach memory, and forgets what
+nothing can reach. Whatever it holds is taken off the budget that a plan is made for.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import weakref
 from collections import Counter
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
@@ -18,9 +18,10 @@ from tilewise import budget, programs
 from tilewise.errors import Location, MemoryBudgetError
 from tilewise.options import Options
 from tilewise.trace import activity, cache, capacity, feeds, files, script, segment, sorts, windows, writeback
-from tilewise.trace.lazy import MOST_WASTE, STALE, Lazy, Storage, Write
+from tilewise.trace.lazy import Lazy
 from tilewise.trace.segment import Cost, Segment
 from tilewise.trace.spec import Array, Memory, describe
+from tilewise.trace.storage import MOST_WASTE, STALE, Storage, Write
 from tilewise.units import format_bytes
 
 if TYPE_CHECKING:
@@ -30,9 +31,6 @@ T = TypeVar("T")
 
 _BUDGET_STEPS = 16
 """So that the rounds of a loop share a plan."""
-
-_COSTLY_COPIES = 32
-"""A copy is worth getting rid of if this many would not fit the budget."""
 
 _SMALL_WRITES = 8
 """A write is small if this many of them would not fill its storage."""
@@ -73,9 +71,12 @@ class Evaluator:
         """Those to write when the operation in progress ends: True if they have to be, and False if it is quicker."""
         self.pieces = 0
         """How often something has been computed."""
-        self._declined_bytes = 0
-        self._originals: dict[int, feeds.Original] = {}
-        self._captured: dict[Hashable, int] = {}  # So that what is read twice is one feed.
+        self.declined_bytes = 0
+        """What a larger budget would have kept."""
+        self.originals: dict[int, feeds.Original] = {}
+        """For the feeds that are large copies, what they were copied from."""
+        self.captured: dict[Hashable, int] = {}
+        """The feeds that `snapshots.capture` has made, so that what is read twice is one."""
 
     def can_spare(self, count_bytes: int) -> bool:
         """Whether something may be kept that need not be. Half of the budget is left for what must be."""
@@ -120,9 +121,8 @@ class Evaluator:
 
     def cut(self, storages: Sequence[Storage]) -> bool:
         """As `compute_for_break`, unless that would take more than can be spared. Returns whether it was done."""
-        if not self.can_spare(sum(storage.fresh_bytes for storage in storages)) or activity.holders(
-            self.call, storages
-        ):
+        fresh_bytes = sum(storage.fresh_bytes for storage in storages)
+        if not self.can_spare(fresh_bytes) or activity.holders(self.call, storages):
             return False
         try:
             self._compute_with_cheap([*storages], optional=True)
@@ -138,7 +138,7 @@ class Evaluator:
             0 < len(fresh) < len(kept) and self.try_to_compute(needed + fresh)
         ):
             return
-        self._declined_bytes += sum(storage.nbytes for storage in fresh)
+        self.declined_bytes += sum(storage.nbytes for storage in fresh)
         self.compute([storage for storage in needed if storage.memory is None], scratch=True, optional=optional)
         self.collect()
 
@@ -150,7 +150,7 @@ class Evaluator:
                 kept.append(storage)
                 taken_bytes += storage.fresh_bytes
             else:
-                self._declined_bytes += storage.nbytes
+                self.declined_bytes += storage.nbytes
         return kept
 
     def try_to_compute(self, storages: Sequence[Storage]) -> bool:
@@ -246,13 +246,13 @@ class Evaluator:
         line = piece.lines[-1] if piece.lines else self.call.line
         self.call.note_break(excess, line)
         if (needed_bytes := held_bytes + capacity.numpy_bytes(piece.structure)) > self.call.options.memory:
-            raise self._budget_error(f"{Location(*line)}: {excess}, so NumPy has to do the work.", needed_bytes)
+            raise self.budget_error(f"{Location(*line)}: {excess}, so NumPy has to do the work.", needed_bytes)
         return True
 
     def within_budget(self, plan: Callable[[Options], T], held_bytes: int) -> T:
         """Plan with what is left of the budget."""
         options = self.call.options
-        if not held_bytes and not self._declined_bytes:
+        if not held_bytes and not self.declined_bytes:
             return plan(options)
         try:
             return budget.plan_beside(plan, options, held_bytes, _BUDGET_STEPS, self.call.line)
@@ -264,20 +264,20 @@ class Evaluator:
             for taker, count_bytes in (takers, ("Files' maps and caches", self.residents.nbytes))
             if count_bytes
         )
-        raise self._budget_error(cause + held, held_bytes + needed_bytes)
+        raise self.budget_error(cause + held, held_bytes + needed_bytes)
 
     def refusal(self, what: str, largest: Storage, needed_bytes: int) -> MemoryBudgetError:
         value = f"{describe(largest.shape, largest.dtype)}: {format_bytes(largest.nbytes)}"
         cause = f"{Location(*self.call.line)}: {what} needs all of an intermediate, {value}."
         # NumPy's result will be held too, and is likely to be as large as its operands.
-        return self._budget_error(cause, self.scratch.held_bytes + 2 * needed_bytes + budget.PLAN_RESERVE_BYTES)
+        return self.budget_error(cause, self.scratch.held_bytes + 2 * needed_bytes + budget.PLAN_RESERVE_BYTES)
 
-    def _budget_error(self, cause: str, needed_bytes: int) -> MemoryBudgetError:
+    def budget_error(self, cause: str, needed_bytes: int) -> MemoryBudgetError:
         # A larger budget would keep what this one declined, in up to half of itself.
-        needed_bytes += min(self._declined_bytes, needed_bytes)
+        needed_bytes += min(self.declined_bytes, needed_bytes)
         return budget.refusal(cause, self.call.options.memory, needed_bytes)
 
-    # Keeping pending work safe.
+    # Pending writes.
 
     def note_write(self, storage: Storage, write: Write, share: float) -> None:
         """A write to that `share` of a storage's elements has made its next version."""
@@ -338,98 +338,10 @@ class Evaluator:
             storage.version = self.call.fresh_id()
             self.settle(storage, storage.home, scratch=False)
 
-    def capture(self, array: Array) -> int:
-        """A feed with the present contents of an array that untraced code can write to."""
-        known = self.call.external_feeds
-        plain = np.asarray(array)
-        key = plain.__array_interface__["data"][0], plain.shape, plain.strides, plain.dtype
-        feed = self._captured.get(key)
-        if feed in known and (feeds.overlap(known[feed], plain) or feeds.same_bits(known[feed], plain)):
-            return feed
-        feed = self._captured[key] = self.call.fresh_id()
-        known[feed] = plain.view()
-        count_bytes = feeds.snapshot_bytes(plain)
-        self.cheap_bytes = max(self.cheap_bytes, count_bytes)
-        if feeds.can_change(plain) and (count_bytes <= feeds.NEGLIGIBLE_BYTES or self.can_spare(count_bytes)):
-            known[feed] = self._snapshot(plain)
-            if count_bytes > self.call.options.memory // _COSTLY_COPIES:
-                self._originals[feed] = feeds.Original(plain)
-        else:
-            self._declined_bytes += count_bytes
-            self.locks.add(feed, array)
-        return feed
-
-    def drop_copies(self) -> None:
-        """The body has ended, so arrays that it did not change after all can be read where they are."""
-        known, originals, self._originals = self.call.external_feeds, self._originals, {}
-        for feed, original in originals.items() if not self.unsaved else ():
-            if feed in known and (array := original.get()) is not None and feeds.same_bits(known[feed], array):
-                known[feed] = array
-
-    def protect(self, targets: Sequence[Memory] | None, what: str | None) -> list[int]:
-        """Make pending work independent of memory that is about to change; of all memory, if `targets` is None.
-
-        It copies the feeds that are read, or computes their readers, whichever takes less. If neither fits, it refuses
-        in the name of `what`, or without a name returns the feeds that are still at risk.
-        """
-        call = self.call
-        live = self.collect()
-        pending = [storage for storage in live if storage.memory is None]
-        known = call.external_feeds
-        read = sorted(segment.reachable(call.tape, known, [v for s in pending for v in s.roots]) & known.keys())
-        at_risk = [feed for feed in read if targets is None or any(feeds.overlap(known[feed], t) for t in targets)]
-        self._captured = {key: feed for key, feed in self._captured.items() if feed not in at_risk}
-        if not at_risk:
-            return []
-        readers = self._readers(pending, at_risk)
-        copy_bytes = sum(feeds.snapshot_bytes(known[feed]) for feed in at_risk)
-        reader_bytes = sum(storage.fresh_bytes for storage in readers)
-        # A copy is preferred while it is affordable, since it needs no program and leaves the readers to be fused.
-        room_bytes = call.options.memory - self.scratch.held_bytes
-        affordable = self.can_spare(copy_bytes) and (
-            call.closed or not any(files.is_dataset(known[f]) for f in at_risk)
-        )
-        if affordable or copy_bytes <= min(reader_bytes, room_bytes):
-            self.replace_feeds({feed: self._snapshot(known[feed]) for feed in at_risk}, live)
-        elif reader_bytes <= room_bytes and not call.closed:
-            self.compute(readers, scratch=True)
-            self.collect()
-        elif what is None:
-            return at_risk
-        else:
-            largest = max((known[feed] for feed in at_risk), key=feeds.snapshot_bytes)
-            value = f"{describe(largest.shape, largest.dtype)}: {format_bytes(largest.nbytes)}"
-            cause = f"{Location(*call.line)}: {what} overwrites an array that earlier lines have yet to read, {value}."
-            needed_bytes = self.scratch.held_bytes + min(copy_bytes, reader_bytes) + budget.PLAN_RESERVE_BYTES
-            raise self._budget_error(cause, needed_bytes)
-        return []
-
-    def _readers(self, pending: Sequence[Storage], at_risk: Collection[int]) -> list[Storage]:
-        tainted = set(at_risk)
-        for value, entry in self.call.tape.items():
-            if value not in self.call.external_feeds and not tainted.isdisjoint(entry[1]):
-                tainted.add(value)
-        return [storage for storage in pending if not tainted.isdisjoint(storage.roots)]
-
-    def replace_feeds(self, snapshots: Mapping[int, Memory], live: Iterable[Storage]) -> None:
-        """Give pending work copies to read. The storages whose memory was copied move on to new versions."""
-        known = self.call.external_feeds
-        for storage in live:
-            if storage.version in snapshots and storage.memory is not None:
-                storage.version = self.call.fresh_id()
-                known[storage.version] = storage.memory
-        for feed, copied in snapshots.items():
-            known[feed] = copied
-            self.scratch.add(copied)
-            self.locks.discard(feed)
+    # What is live.
 
     def live_storages(self) -> list[Storage]:
         return unique([*(array._storage for array in self.call.live_arrays()), *self.unsaved])
-
-    def _snapshot(self, memory: Memory) -> Memory:
-        copied = files.snapshot(memory) if self.call.computes else feeds.snapshot(memory)
-        self.scratch.add(copied)
-        return copied
 
     def collect(self) -> list[Storage]:
         """Drop the entries and feeds that no live array depends on, and return the live storages."""
@@ -443,7 +355,7 @@ class Evaluator:
         call.external_feeds = {feed: memory for feed, memory in call.external_feeds.items() if feed in needed}
         needed -= call.external_feeds.keys()
         call.tape = {value: entry for value, entry in call.tape.items() if value in needed or value in call.entered}
-        self._captured = {key: feed for key, feed in self._captured.items() if feed in call.external_feeds}
+        self.captured = {key: feed for key, feed in self.captured.items() if feed in call.external_feeds}
         self.locks.keep(call.external_feeds)
         return live
 

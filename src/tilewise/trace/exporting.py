@@ -17,8 +17,8 @@ from tilewise.export import library, manifest
 from tilewise.export.manifest import Interface, Tensor
 from tilewise.options import Options
 from tilewise.trace import feeds, kinds, outlines, script, staging, trees, windows
-from tilewise.trace.lazy import Access
 from tilewise.trace.spec import Memory, Spec, describe
+from tilewise.trace.storage import Access
 
 
 class Returned:

@@ -13,8 +13,8 @@ import numpy as np
 
 from tilewise.runtime.files import File, naming
 from tilewise.trace import encoding, feeds, formats
-from tilewise.trace.lazy import apply_access
 from tilewise.trace.spec import Array, Memory, Spec
+from tilewise.trace.storage import apply_access
 from tilewise.transfer import Medium
 
 if TYPE_CHECKING:

@@ -1,8 +1,7 @@
 """Lazy arrays: what a jitted function's body works on.
 
-A lazy array is a `Storage` and an access map, the steps that lead from the storage to this view of it. The storage's
-contents are a value on the tape, and a write makes the next one. This module gives them the face of `np.ndarray`;
-everything that they are asked to do goes to their `Call`.
+A lazy array is a `Storage` and an access map. This module gives them the face of `np.ndarray`; everything that they are
+asked to do goes to their `Call`.
 """
 
 from __future__ import annotations
@@ -12,125 +11,40 @@ import math
 import operator
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tilewise.trace import elements, layout
-from tilewise.trace.layout import Order, Shape, Strides
+from tilewise.trace import elements
+from tilewise.trace.flags import Flags
+from tilewise.trace.layout import Shape, Strides
 from tilewise.trace.location import calling_instruction, user_frame
-from tilewise.trace.primitives import PRIMITIVES, Site, view_dtype
-from tilewise.trace.recorder import Attributes
+from tilewise.trace.primitives import view_dtype
 from tilewise.trace.registry import HANDLERS
-from tilewise.trace.spec import Array, DType, Memory
+from tilewise.trace.spec import Array, DType
+from tilewise.trace.storage import STALE, Access, Storage
 
 if TYPE_CHECKING:
     from tilewise.trace.call import Call
 
-Access = tuple[tuple[str, Attributes, Shape], ...]
-"""View primitives, each with its attributes and its result's shape."""
-
 NO_KEYWORDS: Mapping[str, Any] = {}
-STALE = -2
-"""The id of no value."""
 
-_FLAG_LETTERS = {"C": "c_contiguous", "F": "f_contiguous", "W": "writeable", "O": "owndata", "A": "aligned"}
-
-
-MOST_WASTE = 16
-"""After so many small writes to a storage, each of which would be a pass over all of it, they go straight to memory."""
-
-
-class Write(NamedTuple):
-    """`value` was stored in the view `access` of a storage, which made `version`.
-
-    With `positions`, it was stored only there, along the view's first axes; or combined, if there is a `ufunc`.
-    """
-
-    access: Access
-    value: int
-    version: int
-    positions: tuple[int, ...] = ()
-    ufunc: np.ufunc | None = None
-
-
-class Storage:
-    """The elements that an array and its views share."""
-
-    __slots__ = (
-        "constant_version",
-        "dtype",
-        "has_readers",
-        "home",
-        "in_loop",
-        "memory",
-        "order",
-        "pinned",
-        "shape",
-        "unwritten",
-        "version",
-        "volatile",
-        "waste",
-        "writes",
-    )
-
-    def __init__(self, version: int, shape: Shape, dtype: DType, order: Order) -> None:
-        self.version = version
-        """The id of its contents. No other storage has it."""
-        self.shape = shape
-        self.dtype = dtype
-        self.order = order
-        """The order that NumPy would have given its memory."""
-        self.memory: Memory | None = None
-        """Where the contents are, once they have been computed."""
-        self.pinned = False
-        """Something else refers to the memory, so a write has to happen there."""
-        self.volatile = False
-        """Code that is not traced can write to the memory at any time."""
-        self.constant_version = STALE
-        """The version that is in memory and owes nothing to the arguments. See `constants`."""
-        self.has_readers = False
-        """Something on the tape may read it."""
-        self.writes: list[Write] | tuple[()] = ()
-        """Those that have yet to reach memory."""
-        self.unwritten = version
-        """The version before those."""
-        self.home: Memory | None = None
-        """The memory that has that version, and that the writes will go to."""
-        self.in_loop = False
-        """A long loop writes to parts of it."""
-        self.waste = 0.0
-        """Each small write adds nearly one, and a large one takes several off."""
-
-    @property
-    def is_patchwork(self) -> bool:
-        return self.waste >= MOST_WASTE and bool(self.writes)
-
-    @property
-    def roots(self) -> list[int]:
-        """The ids that putting it in memory may need."""
-        if not self.writes:
-            return [self.version]
-        return [self.version, self.unwritten, *(v for write in self.writes for v in (write.value, *write.positions))]
-
-    @property
-    def fresh_bytes(self) -> int:
-        """What putting it in memory allocates."""
-        return self.nbytes if self.home is None else 0
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
-
-
-def apply_access(memory: Array, access: Access, writeable: bool) -> Array:
-    """The NumPy view of a storage's memory."""
-    for name, attributes, shape in access:
-        memory = PRIMITIVES[name].run(Site(shape, memory.dtype), memory, **dict(attributes))
-    if memory.flags.writeable and not writeable:
-        memory = memory.view()
-        memory.flags.writeable = False
-    return memory
+BINARY_OPERATORS = {
+    "add": "+",
+    "sub": "-",
+    "mul": "*",
+    "truediv": "/",
+    "floordiv": "//",
+    "mod": "%",
+    "pow": "**",
+    "matmul": "@",
+    "and": "&",
+    "or": "|",
+    "xor": "^",
+    "lshift": "<<",
+    "rshift": ">>",
+}
+"""Those of Python that can be reflected and done in place, with their symbols."""
 
 
 class Lazy:
@@ -431,65 +345,6 @@ class Method:
         return getattr(array, self.name)(*arguments, **keywords)
 
 
-class Flags:
-    """`ndarray.flags`, from the strides that NumPy would have used."""
-
-    __slots__ = ("_array",)
-    writebackifcopy = False
-
-    def __init__(self, array: Lazy) -> None:
-        self._array = array
-
-    @property
-    def c_contiguous(self) -> bool:
-        return layout.is_contiguous(self._array.shape, self._array.strides, self._array.itemsize)
-
-    @property
-    def f_contiguous(self) -> bool:
-        return layout.is_contiguous(self._array.shape, self._array.strides, self._array.itemsize, fortran=True)
-
-    contiguous, fortran = c_contiguous, f_contiguous
-
-    @property
-    def forc(self) -> bool:
-        return self.c_contiguous or self.f_contiguous
-
-    @property
-    def fnc(self) -> bool:
-        return self.f_contiguous and not self.c_contiguous
-
-    @property
-    def writeable(self) -> bool:
-        return self._array._writeable
-
-    @writeable.setter
-    def writeable(self, allowed: bool) -> None:
-        self._array.setflags(write=allowed)
-
-    @property
-    def owndata(self) -> bool:
-        origin = self._array._origin
-        return not self._array._access if origin is None else bool(origin.flags.owndata)
-
-    @property
-    def aligned(self) -> bool:
-        memory = self._array._storage.memory
-        return not isinstance(memory, np.ndarray) or memory.flags.aligned
-
-    @property
-    def behaved(self) -> bool:
-        return self.aligned and self.writeable
-
-    def __getitem__(self, key: str) -> bool:
-        flag = getattr(self, _FLAG_LETTERS.get(key, key.lower()), None)
-        if not isinstance(flag, bool):
-            raise KeyError("Unknown flag")
-        return flag
-
-    def __setitem__(self, key: str, value: bool) -> None:
-        setattr(self, _FLAG_LETTERS.get(key, key.lower()), value)
-
-
 def _set_shape(array: Array, shape: Any) -> None:
     array.shape = shape
 
@@ -528,21 +383,7 @@ def _text(function: Callable[..., str]) -> Callable[..., str]:
 
 
 def _add_operators() -> None:
-    for name in (
-        "add",
-        "sub",
-        "mul",
-        "truediv",
-        "floordiv",
-        "mod",
-        "pow",
-        "matmul",
-        "and",
-        "or",
-        "xor",
-        "lshift",
-        "rshift",
-    ):
+    for name in BINARY_OPERATORS:
         function = getattr(operator, f"__{name}__")
         setattr(Lazy, f"__{name}__", _operator(function))
         setattr(Lazy, f"__r{name}__", _operator(function, reflected=True))

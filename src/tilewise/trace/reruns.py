@@ -10,10 +10,10 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tilewise.trace import cache, feeds, files, segment, windows
-from tilewise.trace.lazy import Storage
 from tilewise.trace.script import Action, Copy, Put, Run
 from tilewise.trace.spec import Memory, Spec
 from tilewise.trace.stages import Goal, Planned
+from tilewise.trace.storage import Storage
 
 if TYPE_CHECKING:
     from tilewise.trace.evaluator import Evaluator

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilewise.trace import cache, files, layout
-from tilewise.trace.lazy import apply_access
 from tilewise.trace.segment import Segment
 from tilewise.trace.spec import Array, Memory, Spec
+from tilewise.trace.storage import apply_access
 
 
 class Run(NamedTuple):

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from tilewise.trace import script, trees
-from tilewise.trace.lazy import Access, apply_access
 from tilewise.trace.spec import Array, Memory, Spec, whole_of
+from tilewise.trace.storage import Access, apply_access
 
 DECLINED = object()
 

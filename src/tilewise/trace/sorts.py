@@ -12,10 +12,11 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from tilewise.graph.sorting import is_near_ends
 from tilewise.trace import layout, segment
-from tilewise.trace.lazy import Lazy, LazyScalar, Storage
+from tilewise.trace.lazy import Lazy, LazyScalar
 from tilewise.trace.primitives import PRIMITIVES, SORTS, VIEWS, Site
 from tilewise.trace.recorder import Entry
 from tilewise.trace.spec import Memory, Spec
+from tilewise.trace.storage import Storage
 
 if TYPE_CHECKING:
     from tilewise.trace.call import Call

@@ -9,10 +9,10 @@ from collections.abc import Hashable, Iterable, Mapping
 from typing import NamedTuple
 
 from tilewise.trace import feeds, files, layout
-from tilewise.trace.lazy import Access, apply_access
 from tilewise.trace.primitives import PARTS, VIEWS
 from tilewise.trace.recorder import Entry
 from tilewise.trace.spec import Memory, Spec
+from tilewise.trace.storage import Access, apply_access
 
 _NARROWING = frozenset({"slice", "diagonal", "field", *PARTS})
 _FOLLOWED = _NARROWING | {"transpose", "reshape"}

@@ -11,11 +11,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from tilewise.errors import MemoryBudgetError
-from tilewise.trace import feeds, script, segment, windows
-from tilewise.trace.lazy import Access, Storage, Write
+from tilewise.trace import feeds, script, segment, snapshots, windows
 from tilewise.trace.script import Put
 from tilewise.trace.spec import Memory
 from tilewise.trace.stages import Goal, Planned, Planner, Stage
+from tilewise.trace.storage import Access, Storage, Write
 
 if TYPE_CHECKING:
     from tilewise.trace.evaluator import Evaluator
@@ -53,7 +53,7 @@ def commit(evaluator: Evaluator, storages: Sequence[Storage], scratch: bool, opt
         if storage.pinned:
             evaluator.drop_writes(storage)
     made = evaluator.perform(planned.script, [*memories, *planned.snapshots.values()], planned.peak_held_bytes)
-    evaluator.replace_feeds(dict(zip(planned.snapshots, made[len(storages) :], strict=True)), live)
+    snapshots.replace_feeds(evaluator.call, dict(zip(planned.snapshots, made[len(storages) :], strict=True)), live)
     for storage, version, is_fresh, memory in zip(storages, goal.finished, fresh, made, strict=False):
         storage.version = version
         evaluator.settle(storage, memory, scratch and is_fresh)

@@ -10,8 +10,9 @@ import numpy as np
 
 from tilewise.trace import layout
 from tilewise.trace.layout import Shape
-from tilewise.trace.lazy import Access, Lazy, LazyArray, LazyRecords
+from tilewise.trace.lazy import Lazy, LazyArray, LazyRecords
 from tilewise.trace.registry import UnsupportedError
+from tilewise.trace.storage import Access
 
 
 def field(x: Lazy, name: str) -> Lazy:

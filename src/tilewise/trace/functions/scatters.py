@@ -15,8 +15,9 @@ from tilewise.graph.build import position_dtype
 from tilewise.trace import layout
 from tilewise.trace.functions import keys, making, views, writes
 from tilewise.trace.functions.operands import WEAK, arrays, call_of, read_as, require_quiet_errors
-from tilewise.trace.lazy import STALE, Lazy, LazyScalar, Write
+from tilewise.trace.lazy import Lazy, LazyScalar
 from tilewise.trace.registry import HANDLERS, UnsupportedError, implements
+from tilewise.trace.storage import STALE, Write
 
 _FEW = 8
 """A write is sparse if its terms and positions take no more than this fraction of its array, and of the budget."""

@@ -11,8 +11,9 @@ import numpy as np
 from tilewise.trace import layout
 from tilewise.trace.functions import elementwise as elementwise  # Its handlers have to be there first.
 from tilewise.trace.functions.operands import require_quiet_errors
-from tilewise.trace.lazy import LazyArray, Storage
+from tilewise.trace.lazy import LazyArray
 from tilewise.trace.registry import HANDLERS, Handler
+from tilewise.trace.storage import Storage
 
 _SINGLE, _DOUBLE = np.dtype(np.float32), np.dtype(np.float64)
 

@@ -14,10 +14,11 @@ from tilewise.trace.call import Call
 from tilewise.trace.functions import views
 from tilewise.trace.functions.operands import WEAK, arrays, call_of, compiled, read_as
 from tilewise.trace.layout import Shape
-from tilewise.trace.lazy import Access, Lazy, LazyArray, LazyScalar, Write
+from tilewise.trace.lazy import Lazy, LazyArray, LazyScalar
 from tilewise.trace.primitives import PARTS, VIEWS, view_dtype
 from tilewise.trace.registry import HANDLERS, UnsupportedError, implements
 from tilewise.trace.spec import DType
+from tilewise.trace.storage import Access, Write
 
 _INVERTIBLE = frozenset({"slice", "transpose", "reshape", "diagonal", "field", *PARTS})
 
