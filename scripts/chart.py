@@ -14,11 +14,12 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, NullLocator, StrMethodFormatter
 
 INK = "#787f89"
+# The peers lie on top, so that one which ties with tilewise is seen.
 MARKS = {
-    "tilewise": {"label": "tilewise", "color": "#2f81f7", "marker": "o", "s": 42, "zorder": 4},
+    "tilewise": {"label": "tilewise", "color": "#2f81f7", "marker": "o", "s": 46, "zorder": 2},
     "torch": {"label": "torch.compile", "color": "#e8702a", "marker": "D", "s": 17, "zorder": 3},
     "jax": {"label": "jax.jit", "color": "#2aa57c", "marker": "^", "s": 28, "zorder": 3},
-    "numpy": {"label": "NumPy", "color": "#8b929c", "marker": "s", "s": 19, "zorder": 2},
+    "numpy": {"label": "NumPy", "color": "#8b929c", "marker": "s", "s": 19, "zorder": 3},
 }
 KINDS = {"pairs": "All pairs", "network": "Networks", "forest": "Contractions", "stream": "Streams"}
 LEAST_BYTES = 10**5
@@ -49,7 +50,7 @@ def draw(figures: dict) -> Figure:
     for kind, members in itertools.groupby(rows, lambda y: rows[y]["group"]):
         place = {"xycoords": ("figure fraction", "data"), "va": "center"}
         speed.annotate(KINDS[kind], (0.005, next(members)), weight="bold", annotation_clip=False, **place)
-    figure.get_layout_engine().set(rect=(0.08, 0, 0.92, 1))
+    figure.get_layout_engine().set(rect=(0.05, 0, 0.95, 1))
     figure.legend(*memory.get_legend_handles_labels(), loc="outside upper right", ncols=5, frameon=False)
     figure.supxlabel(
         f"{figures['machine']['cpu']}, {figures['machine']['threads']} threads", x=0.99, ha="right", size=8
