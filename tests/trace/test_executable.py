@@ -92,3 +92,16 @@ def test_a_spec_that_is_given_an_array_or_loose_extents_says_what_to_write():
     with pytest.raises(TypeError, match=r"spec\(\(100, 3\)\)"):
         tw.spec(100, 3)
     assert tw.spec(np.array([100, 3])) == tw.spec((100, 3))
+
+
+@pytest.mark.parametrize("use", [lambda x, held: x * held, lambda x, held: np.einsum("i,i", x, held)])
+def test_a_spec_that_explain_cannot_find_is_an_error_and_not_an_object_array(use):
+    held = tw.spec(1000)
+    with pytest.raises(TypeError, match="in a global or another object it is not found"):
+        tw.jit(lambda x: use(x, held)).explain(held)
+
+
+def test_a_report_names_the_budget_that_was_given_although_part_of_it_is_held():
+    report = tw.jit(lambda x: (np.sort(x)[:, None] * x).sum(axis=1), memory="16MB").explain(tw.spec(200_000))
+    assert max(plan.budget_bytes for plan in report.plans) < 15e6
+    assert "of the budget of 16 MB" in str(report)

@@ -163,4 +163,4 @@ def explain(router: routing.Router, options: Options, arguments: Sequence[Any], 
         call.close()
     met = [each for each, count in call.breaks.items() if count]
     held_bytes = call.evaluator.peak_held_bytes + call.evaluator.residents.nbytes
-    return Report(call.evaluator.plans, met, stopped, held_bytes, result_bytes=result_bytes)
+    return Report(call.evaluator.plans, met, stopped, held_bytes, options.memory, result_bytes)

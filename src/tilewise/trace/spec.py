@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Iterable
-from typing import Any, SupportsIndex
+from typing import Any, NoReturn, SupportsIndex
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -44,6 +44,13 @@ class Spec:
     @property
     def nbytes(self) -> int:
         return self.size * self.dtype.itemsize
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NoReturn:
+        # Otherwise NumPy would take it for one element of an array of objects.
+        raise TypeError(
+            f"{self} has no contents. Give it to `explain` or `compile` as an argument, or inside a tuple, list, dict, "
+            "dataclass or SimpleNamespace: in a global or another object it is not found."
+        )
 
     def __repr__(self) -> str:
         return f"spec({self.shape}, {str(self.dtype)!r})"
