@@ -28,11 +28,17 @@ _tables: "weakref.WeakSet[threading.RLock]" = weakref.WeakSet()
 _forking = threading.local()
 
 
-@functools.cache
 def require(module: str) -> Any:
     """Import a module, so that no fork finds it half imported."""
+    _import(module)
+    return sys.modules[module]
+
+
+@functools.cache
+def _import(module: str) -> None:
+    """It must not keep the module. At exit Python empties those that are kept, before the last finalisers call them."""
     with importing():
-        return importlib.import_module(module)
+        importlib.import_module(module)
 
 
 @contextlib.contextmanager
