@@ -7,55 +7,11 @@ from collections.abc import Callable, Iterable
 _LONGEST = 80
 
 # A library or a header with one of these names would hide the system's own from a program that searches its directory.
-_SYSTEM_FILES = frozenset(
-    [
-        "c",
-        "m",
-        "dl",
-        "rt",
-        "pthread",
-        "util",
-        "gcc",
-        "gcc_s",
-        "gomp",
-        "gfortran",
-        "quadmath",
-        "system",
-        "alloca",
-        "assert",
-        "complex",
-        "ctype",
-        "dlfcn",
-        "endian",
-        "errno",
-        "fcntl",
-        "features",
-        "fenv",
-        "float",
-        "inttypes",
-        "limits",
-        "locale",
-        "malloc",
-        "math",
-        "memory",
-        "sched",
-        "setjmp",
-        "signal",
-        "stdarg",
-        "stdbool",
-        "stddef",
-        "stdint",
-        "stdio",
-        "stdlib",
-        "string",
-        "strings",
-        "threads",
-        "time",
-        "unistd",
-        "wchar",
-        "wctype",
-    ]
-)
+_SYSTEM_FILES = """
+    c m dl rt pthread util gcc gcc_s gomp gfortran quadmath system alloca assert complex ctype dlfcn endian errno fcntl
+    features fenv float inttypes limits locale malloc math memory sched setjmp signal stdarg stdbool stddef stdint stdio
+    stdlib string strings threads time unistd wchar wctype
+"""
 
 
 def identifier(text: str) -> str:
@@ -72,7 +28,7 @@ def identifier(text: str) -> str:
 def library_identifier(name: str) -> str:
     """What an export's files and symbols are named after."""
     stem = identifier(name)
-    return f"{stem}_" if stem.lower() in _SYSTEM_FILES else stem
+    return f"{stem}_" if stem.lower() in _SYSTEM_FILES.split() else stem
 
 
 def camel_case(text: str) -> str:

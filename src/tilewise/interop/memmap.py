@@ -20,7 +20,7 @@ from typing import Any
 import numpy as np
 
 from tilewise.interop import flat
-from tilewise.runtime.files import BOUNCE_BYTES, Array, Box, File, Selection, Shape, truncated
+from tilewise.runtime.files import BOUNCE_BYTES, Array, Box, File, Selection, Shape, as_index, truncated
 from tilewise.transfer import PAGE_BYTES, Medium
 
 _HUGE_PAGE_BYTES = 2**21
@@ -52,8 +52,7 @@ class Mapped(File):
         return _reopened, (self.name, self.writeable, start, self._whole.nbytes, self._offset_bytes - start, *layout)
 
     def select(self, selection: Selection) -> File:
-        index = (slice(r.start, r.stop if r.stop >= 0 else None, r.step) if type(r) is range else r for r in selection)
-        return Mapped(self._array[(*index, ...)], self._whole)
+        return Mapped(self._array[(*as_index(selection), ...)], self._whole)
 
     def medium(self, writing: bool) -> Medium:
         plain = flat.medium(self.shape, self.strides, self.dtype.itemsize)

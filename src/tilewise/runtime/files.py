@@ -176,6 +176,11 @@ def slices(box: Box) -> tuple[slice, ...]:
     return tuple(slice(positions[0], positions[-1] + 1, positions.step) for positions in box)
 
 
+def as_index(selection: Selection) -> tuple[Any, ...]:
+    """In the form that arrays take. A falling range that includes position 0 has no stop."""
+    return tuple(slice(r.start, r.stop if r.stop >= 0 else None, r.step) if type(r) is range else r for r in selection)
+
+
 def shifted(box: Box, origin: Iterable[int]) -> Box:
     """Counted from another origin."""
     return tuple(range(r.start - start, r.stop - start, r.step) for r, start in zip(box, origin, strict=True))

@@ -11,113 +11,15 @@ from tilewise.export.names import Scope, comment, identifier
 _SCALARS = {"bool": "bool", "char": "char", "float32": "float", "float64": "double"}
 
 # The keywords of both languages, and the macros of common headers that have the look of a field's name.
-_RESERVED = frozenset(
-    [
-        "alignas",
-        "alignof",
-        "and",
-        "and_eq",
-        "asm",
-        "auto",
-        "bitand",
-        "bitor",
-        "bool",
-        "break",
-        "case",
-        "catch",
-        "char",
-        "class",
-        "co_await",
-        "co_return",
-        "co_yield",
-        "compl",
-        "concept",
-        "const",
-        "const_cast",
-        "consteval",
-        "constexpr",
-        "constinit",
-        "continue",
-        "decltype",
-        "default",
-        "delete",
-        "do",
-        "double",
-        "dynamic_cast",
-        "else",
-        "enum",
-        "explicit",
-        "export",
-        "extern",
-        "false",
-        "float",
-        "for",
-        "friend",
-        "goto",
-        "if",
-        "inline",
-        "int",
-        "long",
-        "mutable",
-        "namespace",
-        "new",
-        "noexcept",
-        "not",
-        "not_eq",
-        "nullptr",
-        "operator",
-        "or",
-        "or_eq",
-        "private",
-        "protected",
-        "public",
-        "register",
-        "reinterpret_cast",
-        "requires",
-        "restrict",
-        "return",
-        "short",
-        "signed",
-        "sizeof",
-        "static",
-        "static_assert",
-        "static_cast",
-        "struct",
-        "switch",
-        "template",
-        "this",
-        "thread_local",
-        "throw",
-        "true",
-        "try",
-        "typedef",
-        "typeid",
-        "typename",
-        "typeof",
-        "typeof_unqual",
-        "union",
-        "unsigned",
-        "using",
-        "virtual",
-        "void",
-        "volatile",
-        "while",
-        "xor",
-        "xor_eq",
-        "complex",
-        "imaginary",
-        "noreturn",
-        "errno",
-        "stdin",
-        "stdout",
-        "stderr",
-        "linux",
-        "unix",
-        "i386",
-        "math_errhandling",
-        "memcpy",
-    ]
-)
+_RESERVED = """
+    alignas alignof and and_eq asm auto bitand bitor bool break case catch char class co_await co_return co_yield compl
+    concept const const_cast consteval constexpr constinit continue decltype default delete do double dynamic_cast else
+    enum explicit export extern false float for friend goto if inline int long mutable namespace new noexcept not not_eq
+    nullptr operator or or_eq private protected public register reinterpret_cast requires restrict return short signed
+    sizeof static static_assert static_cast struct switch template this thread_local throw true try typedef typeid
+    typename typeof typeof_unqual union unsigned using virtual void volatile while xor xor_eq complex imaginary noreturn
+    errno stdin stdout stderr linux unix i386 math_errhandling memcpy
+"""
 _LIKE_A_MACRO_OR_TYPE = re.compile(r"I|EOF|NAN|[A-Z][A-Z0-9_]{3,}|(u?int\w*|size|ptrdiff|w?char\d*)_t|tw_\w*")
 
 _PRELUDE = """\
@@ -258,4 +160,4 @@ class _Writer:
 
 
 def _local_scope() -> Scope:
-    return Scope(_RESERVED, _LIKE_A_MACRO_OR_TYPE.fullmatch)
+    return Scope(_RESERVED.split(), _LIKE_A_MACRO_OR_TYPE.fullmatch)

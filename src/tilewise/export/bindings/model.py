@@ -24,7 +24,6 @@ class Slot(NamedTuple):
     size: int
     content: Content
     writable: bool = True
-    is_padding: bool = False
 
 
 @dataclass(frozen=True)
@@ -161,5 +160,5 @@ def _struct(native: NativeType, verdict: Verdict, mirrors: Mapping[str, Mirror])
     ends = [0, *(slot.offset + slot.size for slot in slots)]
     if all(start == end + -end % step for (start, step), end in zip(starts, ends, strict=True)):
         return Mirror(native, verdict, slots, alignment=widest)
-    slots += [Slot("padding", a, b - a, words(b - a, 1), is_padding=True) for a, b in verdict.padding]
+    slots += [Slot("padding", a, b - a, words(b - a, 1)) for a, b in verdict.padding]
     return Mirror(native, verdict, sorted(slots, key=lambda slot: slot.offset), packed=True)

@@ -7,96 +7,13 @@ from tilewise.export.bindings.model import Function, Mirror, Model
 from tilewise.export.bindings.types import Content, Named, Pointer, Repeated, Scalar
 from tilewise.export.names import Scope, camel_case, comment, identifier
 
-_KEYWORDS = frozenset(
-    [
-        "abstract",
-        "as",
-        "async",
-        "await",
-        "become",
-        "box",
-        "break",
-        "const",
-        "continue",
-        "crate",
-        "do",
-        "dyn",
-        "else",
-        "enum",
-        "extern",
-        "false",
-        "final",
-        "fn",
-        "for",
-        "gen",
-        "if",
-        "impl",
-        "in",
-        "let",
-        "loop",
-        "macro",
-        "match",
-        "mod",
-        "move",
-        "mut",
-        "override",
-        "priv",
-        "pub",
-        "ref",
-        "return",
-        "self",
-        "Self",
-        "static",
-        "struct",
-        "super",
-        "trait",
-        "true",
-        "try",
-        "type",
-        "typeof",
-        "unsafe",
-        "unsized",
-        "use",
-        "virtual",
-        "where",
-        "while",
-        "yield",
-    ]
-)
-_PRIMITIVES = [
-    "bool",
-    "char",
-    "str",
-    "f32",
-    "f64",
-    "i8",
-    "i16",
-    "i32",
-    "i64",
-    "isize",
-    "u8",
-    "u16",
-    "u32",
-    "u64",
-    "usize",
-]
-_PRELUDE_NAMES = [
-    "Clone",
-    "Copy",
-    "Debug",
-    "Default",
-    "Err",
-    "Error",
-    "None",
-    "Ok",
-    "Option",
-    "PartialEq",
-    "Result",
-    "Some",
-    "Status",
-    "String",
-    "Vec",
-]
+_KEYWORDS = """
+    abstract as async await become box break const continue crate do dyn else enum extern false final fn for gen if impl
+    in let loop macro match mod move mut override priv pub ref return self Self static struct super trait true try type
+    typeof unsafe unsized use virtual where while yield
+"""
+_PRIMITIVES = "bool char str f32 f64 i8 i16 i32 i64 isize u8 u16 u32 u64 usize"
+_PRELUDE_NAMES = "Clone Copy Debug Default Err Error None Ok Option PartialEq Result Some Status String Vec"
 
 _CARGO = f"""\
 # {files.MARK}
@@ -209,7 +126,7 @@ def bindings(model: Model) -> dict[str, str]:
 
 class _Writer:
     def __init__(self, model: Model) -> None:
-        self.scope = Scope([*_KEYWORDS, *_PRIMITIVES, *_PRELUDE_NAMES, "support", "std", "core"])
+        self.scope = _scope(f"{_PRIMITIVES} {_PRELUDE_NAMES} support std core")
         self.types = {key: self.scope.take(camel_case(mirror.title)) for key, mirror in model.mirrors.items()}
 
     def spell(self, content: Content, path: str = "") -> str:
@@ -224,7 +141,7 @@ class _Writer:
                 return f"[{self.spell(item, path)}; {count}]"
 
     def struct(self, mirror: Mirror) -> Iterator[str]:
-        name, scope = self.types[mirror.type.key], Scope(_KEYWORDS)
+        name, scope = self.types[mirror.type.key], _scope()
         fields = [(scope.take(identifier(slot.name)), slot) for slot in mirror.slots]
         yield f"/// {_documentation(mirror.summary)}"
         yield f"#[repr(C{', packed' * mirror.packed})]"
@@ -244,7 +161,7 @@ class _Writer:
             yield "        unsafe { ::std::mem::zeroed() }\n    }\n}"
 
     def handle(self, mirror: Mirror) -> Iterator[str]:
-        name, scope = self.types[mirror.type.key], Scope([*_KEYWORDS, "from_raw", "as_raw", "default", "clone"])
+        name, scope = self.types[mirror.type.key], _scope("from_raw as_raw default clone")
         yield f"/// {_documentation(mirror.summary)}"
         yield "#[repr(transparent)]"
         if mirror.type.is_object:
@@ -264,14 +181,11 @@ class _Writer:
             is_bool = slot.content == Scalar("bool")
             held = self.spell(_without_bools(slot.content))
             field, shown = identifier(slot.name), "bool" if is_bool else held
-            unsafe = "unsafe " * (
-                isinstance(_innermost(slot.content), Named) and mirror.verdict.reason == "field-overlap"
-            )
-            note = "    /// # Safety\n    /// It overlaps other fields, whose bytes must be valid for it.\n" * bool(
-                unsafe
-            )
+            unsafe = isinstance(_innermost(slot.content), Named) and mirror.verdict.reason == "field-overlap"
+            if unsafe:
+                yield "    /// # Safety\n    /// It overlaps other fields, whose bytes must be valid for it."
             read = f"{source}.add({slot.offset}).cast::<{held}>().read_unaligned(){' != 0' * is_bool}"
-            yield f"{note}    pub {unsafe}fn {scope.take(field)}(&self) -> {shown} {{"
+            yield f"    pub {'unsafe ' * unsafe}fn {scope.take(field)}(&self) -> {shown} {{"
             yield f"        unsafe {{ {read} }}\n    }}"
             if slot.writable:
                 write = f"{destination}.add({slot.offset}).cast::<{shown}>().write_unaligned(value)"
@@ -282,7 +196,7 @@ class _Writer:
     def function(self, function: Function) -> Iterator[str]:
         manifest, parameters = function
         name, entry = self.scope.take(manifest.identifier), abi.symbol(manifest.identifier, "call")
-        scope = Scope(_KEYWORDS)
+        scope = _scope()
         threads, tensors = scope.take("threads"), scope.take("tensors")
         names = [scope.take(identifier(each.tensor.name).lower()) for each in parameters]
         slices = [
@@ -317,6 +231,10 @@ class _Writer:
         yield "    /// Each pointer must be null or valid, and each tensor must describe memory that the call may use."
         yield f"    pub unsafe fn raw(tensors: &[*const crate::Tensor], threads: u32) -> {result} {{"
         yield "        crate::support::call(entry, tensors, threads)\n    }\n}"
+
+
+def _scope(reserved: str = "") -> Scope:
+    return Scope(f"{_KEYWORDS} {reserved}".split())
 
 
 def _innermost(content: Content) -> Content:

@@ -58,8 +58,7 @@ class Distributed(File):
     def select(self, selection: Selection) -> File:
         if self.writeable:
             return super().select(selection)
-        index = (slice(r.start, r.stop if r.stop >= 0 else None, r.step) if type(r) is range else r for r in selection)
-        part = self.array[tuple(index)]
+        part = self.array[files.as_index(selection)]
         return Distributed(self.client, part.shape, part.dtype, part)
 
     def stored_as(self, dtype: np.dtype[Any]) -> File:

@@ -73,12 +73,8 @@ class _Run:
         arguments: Sequence[Any],
         destinations: Sequence[Any],
     ) -> None:
-        self.client, self.distribution, self.arguments, self.destinations = (
-            client,
-            distribution,
-            arguments,
-            destinations,
-        )
+        self.client, self.distribution = client, distribution
+        self.arguments, self.destinations = arguments, destinations
         self.parcel, self.token = parcel, uuid.uuid4().hex
         self.results = {task for stored, _ in distribution.results.values() for task in distribution.pieces[stored]}
         self.futures: dict[Task | None, Any] = {}

@@ -12,8 +12,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from tilewise.graph.build import position_dtype
 from tilewise.graph.scalar import OPS
-from tilewise.trace.layout import Order, Shape
+from tilewise.trace.layout import Order, Shape, broadcast
 from tilewise.trace.recorder import Tracer, current_tracer, op_scope
 from tilewise.trace.spec import DType
 
@@ -229,8 +230,8 @@ def iota(extent: int) -> Value:
 
 
 def positions(shape: Shape, axis: int) -> Value:
-    """Each element's position along `axis`. A narrow dtype fills as many lanes of a register as float32 does."""
-    return iota(shape[axis]).cast(np.dtype("int32") if shape[axis] < 2**31 else INT64).along(axis, len(shape))
+    """Each element's position along `axis`."""
+    return iota(shape[axis]).cast(np.dtype(position_dtype(shape[axis]))).along(axis, len(shape))
 
 
 def apply(name: str, *operands: Operand) -> Value:
@@ -239,17 +240,11 @@ def apply(name: str, *operands: Operand) -> Value:
     dtype = next((x.dtype for x in operands[conditions:] if isinstance(x, Value)), recording().result_dtype)
     values = [constant(x, BOOL if place < conditions else dtype) for place, x in enumerate(operands)]
     result = np.dtype(OPS[name].returns or dtype)
-    return _in_order(values, lambda *xs: record(name, xs, broadcast_shape([x.shape for x in xs]), result))
+    return _in_order(values, lambda *xs: record(name, xs, broadcast(*(x.shape for x in xs)), result))
 
 
 def where(condition: Value, chosen: Operand, otherwise: Operand) -> Value:
     return apply("where", condition, chosen, otherwise)
-
-
-def broadcast_shape(shapes: Sequence[Shape]) -> Shape:
-    rank = max(map(len, shapes))
-    aligned = [(1,) * (rank - len(shape)) + shape for shape in shapes]
-    return tuple(0 if 0 in extents else max(extents) for extents in zip(*aligned, strict=True))
 
 
 def _in_order(operands: Sequence[Value], make: Callable[..., Value]) -> Value:
@@ -288,7 +283,7 @@ def einsum(subscripts: str, *operands: Value) -> Value:
 
 def gather(table: Value, chosen: Sequence[Value]) -> Value:
     """`table[*chosen]`."""
-    leading = broadcast_shape([each.shape for each in chosen])
+    leading = broadcast(*(each.shape for each in chosen))
     operands = [table, *(each.cast(INT64).broadcast(leading) for each in chosen)]
     return record("gather", operands, leading + table.shape[len(chosen) :], table.dtype)
 

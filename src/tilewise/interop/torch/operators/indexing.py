@@ -11,7 +11,6 @@ from tilewise.interop.torch.values import (
     Number,
     Operand,
     Value,
-    broadcast_shape,
     constant,
     from_lengths,
     full,
@@ -22,6 +21,7 @@ from tilewise.interop.torch.values import (
     scatter,
     where,
 )
+from tilewise.trace.layout import broadcast
 from tilewise.trace.limits import Limits
 
 _MEAN, _SUM = 1, 2
@@ -82,7 +82,7 @@ class _Indexing:
         given = {axis: index for axis, index in enumerate(indices) if index is not None}
         self.axes = [*given, *(axis for axis in range(x.ndim) if axis not in given)]
         self.chosen = [_checked(index, x.shape[axis], IndexError, wraps=True) for axis, index in given.items()]
-        self.leading = broadcast_shape([index.shape for index in self.chosen])
+        self.leading = broadcast(*(index.shape for index in self.chosen))
         self.shape = self.leading + tuple(x.shape[axis] for axis in self.axes[len(given) :])
         """That of a gather, in which the positions come first."""
         before, rank = min(given) if max(given) - min(given) < len(given) else 0, len(self.leading)
