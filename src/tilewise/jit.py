@@ -51,6 +51,9 @@ def _has_tensor(arguments: object) -> bool:
 class Jitted(Generic[P, R]):
     """A function that is traced on every call, and whose array operations run as compiled code."""
 
+    # Not in `__dict__`, which `functools.wraps` hands on to a wrapper, and from there to any `Jitted` of that.
+    __slots__ = ("__dict__", "__weakref__", "_options", "_router", "_tensor_function", "_the_twin")
+
     __wrapped__: Callable[P, R]
     __name__: str
     __qualname__: str
@@ -59,6 +62,8 @@ class Jitted(Generic[P, R]):
         functools.update_wrapper(self, function)
         self._router = _router_for(function)
         self._options = options
+        self._tensor_function: TensorFunction | None = None
+        self._the_twin: FunctionType | None = None
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         result: R
@@ -70,11 +75,13 @@ class Jitted(Generic[P, R]):
             result = self._router(resolve(self._options), args, kwargs)
         return result
 
-    @functools.cached_property
+    @property
     def _on_tensors(self) -> TensorFunction:
-        from tilewise.interop.torch.jit import TensorFunction
+        if self._tensor_function is None:
+            from tilewise.interop.torch.jit import TensorFunction
 
-        return TensorFunction(self.__wrapped__, self._options)
+            self._tensor_function = TensorFunction(self.__wrapped__, self._options)
+        return self._tensor_function
 
     def explain(self, /, *args: Any, **kwargs: Any) -> Report:
         """What a call would do, without computing anything. A `tw.spec` may stand for any array."""
@@ -120,7 +127,8 @@ class Jitted(Generic[P, R]):
         for name in (*functools.WRAPPER_ASSIGNMENTS, "__kwdefaults__", "__dict__"):
             setattr(twin, name, getattr(function, name))
         twin.__qualname__ += "._twin"
-        return vars(self).setdefault("_the_twin", twin)  # type: ignore[no-any-return]
+        self._the_twin = self._the_twin or twin
+        return self._the_twin
 
     def __repr__(self) -> str:
         return f"<jitted {self.__wrapped__!r}>"

@@ -1,6 +1,7 @@
 """`torch.compile(backend="tilewise")` and `tw.jit` on tensors, against eager PyTorch."""
 
 import copy
+import functools
 import subprocess
 import sys
 
@@ -286,3 +287,22 @@ def test_multihead_attention_compiles_in_inference(keywords):
 def test_grad_refuses_tensors_and_says_what_to_use():
     with pytest.raises(TypeError, match=r"take NumPy arrays.*backward\(\)"):
         tw.grad(torch.sum)(torch.ones(3))
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64, torch.float32])
+def test_a_range_with_fractional_limits_has_pytorchs_length(dtype):
+    def counted(x):
+        return torch.arange(0.5, 3, 1.5, dtype=dtype) + x.to(dtype)
+
+    assert_close(compiled(counted)(torch.ones(1)), counted(torch.ones(1)))
+
+
+def test_a_wrapper_of_a_jitted_function_is_not_taken_for_that_function():
+    inner, x = tw.jit(lambda x: x + 1), torch.ones(2)
+    inner(x)
+
+    @functools.wraps(inner)
+    def doubled(x):
+        return 2 * inner(x)
+
+    assert_close(tw.jit(doubled)(x), 2 * (x + 1))

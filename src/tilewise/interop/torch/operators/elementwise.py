@@ -62,11 +62,14 @@ def _subtract(x: Operand, y: Operand, alpha: Number = 1) -> Value:
     return apply("subtract", x, scaled(y, alpha))
 
 
+def _has_float(*operands: Any) -> bool:
+    return any(isinstance(each, float) or getattr(each, "is_floating_point", bool)() for each in operands)
+
+
 def _may_divide_by_zero(x: Any, y: Any, rounding_mode: str | None = "floor") -> str | None:
     """PyTorch raises for integers, which compiled code cannot."""
-    floating = any(isinstance(each, float) or getattr(each, "is_floating_point", bool)() for each in (x, y))
     known = isinstance(y, int) and y != 0
-    return None if floating or known or rounding_mode is None else "of integers by what may be zero"
+    return None if _has_float(x, y) or known or rounding_mode is None else "of integers by what may be zero"
 
 
 @operator("div.Tensor_mode div.Scalar_mode", "result", _may_divide_by_zero)
@@ -84,8 +87,7 @@ for _name in ("remainder", "fmod"):
 
 
 def _is_integer_power(x: Any, y: Any) -> str | None:
-    floating = any(isinstance(each, float) or getattr(each, "is_floating_point", bool)() for each in (x, y))
-    return None if floating or (isinstance(y, int) and y >= 0 and x.dtype.is_signed) else "of integers"
+    return None if _has_float(x, y) or (isinstance(y, int) and y >= 0 and x.dtype.is_signed) else "of integers"
 
 
 @operator("pow.Tensor_Scalar pow.Tensor_Tensor pow.Scalar", "result", _is_integer_power)
@@ -235,9 +237,11 @@ def _scalar_tensor(number: Number, **options: object) -> Value:
 def _arange(*limits: Number, **options: object) -> Value:
     start, end, step = (0, *limits, 1) if len(limits) == 1 else (*limits, 1)[:3]
     dtype = recording().result_dtype
+    # PyTorch rounds fractional limits before it counts only for int64.
+    count = len(range(int(start), int(end), int(step))) if dtype == INT64 else max(math.ceil((end - start) / step), 0)
     if dtype.kind != "f":
-        return _iota(len(range(int(start), int(end), int(step))), start=start, step=step)
-    return (iota(max(math.ceil((end - start) / step), 0)).cast(np.dtype("float64")) * step + start).cast(dtype)
+        return _iota(count, start=start, step=step)
+    return (iota(count).cast(np.dtype("float64")) * step + start).cast(dtype)
 
 
 @operator("prims::iota")
