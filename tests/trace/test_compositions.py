@@ -170,3 +170,10 @@ def test_scaling_by_powers_of_two_is_exact_into_the_subnormals(dtype):
 def test_numpy_runs_an_operation_whose_errors_are_to_be_raised(source):
     with np.errstate(all="raise"), pytest.raises(FloatingPointError):
         tw.jit(program(source), min_work=0)(np.ones(4))
+
+
+@pytest.mark.parametrize(
+    "source", ["np.vander(x, x[1])", "np.split([4, 5, 6], x)", "np.isposinf([1, np.inf, 2], x > 0)"]
+)
+def test_a_traced_array_may_be_given_for_any_parameter(reference, source):
+    agree(program(source), np.array([1, 2, 2]), min_work=0)

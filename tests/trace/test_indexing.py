@@ -156,3 +156,7 @@ def test_explain_does_not_guess_a_shape_that_depends_on_values(source):
     report = tw.jit(program(f"x = x * 2; {source}")).explain(tw.spec(10), tw.spec(10, int))
     assert report.stopped
     assert len(report.breaks) == 1
+
+
+def test_the_method_choose_takes_its_choices_one_by_one_and_writes_to_none(reference):
+    agree(lambda x, y, z: x.choose(y, z), np.array([1, 0, 1]), sample(3), sample(3, seed=1))

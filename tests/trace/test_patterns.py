@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import tilewise as tw
 from tests.trace.agreement import agree, layouts, lines, program, sample
 
 
@@ -33,6 +34,7 @@ from tests.trace.agreement import agree, layouts, lines, program, sample
         np.pad(y, (1, 2), constant_values=y[0])
         [np.pad(x, width, mode) for width in (1, (3, 4), (9, 0)) for mode in ("edge", "wrap", "reflect", "symmetric")]
         np.pad(x, -1)
+        np.vander(y, -1)
         np.pad(x, 1, "edge", constant_values=1)
         np.triu(x), np.tril(x, -1), np.triu(y, 2), np.diag(y), np.diag(y, 2), np.diag(y, -1)
         np.diag(x[0], 1), np.diagflat(x[0])
@@ -68,3 +70,8 @@ def test_the_result_is_numpys(reference, source):
 )
 def test_large_intermediates_stay_in_tiles(source):
     agree(program(source), sample(1501), sample(1003, seed=1), strict=True, memory="1MB")
+
+
+def test_padding_an_axis_that_is_not_there_is_an_error():
+    with pytest.raises(IndexError):
+        tw.jit(lambda x: np.pad(x, {2: 1}), strict=True)(np.ones((3, 4)))

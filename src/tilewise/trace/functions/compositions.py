@@ -63,7 +63,7 @@ def nan_to_num(x: Any, copy: Any = True, nan: Any = 0.0, posinf: Any = None, neg
 def _is_infinity(function: object, infinity: float) -> None:
     @implements(function)
     def handler(x: Any, out: Any = None) -> Any:
-        if x.dtype.kind == "c":
+        if array(x).dtype.kind == "c":
             raise TypeError(f"This operation is not supported for {x.dtype} values because it would be ambiguous.")
         return np.equal(x, infinity, out=out)
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from tilewise.trace import layout
-from tilewise.trace.functions import views, writes
+from tilewise.trace.functions import making, views, writes
 from tilewise.trace.functions.operands import array, compiled, integers, order_letter, read_as, require_quiet_errors
 from tilewise.trace.lazy import Lazy, LazyScalar
 from tilewise.trace.registry import UnsupportedError, implements
@@ -64,7 +64,7 @@ def full_like(
     axes = layout.copy_order(x.shape, x.strides, x.itemsize, letter)
     if len(extents) != x.ndim:
         axes = layout.c_order(len(extents))[:: -1 if letter == "F" or (letter == "A" and x.flags.fnc) else 1]
-    result = x._call.new(x._call.constant(element.type(0)), extents, element, axes)
+    result: Lazy = making.filled(x._call, extents, 0, element, axes)
     writes.copyto(views.alias(result), fill_value, "unsafe")
     return result
 

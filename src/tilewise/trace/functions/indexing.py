@@ -104,7 +104,7 @@ def take_along_axis(arr: Any, indices: Any, axis: Any = -1) -> Any:
     return x[tuple(index if k == axis else making.positions_along(x._call, x.shape, k) for k in range(x.ndim))]
 
 
-@implements(np.choose, "choose")
+@implements(np.choose)
 def choose(a: Any, choices: Any, out: Any = None, mode: Any = "raise") -> Any:
     index: Any
     index, *options = arrays(a, *choices)
@@ -118,6 +118,14 @@ def choose(a: Any, choices: Any, out: Any = None, mode: Any = "raise") -> Any:
     for number, option in enumerate(options[:-1] or options):
         result = np.where(index == number, option.astype(dtype), result)
     return deliver(making.arranged(result) if result.ndim else result[()], out)
+
+
+@implements("choose")
+def choose_method(x: Lazy, /, *choices: Any, out: Any = None, mode: Any = "raise") -> Any:
+    """Unlike the function, it also takes the choices one by one."""
+    if not choices:
+        raise UnsupportedError("with these arguments")
+    return choose(x, choices[0] if len(choices) == 1 else choices, out, mode)
 
 
 @implements(np.compress)

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from tilewise.trace.functions import making, views
-from tilewise.trace.functions.operands import WEAK, arrays, call_of, compiled, read_as
+from tilewise.trace.functions.operands import WEAK, array, arrays, call_of, compiled, read_as
 from tilewise.trace.functions.writes import deliver
 from tilewise.trace.layout import Order
 from tilewise.trace.lazy import Lazy
@@ -72,7 +72,7 @@ def concatenate(
                     f"size {extent}"
                 )
     empties = [np.empty(0, each) for each in dict.fromkeys(x.dtype for x in pieces)]
-    wanted_out = None if out is None else np.empty(0, out.dtype)
+    wanted_out = np.empty(0, out.dtype) if isinstance(out, np.ndarray) else out
     element = compiled(np.concatenate(empties, out=wanted_out, dtype=dtype, casting=casting).dtype)
     call, shape = first._call, (*first.shape[:axis], sum(x.shape[axis] for x in pieces), *first.shape[axis + 1 :])
     value = call.record(
@@ -137,7 +137,7 @@ def block(nested: Any, /) -> Any:
             return x[(*[None] * (rank - x.ndim), ...)]
         return concatenate([joined(item, level - 1) for item in items], -level)
 
-    return joined(nested, depth) if depth else pieces[0].copy("K")
+    return joined(nested, depth) if depth else np.copy(pieces[0])
 
 
 @implements(np.insert)
@@ -158,7 +158,7 @@ def insert(arr: Any, obj: Any, values: Any, axis: Any = None) -> Any:
 
 @implements(np.array_split)
 def array_split(ary: Any, indices_or_sections: Any, axis: Any = 0) -> list[Any]:
-    cuts, extent = making.known(indices_or_sections), ary.shape[axis]
+    cuts, extent = making.known(indices_or_sections), array(ary).shape[axis]
     if isinstance(cuts, Lazy):
         raise UnsupportedError("at positions that have yet to be computed")
     if np.ndim(cuts):
@@ -174,7 +174,7 @@ def array_split(ary: Any, indices_or_sections: Any, axis: Any = 0) -> list[Any]:
 @implements(np.split)
 def split(ary: Any, indices_or_sections: Any, axis: Any = 0) -> list[Any]:
     cuts = making.known(indices_or_sections)
-    if not isinstance(cuts, Lazy) and not np.ndim(cuts) and ary.shape[axis] % cuts:
+    if not isinstance(cuts, Lazy) and not np.ndim(cuts) and np.shape(ary)[axis] % cuts:
         raise ValueError("array split does not result in an equal division")
     return array_split(ary, cuts, axis)
 
@@ -184,7 +184,7 @@ def _split_along(name: str, least_rank: int, axis: int) -> None:
     def handler(ary: Any, indices_or_sections: Any) -> list[Any]:
         if np.ndim(ary) < least_rank:
             raise ValueError(f"{name} only works on arrays of {least_rank} or more dimensions")
-        return split(ary, indices_or_sections, min(axis, ary.ndim - 1))
+        return split(ary, indices_or_sections, min(axis, np.ndim(ary) - 1))
 
 
 _split_along("vsplit", 2, 0)

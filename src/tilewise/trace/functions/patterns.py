@@ -112,7 +112,7 @@ def pad(array: Any, pad_width: Any, mode: Any = "constant", **kwargs: Any) -> An
     fill = kwargs.get("constant_values", 0)
     x = arrays(array, *([fill] if isinstance(fill, Lazy) else []))[0]
     if isinstance(pad_width, dict):
-        by_axis = {axis % x.ndim: np.broadcast_to(width, 2) for axis, width in pad_width.items()}
+        by_axis = {normalize_axis_index(axis, x.ndim): np.broadcast_to(width, 2) for axis, width in pad_width.items()}
         pad_width = [by_axis.get(axis, (0, 0)) for axis in range(x.ndim)]
     widths = np.asarray(*_fixed(pad_width))
     if widths.dtype.kind != "i":
@@ -205,6 +205,8 @@ def meshgrid(*xi: Any, copy: Any = True, sparse: Any = False, indexing: Any = "x
 def vander(x: Any, N: Any = None, increasing: Any = False) -> Any:  # noqa: N803
     if x.ndim != 1:
         raise ValueError("x must be a one-dimensional array or sequence.")
-    count, dtype = len(x) if N is None else N, np.promote_types(x.dtype, int)
+    count, dtype = len(x) if N is None else operator.index(N), np.promote_types(x.dtype, int)
+    if count < 0:
+        raise ValueError("negative dimensions are not allowed")
     factors = np.where(making.arange(x._call, count) > 0, x[:, None].astype(dtype), 1)
     return making.arranged(np.multiply.accumulate(factors, 1)[:, :: 1 if increasing else -1])

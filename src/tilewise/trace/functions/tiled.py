@@ -134,8 +134,11 @@ def along_axis(function: Function, a: Any, axis: Any, keeps_order: bool = True, 
 def _partition(function: Function) -> None:
     @implements(function, *([function.__name__] if function is np.argpartition else []))
     def handler(a: Any, kth: Any, axis: Any = -1, kind: Any = "introselect", order: None = None) -> Any:
-        if axis is not None and np.any(np.abs(making.known(kth) + np.float64(0.5)) > np.shape(a)[axis]):
-            raise ValueError(f"kth(={kth}) out of bounds ({np.shape(a)[axis]})")
+        if axis is None or not np.ndim(a) or not np.size(a):
+            raise UnsupportedError
+        extent = np.shape(a)[normalize_axis_index(axis, np.ndim(a))]
+        if np.any(np.abs(making.known(kth) + np.float64(0.5)) > extent):
+            raise ValueError(f"kth(={kth}) out of bounds ({extent})")
         return along_axis(function, a, axis, function is np.partition, kth=kth, kind=kind, order=order)
 
 
@@ -158,7 +161,7 @@ def _transform_over_axes(function: Function, default: tuple[int, ...] | None) ->
     @implements(function)
     def handler(a: Any, s: Any = None, axes: Any = default, norm: Any = None) -> Any:
         x = array(a)
-        if axes is None or len({axis % x.ndim for axis in axes}) != len(axes):
+        if axes is None or not x.ndim or len({axis % x.ndim for axis in axes}) != len(axes):
             raise UnsupportedError
         axes = normalize_axis_tuple(axes, x.ndim)
         keywords = {"s": s, "axes": tuple(range(-len(axes), 0)), "norm": norm}
@@ -303,4 +306,4 @@ def digitize(x: Any, bins: Any, right: Any = False) -> Any:
 
 @implements(np.i0)
 def i0(x: Any) -> Any:
-    return making.scalar_if_0d(run(np.i0, [(array(x), 0)], {}))
+    return run(np.i0, [(array(x), 0)], {})
