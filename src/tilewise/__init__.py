@@ -16,7 +16,7 @@ from tilewise.runtime import thread_limit as _thread_limit
 from tilewise.version import VERSION as __version__  # noqa: N811
 
 _LAZY = {
-    "Executable": "tilewise.trace.executable:Executable",
+    "Executable": "tilewise.trace.ahead.executable:Executable",
     "RecomputeWarning": "tilewise.schedule.work_warning:RecomputeWarning",
     "Report": "tilewise.schedule.report:Report",
     "formula": "tilewise.trace.reach.formulas:formula",
@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from tilewise.loading import load
     from tilewise.schedule.report import Report
     from tilewise.schedule.work_warning import RecomputeWarning
-    from tilewise.trace.executable import Executable
+    from tilewise.trace.ahead.executable import Executable
     from tilewise.trace.reach.formulas import formula
     from tilewise.trace.spec import spec
 else:

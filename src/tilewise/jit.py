@@ -19,7 +19,7 @@ from tilewise.runtime import locks
 if TYPE_CHECKING:
     from tilewise.interop.torch.jit import TensorFunction
     from tilewise.schedule.report import Report
-    from tilewise.trace.executable import Executable
+    from tilewise.trace.ahead.executable import Executable
     from tilewise.trace.routing import Router
 
 P = ParamSpec("P")
@@ -28,7 +28,7 @@ R = TypeVar("R")
 
 
 def _router_for(function: Callable[..., Any]) -> Router:
-    locks.require("tilewise.trace.executable")  # And with it the rest of the tracer.
+    locks.require("tilewise.trace.ahead.executable")  # And with it the rest of the tracer.
     from tilewise.trace.routing import Router
 
     return Router(function)
@@ -85,7 +85,7 @@ class Jitted(Generic[P, R]):
 
     def explain(self, /, *args: Any, **kwargs: Any) -> Report:
         """What a call would do, without computing anything. A `tw.spec` may stand for any array."""
-        from tilewise.trace import preview
+        from tilewise.trace.ahead import preview
 
         if "torch" in sys.modules and _has_tensor((args, kwargs)):
             return self._on_tensors.explain(args, kwargs)
@@ -96,7 +96,7 @@ class Jitted(Generic[P, R]):
 
         Raises `GraphBreakError` if part of the function would have to be run by NumPy.
         """
-        from tilewise.trace.executable import Executable
+        from tilewise.trace.ahead.executable import Executable
 
         return Executable(self._router, resolve(self._options), args, kwargs)
 
@@ -165,7 +165,7 @@ class _Bound:
         return self.__func__.explain(self.__self__, *args, **kwargs)
 
     def compile(self, /, *args: Any, **kwargs: Any) -> Executable[..., Any]:
-        from tilewise.trace.executable import Executable
+        from tilewise.trace.ahead.executable import Executable
 
         return Executable(_router_for(self.__wrapped__), resolve(self.__func__._options), args, kwargs)
 

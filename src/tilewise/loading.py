@@ -20,8 +20,9 @@ from tilewise.export.manifest import Export, Tensor
 from tilewise.export.names import library_identifier
 from tilewise.options import resolve
 from tilewise.schedule.report import Report
-from tilewise.trace import kinds, outlines
-from tilewise.trace.executable import Executable
+from tilewise.trace import kinds
+from tilewise.trace.ahead import outlines
+from tilewise.trace.ahead.executable import Executable
 from tilewise.trace.lazy import Lazy
 from tilewise.trace.spec import Array, describe
 

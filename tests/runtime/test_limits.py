@@ -6,7 +6,7 @@ import pytest
 import tilewise as tw
 from support import assert_exact, integers
 from tilewise import programs
-from tilewise.trace import capacity
+from tilewise.trace.evaluation import capacity
 
 
 def test_every_rank_that_numpy_allows_compiles():

@@ -1,23 +1,23 @@
 """The front end: a recorder that any array library can write to, and the lazy arrays that record NumPy's operations.
 
-The recorder and `forest` are public. In the order in which a call meets them, the other modules are:
+The `recorder` is public, and so is `forest`, from `graphs`. In the order in which a call meets them, the others are:
 
-    routing                     whether to trace at all
-    boundary                    arguments in, results out
-    lazy, call, selection       the arrays, and the dispatch of their operations
-    functions                   NumPy's functions in terms of `primitives` and `placement`
-    reach, constants            those functions without a lazy argument, in the call's own packages
-    breaks                      the rest of NumPy
-    ranges, limits              errors that depend on computed integers
-    cuts, activity              where a long loop is cut, and what a gradient keeps on the tape
-    evaluator, feeds, windows   what to compute and what to keep, under the budget
-    files, formats, datasets    feeds and destinations that lie in files
-    writeback, stages, script   writes that go straight into memory, and `reruns` for those of a loop
-    sorts, capacity             which sorts compile, and what is too large to
-    segment, encoding, cache    from the tape to a graph, and from a graph to its code
+    routing, kinds                  whether to trace at all, and which arguments can be
+    boundary, trees                 arguments in and results out, through the user's containers
+    lazy, storage, selection        the arrays: their face, their elements, and `x[mask]`; with `flags` and `printing`
+    call, registry                  the dispatch of their operations
+    functions/                      NumPy's functions, in terms of `primitives` and `placement`
+    reach/, constants               those functions without a lazy argument, in the call's own packages
+    breaks, elements                the rest of NumPy, and loops over single elements; `inference` foresees a break
+    ranges, limits                  errors that depend on computed integers
+    activity                        what a gradient keeps on the tape
+    evaluation/                     what to compute and what to keep, under the budget
+    feeds                           the memory that is read; `files`, `formats` and `datasets` for what lies in files
+    segment, encoding               from the tape to a graph
+    cache, recompiles               from a graph to its code
 
-`preview`, `executable` and `replay` take the same steps without values. `exporting`, `staging` and `outlines` describe
-an executable as a native library.
+`ahead/` takes the same steps without values, for `explain`, `compile` and `export`, with a `spec` for each array.
+All of them lean on `layout` for NumPy's rules of strides, `location` for the user's line, and `namespaces`.
 """
 
 from tilewise.trace import functions as _functions  # noqa: F401  Importing them registers them.

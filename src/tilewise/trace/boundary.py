@@ -11,9 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from tilewise.trace import datasets, feeds, formats, kinds, snapshots, sorts, trees
+from tilewise.trace import datasets, feeds, formats, kinds, trees
 from tilewise.trace.call import Call
-from tilewise.trace.evaluator import unique
+from tilewise.trace.evaluation import snapshots, sorts
+from tilewise.trace.evaluation.evaluator import unique
 from tilewise.trace.lazy import Lazy
 from tilewise.trace.reach import scope
 from tilewise.trace.spec import Array, Memory, Spec

@@ -17,7 +17,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 
 from tilewise.errors import Error
-from tilewise.trace import activity, feeds, kinds, snapshots, trees
+from tilewise.trace import activity, feeds, kinds, trees
+from tilewise.trace.evaluation import snapshots
 from tilewise.trace.lazy import BINARY_OPERATORS, Lazy, Method
 from tilewise.trace.recorder import current_tracer, set_current_tracer
 from tilewise.trace.registry import Handler

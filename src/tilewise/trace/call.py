@@ -17,10 +17,11 @@ import numpy as np
 
 from tilewise.errors import Break, GraphBreakError, Location
 from tilewise.options import Options
-from tilewise.trace import breaks, constants, datasets, formats, inference, layout, printing, snapshots, trees
+from tilewise.trace import breaks, constants, datasets, formats, inference, layout, printing, trees
 from tilewise.trace.activity import Activity
-from tilewise.trace.cuts import Cutter
-from tilewise.trace.evaluator import Evaluator
+from tilewise.trace.evaluation import snapshots
+from tilewise.trace.evaluation.cuts import Cutter
+from tilewise.trace.evaluation.evaluator import Evaluator
 from tilewise.trace.layout import Order, Shape
 from tilewise.trace.lazy import Lazy, LazyArray, LazyRecords, LazyScalar
 from tilewise.trace.location import user_line

@@ -13,9 +13,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tilewise.trace import breaks, constants, formats, snapshots, trees
+from tilewise.trace import breaks, constants, formats, trees
 from tilewise.trace.elements import BASIC
 from tilewise.trace.encoding import COMPILED_DTYPES
+from tilewise.trace.evaluation import snapshots
 from tilewise.trace.lazy import NO_KEYWORDS, Lazy, LazyArray
 from tilewise.trace.location import user_line
 from tilewise.trace.registry import HANDLERS

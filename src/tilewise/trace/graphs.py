@@ -8,11 +8,12 @@ from tilewise.graph.einsum import Pairwise
 from tilewise.graph.nodes import Graph
 from tilewise.graph.results import assign_results
 from tilewise.options import resolve
-from tilewise.trace import boundary, preview, segment
+from tilewise.trace import boundary, segment
+from tilewise.trace.ahead import preview
 from tilewise.trace.call import Call
-from tilewise.trace.evaluator import Evaluator
+from tilewise.trace.evaluation.evaluator import Evaluator
+from tilewise.trace.evaluation.script import Script
 from tilewise.trace.reach import scope
-from tilewise.trace.script import Script
 from tilewise.trace.spec import Memory
 
 

@@ -18,7 +18,7 @@ from tilewise.trace.layout import Shape
 from tilewise.trace.location import user_line
 
 if TYPE_CHECKING:
-    from tilewise.trace.executable import Executable
+    from tilewise.trace.ahead.executable import Executable
 
 Attributes = tuple[tuple[str, Any], ...]
 Entry = tuple[str, tuple[int, ...], Attributes, Shape, Any, tuple[str, int]]
@@ -114,7 +114,7 @@ class Tracer:
         The arguments of the result are the feeds, in the order of `external_feeds`. A node's name is that of a NumPy
         function, and its attributes are that function's keywords.
         """
-        from tilewise.trace.replay import compile_recording  # The front end above this module does the work.
+        from tilewise.trace.ahead.replay import compile_recording  # The front end above this module does the work.
 
         return compile_recording(self, outputs, options)
 

@@ -20,7 +20,7 @@ from tilewise.trace import boundary, kinds, trees
 from tilewise.trace.activity import Differentiating
 from tilewise.trace.call import Call
 from tilewise.trace.elements import LOOP_LENGTH
-from tilewise.trace.evaluator import always_compiles
+from tilewise.trace.evaluation.evaluator import always_compiles
 from tilewise.trace.lazy import Lazy
 from tilewise.trace.location import user_line
 from tilewise.trace.namespaces import contents_of, names_in

@@ -14,7 +14,7 @@ import numpy as np
 
 from tilewise.options import Options
 from tilewise.trace import cache, layout, segment
-from tilewise.trace.evaluator import always_compiles
+from tilewise.trace.evaluation.evaluator import always_compiles
 from tilewise.trace.primitives import VIEWS
 from tilewise.trace.recorder import Entry
 from tilewise.trace.segment import Segment

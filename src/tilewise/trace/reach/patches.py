@@ -127,7 +127,7 @@ class _Attribute:
         del self._namespace[self._name]
 
 
-_FRONT_END = frozenset({"tilewise.trace", "tilewise.trace.functions"})
+_FRONT_END = frozenset({"tilewise.trace", "tilewise.trace.evaluation", "tilewise.trace.functions"})
 """They do most of the asking, so they are answered first."""
 
 

@@ -12,7 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from tilewise.trace import script, trees
+from tilewise.trace import trees
+from tilewise.trace.evaluation import script
 from tilewise.trace.spec import Array, Memory, Spec, whole_of
 from tilewise.trace.storage import Access, apply_access
 

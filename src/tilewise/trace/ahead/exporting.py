@@ -16,7 +16,9 @@ from tilewise.errors import ExportError
 from tilewise.export import library, manifest
 from tilewise.export.manifest import Interface, Tensor
 from tilewise.options import Options
-from tilewise.trace import feeds, kinds, outlines, script, staging, trees, windows
+from tilewise.trace import feeds, kinds, trees
+from tilewise.trace.ahead import outlines, staging
+from tilewise.trace.evaluation import script, windows
 from tilewise.trace.spec import Memory, Spec, describe
 from tilewise.trace.storage import Access
 

@@ -14,28 +14,16 @@ import numpy as np
 from tilewise.errors import GraphBreakError, Location
 from tilewise.options import Options
 from tilewise.runtime import locks
-from tilewise.trace import (
-    boundary,
-    cache,
-    constants,
-    datasets,
-    feeds,
-    files,
-    formats,
-    kinds,
-    preview,
-    routing,
-    script,
-    shortcut,
-    trees,
-)
+from tilewise.trace import boundary, cache, constants, datasets, feeds, files, formats, kinds, routing, trees
+from tilewise.trace.ahead import preview, shortcut
+from tilewise.trace.ahead.shortcut import Result
 from tilewise.trace.call import Call
-from tilewise.trace.evaluator import Evaluator
+from tilewise.trace.evaluation import script
+from tilewise.trace.evaluation.evaluator import Evaluator
 from tilewise.trace.lazy import Lazy, LazyScalar
 from tilewise.trace.reach import scope
 from tilewise.trace.recorder import current_tracer
 from tilewise.trace.segment import Segment
-from tilewise.trace.shortcut import Result
 from tilewise.trace.spec import Array, Memory, Spec, describe
 
 if TYPE_CHECKING:
@@ -192,7 +180,7 @@ class Executable(Generic[P, R]):
         `cpu` is a level or a processor, such as "x86-64-v3". The defaults are this machine and the function's name.
         """
         with locks.compiler:
-            from tilewise.trace import exporting
+            from tilewise.trace.ahead import exporting
 
             def described(leaf: Any) -> Any:
                 return exporting.Returned(leaf.source, leaf.access, leaf.scalar) if type(leaf) is Result else leaf

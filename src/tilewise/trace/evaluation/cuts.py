@@ -12,8 +12,8 @@ from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING
 
 from tilewise.trace import layout
+from tilewise.trace.evaluation.reruns import Reruns
 from tilewise.trace.primitives import VIEWS
-from tilewise.trace.reruns import Reruns
 from tilewise.trace.storage import Storage
 
 if TYPE_CHECKING:

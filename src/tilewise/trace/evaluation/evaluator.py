@@ -17,7 +17,8 @@ import numpy as np
 from tilewise import budget, programs
 from tilewise.errors import Location, MemoryBudgetError
 from tilewise.options import Options
-from tilewise.trace import activity, cache, capacity, feeds, files, script, segment, sorts, windows, writeback
+from tilewise.trace import activity, cache, feeds, files, segment
+from tilewise.trace.evaluation import capacity, script, sorts, windows, writeback
 from tilewise.trace.lazy import Lazy
 from tilewise.trace.segment import Cost, Segment
 from tilewise.trace.spec import Array, Memory, describe

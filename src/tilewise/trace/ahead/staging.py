@@ -22,9 +22,10 @@ from tilewise.runtime.abi import WORD_BYTES
 from tilewise.schedule import arena
 from tilewise.schedule.plan import Plan
 from tilewise.target import Target
-from tilewise.trace import encoding, feeds, layout, limits, script, segment, windows
+from tilewise.trace import encoding, feeds, layout, limits, segment
+from tilewise.trace.evaluation import script, windows
+from tilewise.trace.evaluation.script import Copy, Put, Run, Script
 from tilewise.trace.primitives import view_dtype
-from tilewise.trace.script import Copy, Put, Run, Script
 from tilewise.trace.segment import Segment, Structure
 from tilewise.trace.spec import Array, Memory, Spec, whole_of
 from tilewise.trace.storage import Access

@@ -13,8 +13,8 @@ import numpy as np
 from tilewise.errors import Error, GraphBreakError, Location
 from tilewise.options import Options, resolve, validate
 from tilewise.trace import kinds, trees
+from tilewise.trace.ahead.executable import Executable
 from tilewise.trace.call import Call
-from tilewise.trace.executable import Executable
 from tilewise.trace.lazy import Lazy
 from tilewise.trace.primitives import PRIMITIVES, Site
 from tilewise.trace.recorder import ABSENT, Op, Tracer, current_tracer

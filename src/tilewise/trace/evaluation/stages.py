@@ -14,14 +14,15 @@ from typing import TYPE_CHECKING, NamedTuple
 from tilewise import budget
 from tilewise.errors import Location, MemoryBudgetError, OverwriteError
 from tilewise.runtime.recent import Recent
-from tilewise.trace import cache, feeds, files, layout, script, segment, windows
+from tilewise.trace import cache, feeds, files, layout, segment
+from tilewise.trace.evaluation import script, windows
+from tilewise.trace.evaluation.script import Action, Copy, Put, Run
 from tilewise.trace.primitives import VIEWS
-from tilewise.trace.script import Action, Copy, Put, Run
 from tilewise.trace.spec import Memory, describe
 from tilewise.units import format_bytes
 
 if TYPE_CHECKING:
-    from tilewise.trace.evaluator import Evaluator
+    from tilewise.trace.evaluation.evaluator import Evaluator
 
 _MOST_MOVED_BYTES = 2**14
 

@@ -28,11 +28,11 @@ from tilewise.trace import (
     trees,
 )
 from tilewise.trace.call import Call
-from tilewise.trace.evaluator import Evaluator
+from tilewise.trace.evaluation.evaluator import Evaluator
+from tilewise.trace.evaluation.script import Run, Script
 from tilewise.trace.lazy import Lazy, LazyRecords, LazyScalar
 from tilewise.trace.location import user_line
 from tilewise.trace.reach import scope
-from tilewise.trace.script import Run, Script
 from tilewise.trace.segment import Segment
 from tilewise.trace.spec import Memory, Spec, describe
 

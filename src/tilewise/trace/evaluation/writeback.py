@@ -11,14 +11,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from tilewise.errors import MemoryBudgetError
-from tilewise.trace import feeds, script, segment, snapshots, windows
-from tilewise.trace.script import Put
+from tilewise.trace import feeds, segment
+from tilewise.trace.evaluation import script, snapshots, windows
+from tilewise.trace.evaluation.script import Put
+from tilewise.trace.evaluation.stages import Goal, Planned, Planner, Stage
 from tilewise.trace.spec import Memory
-from tilewise.trace.stages import Goal, Planned, Planner, Stage
 from tilewise.trace.storage import Access, Storage, Write
 
 if TYPE_CHECKING:
-    from tilewise.trace.evaluator import Evaluator
+    from tilewise.trace.evaluation.evaluator import Evaluator
 
 _MOST_BOXES = 32
 """A program writes at most this many separate parts of one storage."""

@@ -9,14 +9,15 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from tilewise.trace import cache, feeds, files, segment, windows
-from tilewise.trace.script import Action, Copy, Put, Run
+from tilewise.trace import cache, feeds, files, segment
+from tilewise.trace.evaluation import windows
+from tilewise.trace.evaluation.script import Action, Copy, Put, Run
+from tilewise.trace.evaluation.stages import Goal, Planned
 from tilewise.trace.spec import Memory, Spec
-from tilewise.trace.stages import Goal, Planned
 from tilewise.trace.storage import Storage
 
 if TYPE_CHECKING:
-    from tilewise.trace.evaluator import Evaluator
+    from tilewise.trace.evaluation.evaluator import Evaluator
 
 _MOST_PIECES = 8
 
