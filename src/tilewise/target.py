@@ -9,6 +9,8 @@ import difflib
 from dataclasses import dataclass
 from pathlib import Path
 
+LINE_BYTES = 64
+
 _KIB, _MIB = 2**10, 2**20
 
 

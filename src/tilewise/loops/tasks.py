@@ -20,13 +20,15 @@ from tilewise.loops import progress
 from tilewise.loops.driver import is_running, leave_if_cancelled
 from tilewise.loops.indices import evaluate_index
 from tilewise.loops.kernel import Kernel, coalesce, invocation, lengths
-from tilewise.loops.matrix import SHORT_STRETCH, MatrixRoutine
+from tilewise.loops.matrix import MatrixRoutine
+from tilewise.loops.matrix.pack import SHORT_STRETCH
 from tilewise.loops.operands import Base, Place, place
 from tilewise.runtime.abi import WORD_BYTES, Job
 from tilewise.schedule.blocking import blocking
 from tilewise.schedule.plan import Buffer, Clear, Compute, Loop, Multiply, Pack, Phase, Plan, Space, Step, Storage
 from tilewise.schedule.sizing import product
 from tilewise.schedule.triangle import computed_share
+from tilewise.target import LINE_BYTES
 
 Routine = Kernel | MatrixRoutine
 
@@ -59,6 +61,10 @@ class _TaskWriter:
         self.index, self.previous = (self.b.param(name, "int64") for name in ("index", "previous"))
         self.numbers: list[int | Routine] = []
         self.variables: list[Term] = []
+        self.unfinished: list[Term] = []
+        """For each open loop, whether another tile follows."""
+        self.packs: dict[Storage, tuple[Pack, int]] = {}
+        """The step that fills some panels, and the number of loops around it."""
 
     def write(self, phase: Phase) -> Task:
         loops = phase.parallel_loops
@@ -84,8 +90,9 @@ class _TaskWriter:
     @contextlib.contextmanager
     def tile(self, first: Term, size: Term, last: Term) -> Iterator[None]:
         self.variables += [first, self.b.minimum(first + size - 1, last)]
+        self.unfinished.append(first + size <= last)
         yield
-        del self.variables[-2:]
+        del self.variables[-2:], self.unfinished[-1]
 
     def parallel(self, loops: Sequence[Loop], items: Sequence[Loop | Step], meter: progress.Meter | None) -> None:
         """Decode the task's index into the tiles of `loops`, the first of which is the last of `items`."""
@@ -182,13 +189,44 @@ class _TaskWriter:
 
     def walk(self, step: Pack | Multiply, axes: Sequence[int], operand: Place) -> Term:
         """Describe a group of axes as `matrix` expects."""
-        b, sizes = self.b, lengths(step.region, step.extents)
+        return self.walk_of(self.runs(step, axes, operand))
+
+    def runs(self, step: Pack | Multiply, axes: Sequence[int], operand: Place) -> list[tuple[Term, int]]:
+        """The extent and the stride of each loop that some axes need, innermost first."""
+        sizes = lengths(step.region, step.extents)
         groups = coalesce([axis for axis in axes if step.extents[axis] > 1], sizes, [operand.access])[::-1]
-        extents = [self.extent([sizes[axis] for axis in group]) for group in groups] or [b.term(1)]
-        strides = [self.number(operand.access.strides[group[-1]]) for group in groups] or [b.term(0)]
-        words = [b.term(len(extents)), functools.reduce(operator.mul, extents)]
-        words += [word for pair in zip(extents, strides, strict=True) for word in pair]
-        return self.record(words)
+        runs = [(self.extent([sizes[axis] for axis in group]), operand.access.strides[group[-1]]) for group in groups]
+        return runs or [(self.b.term(1), 0)]
+
+    def walk_of(self, runs: Sequence[tuple[Term, int]]) -> Term:
+        words = [self.b.term(len(runs)), functools.reduce(operator.mul, (extent for extent, _ in runs))]
+        return self.record(words + [word for extent, stride in runs for word in (extent, self.number(stride))])
+
+    def is_distant(self, buffer: Buffer) -> bool:
+        """Whether it is likely to have left the core's own caches."""
+        return buffer.nbytes > self.plan.target.l2_bytes // 2
+
+    def upcoming(self, step: Multiply) -> tuple[Term, Term, Term]:
+        """The lines that the next packing of a step's panels reads. They count as none until its last use of these."""
+        b, (pack, loops) = self.b, self.packs.get(step.columns, (None, 0))
+        if pack is None or not loops or pack.source.space is Space.THREAD or not self.is_distant(pack.source):
+            return self.table, self.table, b.term(0)
+        source = self.operand(pack, pack.source, pack.axes.column_operand(pack.value))
+        first, last = self.variables[2 * loops - 2 : 2 * loops]
+        advance = (last - first + 1) * self.number(source.base.offset.coefficient(2 * loops - 2))
+        axes = sorted(
+            pack.axes.batch + pack.axes.columns + pack.axes.depth, key=lambda a: -abs(source.access.strides[a])
+        )
+        (extent, stride), *outer = self.runs(pack, axes, source)
+        if abs(stride) < LINE_BYTES:
+            extent, stride = (
+                ((extent - 1) * self.number(abs(stride)) + 2 * LINE_BYTES - 1) / LINE_BYTES,
+                LINE_BYTES * (stride // abs(stride or 1)),
+            )
+        walk = self.walk_of([(extent, stride), *outer])
+        own, *inner = self.unfinished[loops - 1 :]
+        now = functools.reduce(lambda so_far, more: so_far & ~more, inner, own)
+        return b.offset(self.base(source.base), advance), walk, b.select(now, b.load(walk, WORD_BYTES, "int64"), 0)
 
     def sweep(self, step: Pack | Multiply) -> int:
         return blocking(self.plan.target, step.value.dtypes[0]).depth(product(step.extents, step.axes.depth))
@@ -200,6 +238,7 @@ class _TaskWriter:
 
     def pack(self, step: Pack) -> None:
         axes, source = step.axes, self.operand(step, step.source, step.axes.column_operand(step.value))
+        self.packs[step.destination] = step, len(self.unfinished)
         share: Operand = self.variables[-2] if step.shares > 1 else 0
         self.b.call(
             self.number(MatrixRoutine("pack", step.value.dtypes[0])),
@@ -227,9 +266,11 @@ class _TaskWriter:
             self.base(result.base),
             *(self.walk(step, group, source) for group in (axes.batch, axes.rows, axes.depth)),
             *(self.walk(step, group, result) for group in (axes.batch, axes.rows, axes.columns)),
+            *self.upcoming(step),
             self.number(self.sweep(step)),
             self.number(block.cached_columns(self.sweep(step))),
             self.number(int(copy_rows)),
+            self.number(int(self.is_distant(step.rows))),
             self.number(int(step.accumulate)),
             self.number(int(computed_share(value, axes, step.region, step.extents, block) < 1)),
             self.job,

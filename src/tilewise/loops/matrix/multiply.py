@@ -1,0 +1,199 @@
+"""Multiply rows, where they lie, by packed panels, with a block of the result in registers."""
+
+from tilewise.ir.builder import Term
+from tilewise.loops.driver import leave_if_cancelled
+from tilewise.loops.matrix.lookahead import BLOCKS_AHEAD, Lookahead
+from tilewise.loops.matrix.walks import Walker
+from tilewise.schedule.blocking import MOST_COLUMNS
+from tilewise.target import LINE_BYTES
+
+_DEPTH_UNROLL = 4
+_TABULATED_BLOCKS = 32
+_MIRRORED_SIDE = 32
+
+
+class Multiplier(Walker):
+    """`multiply` takes these, in order.
+
+    - Pointers: the rows' operand, the panels and the result.
+    - Walks: batch, rows and depth in the operand, and batch, rows and columns in the result.
+    - What the next packing reads, as `Lookahead` takes it.
+    - The depth of a sweep, and the columns that stay in cache.
+    - Flags: whether to copy the rows, to prefetch them, and to add to the result; and whether the result is symmetric.
+      Then the blocks below the diagonal are skipped, and their mirror images copied there.
+    """
+
+    def write(self) -> None:
+        b, block = self.b, self.block
+        source, panels, result = self.params("source panels result", "ptr")
+        source_batch, self.source_rows_walk, depth = self.params("source_batch source_rows depth", "ptr")
+        result_batch, self.result_rows_walk, columns = self.params("result_batch result_rows columns", "ptr")
+        upcoming = (b.param("upcoming", "ptr"), b.param("upcoming_walk", "ptr"), b.param("upcoming_count", "int64"))
+        sweep, cached, self.copying, self.distant = self.params("sweep cached copying distant", "int64")
+        accumulate, self.symmetric = self.params("accumulate symmetric", "int64")
+        self.job = b.param("job", "ptr")
+        most_rows = (_TABULATED_BLOCKS + BLOCKS_AHEAD) * block.rows
+        self.depths, self.copied_depths = self.stack(8 * block.most_depth), self.stack(8 * block.most_depth)
+        self.source_rows, self.result_rows = self.stack(8 * most_rows), self.stack(8 * most_rows)
+        self.columns, self.gaps = self.stack(8 * MOST_COLUMNS), self.stack(MOST_COLUMNS)
+        self.copy = self.stack(block.most_depth * block.rows * block.itemsize)
+        self.spilled = self.stack(block.rows * block.columns * block.itemsize)
+        self.lookahead = Lookahead(self, most_rows, block.most_depth // _DEPTH_UNROLL, upcoming)
+        total_rows, total_columns, total_depth = map(self.count, (self.source_rows_walk, columns, depth))
+        width = self.round_up(total_columns, block.columns)
+        passes = (
+            self.count(source_batch) * ((total_columns + cached - 1) / cached) * ((total_depth + sweep - 1) / sweep)
+        )
+        self.lookahead.share_among(passes * (total_rows / block.rows) >> self.symmetric)
+        with b.loop(0, sweep * self.copying) as k:
+            b.store(self.copied_depths, k * 8, k * (block.rows * block.itemsize))
+        with b.loop(0, self.count(source_batch), name="batch") as item:
+            self.source = b.offset(source, self.offset_at(source_batch, item))
+            self.result = b.offset(result, self.offset_at(result_batch, item))
+            with b.loop(0, total_columns, cached, "columns") as j0:
+                self.wide = b.minimum(total_columns - j0, cached)
+                self.tabulate_columns(columns, j0)
+                with b.loop(0, total_depth, sweep, "sweep") as k0:
+                    self.deep = b.minimum(total_depth - k0, sweep)
+                    self.fill(self.depths, depth, k0, self.deep)
+                    self.adding = (accumulate + k0) > 0
+                    packed = b.offset(panels, ((item * total_depth + k0) * width + j0 * self.deep) * block.itemsize)
+                    self.all_rows(packed, j0, b.select(self.symmetric > 0, j0 + self.wide, total_rows))
+            self.mirror(self.result, self.result_rows_walk, columns, total_rows * self.symmetric)
+
+    def tabulate_columns(self, columns: Term, first: Term) -> None:
+        """For each panel, `gaps` gets a bit for each vector whose elements are not neighbours in the result."""
+        b, block = self.b, self.block
+        self.fill(self.columns, columns, first, self.wide, self.round_up(self.wide, block.columns))
+        with b.loop(0, self.wide, block.columns) as j:
+            gaps = (~self.is_dense(self.columns, j + v * block.lanes, block.lanes) for v in range(block.vectors))
+            bits = sum((gap.cast("uint8") << v for v, gap in enumerate(gaps)), b.term(0, "uint8"))
+            b.store(self.gaps, j, bits)
+
+    def all_rows(self, packed: Term, first_column: Term, count: Term) -> None:
+        """One sweep of the depth, for the columns that are in cache."""
+        b, block, lookahead = self.b, self.block, self.lookahead
+        at_once, ahead = _TABULATED_BLOCKS * block.rows, BLOCKS_AHEAD * block.rows
+        rounds = self.deep >> (_DEPTH_UNROLL.bit_length() - 1)
+        lookahead.set_depths(self.depths, self.deep * self.distant)
+        with b.loop(0, count, at_once, "rows") as i0:
+            leave_if_cancelled(b, self.job)
+            high, known = b.minimum(count - i0, at_once), b.minimum(count - i0, at_once + ahead)
+            self.fill(self.source_rows, self.source_rows_walk, i0, known, self.round_up(high, block.rows))
+            self.fill(self.result_rows, self.result_rows_walk, i0, high, self.round_up(high, block.rows))
+            lookahead.set_rows(self.source_rows, fetched := known * self.distant)
+            with b.loop(0, high, block.rows) as i:
+                diagonal = b.maximum(i0 + i - first_column, 0) * self.symmetric / block.columns * block.columns
+                room = (self.wide - diagonal + (block.columns - 1)) / block.columns * rounds
+                later = b.select((i0 + i).eq(0), block.rows, i + ahead)
+                lookahead.start_block(self.source, later, b.minimum(i + ahead + block.rows, fetched), rounds, room)
+                rows, depths = self.rows(i)
+                with b.loop(diagonal, self.wide, block.columns, "j") as j:
+                    self.prefetch_result(i, j)
+                    panel = b.offset(packed, j * self.deep * block.itemsize)
+                    self.write_back(self.kernel(rows, depths, panel, lookahead.take(rounds)), i, j)
+
+    def rows(self, first: Term) -> tuple[list[Term], Term]:
+        """Where the kernel finds one block of rows, and their table of depths. Scattered rows are copied first."""
+        b, block, copying = self.b, self.block, self.copying > 0
+        rows = [b.offset(self.source, self.entry(self.source_rows, first + row)) for row in range(block.rows)]
+        pitch = block.rows * block.itemsize
+        with b.when(copying):
+            with b.when(self.is_dense(self.source_rows, first, block.rows)), b.loop(0, self.deep, name="k") as k:
+                b.store(self.copy, k * pitch, b.load(rows[0], self.entry(self.depths, k), self.dtype, block.rows))
+            with b.otherwise(), b.loop(0, self.deep, name="k") as k:
+                depth = self.entry(self.depths, k)
+                for number, row in enumerate(rows):
+                    b.store(self.copy, k * pitch + number * block.itemsize, b.load(row, depth, self.dtype))
+        rows = [b.select(copying, b.offset(self.copy, n * block.itemsize), row) for n, row in enumerate(rows)]
+        return rows, b.select(copying, self.copied_depths, self.depths)
+
+    def prefetch_result(self, i: Term, j: Term) -> None:
+        b, block = self.b, self.block
+        step = LINE_BYTES // block.itemsize
+        for column in (*range(step - 1, block.columns - 1, step), block.columns - 1):
+            first = b.offset(self.result, self.entry(self.columns, j + column))
+            for row in range(block.rows):
+                b.call("prefetch", b.offset(first, self.entry(self.result_rows, i + row)))
+
+    def kernel(self, rows: list[Term], depths: Term, panel: Term, lines: Term) -> list[list[Term]]:
+        """The sums, for each vector of columns and in it for each row."""
+        b, block, dtype = self.b, self.block, self.dtype
+        zero = b.term(0, dtype).broadcast(block.lanes)
+        sums = [[b.declare(zero, "acc") for _ in rows] for _ in range(block.vectors)]
+
+        def step(k: Term) -> None:
+            depth, start = self.entry(depths, k), k * (block.columns * block.itemsize)
+            vectors = [
+                b.load(panel, start + v * block.lanes * block.itemsize, dtype, block.lanes)
+                for v in range(block.vectors)
+            ]
+            for number, row in enumerate(rows):
+                element = b.load(row, depth, dtype)
+                for strip, vector in zip(sums, vectors, strict=True):
+                    b.assign(strip[number], b.muladd(element, vector, strip[number]))
+
+        rounds = self.deep >> (_DEPTH_UNROLL.bit_length() - 1)
+        with b.loop(0, rounds, name="round") as number:
+            self.lookahead.prefetch(lines, number)
+            for k in range(_DEPTH_UNROLL):
+                step(number * _DEPTH_UNROLL + k)
+        with b.loop(rounds * _DEPTH_UNROLL, self.deep, name="k") as k:
+            step(k)
+        return sums
+
+    def write_back(self, sums: list[list[Term]], i: Term, j: Term) -> None:
+        b, block, dtype = self.b, self.block, self.dtype
+        vector_bytes = block.lanes * block.itemsize
+
+        def write(strips: list[list[Term]], column: Term) -> None:
+            starts = [
+                b.offset(self.result, self.entry(self.columns, column + n * block.lanes)) for n in range(len(strips))
+            ]
+            offsets = [self.entry(self.result_rows, i + row) for row in range(block.rows)]
+            places = [
+                (strip[row], start, offset)
+                for row, offset in enumerate(offsets)
+                for strip, start in zip(strips, starts, strict=True)
+            ]
+            # All loads come before any store, so a row that pads the block writes what its twin does.
+            with b.when(self.adding):
+                for value, start, offset in places:
+                    b.assign(value, value + b.load(start, offset, dtype, value.lanes))
+            for value, start, offset in places:
+                b.store(start, offset, value)
+
+        gaps = b.load(self.gaps, j, "uint8")
+        with b.when(gaps.eq(0)):
+            write(sums, j)
+        with b.otherwise():
+            for number, total in enumerate(total for strip in sums for total in strip):
+                b.store(self.spilled, number * vector_bytes, total)
+            with b.loop(0, block.vectors, name="vector") as vector:
+                column, strip = j + vector * block.lanes, b.offset(self.spilled, vector * (block.rows * vector_bytes))
+
+                def spilled(offset: Term | int, lanes: int) -> list[list[Term]]:
+                    rows = range(block.rows)
+                    return [[b.declare(b.load(strip, offset + row * vector_bytes, dtype, lanes)) for row in rows]]
+
+                with b.when((gaps.cast("int64") >> vector & 1).eq(0)):
+                    write(spilled(0, block.lanes), column)
+                with b.otherwise(), b.loop(0, b.minimum(self.wide - column, block.lanes), name="lane") as lane:
+                    write(spilled(lane * block.itemsize, 1), column + lane)
+
+    def mirror(self, result: Term, rows: Term, columns: Term, count: Term) -> None:
+        """Copy the upper triangle to the lower, in squares that stay in cache."""
+        b, side = self.b, _MIRRORED_SIDE
+        rows_i, columns_i, rows_j, columns_j = (self.stack(8 * side) for _ in range(4))
+        with b.loop(0, count, side, "i0") as i0:
+            high = b.minimum(count - i0, side)
+            self.fill(rows_i, rows, i0, high)
+            self.fill(columns_i, columns, i0, high)
+            with b.loop(0, i0 + 1, side, "j0") as j0:
+                wide = b.minimum(count - j0, side)
+                self.fill(rows_j, rows, j0, wide)
+                self.fill(columns_j, columns, j0, wide)
+                with b.loop(0, high) as i:
+                    row, column = b.offset(result, self.entry(rows_i, i)), b.offset(result, self.entry(columns_i, i))
+                    with b.loop(0, b.minimum(i0 + i - j0, wide), name="j") as j:
+                        b.store(row, self.entry(columns_j, j), b.load(column, self.entry(rows_j, j), self.dtype))

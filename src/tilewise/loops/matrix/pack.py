@@ -1,0 +1,81 @@
+"""Copy the operand that has the columns into panels, from any strides."""
+
+from tilewise.ir import PrimType
+from tilewise.ir.builder import Term
+from tilewise.loops.driver import leave_if_cancelled
+from tilewise.loops.matrix.walks import Walker
+from tilewise.schedule.blocking import MOST_COLUMNS
+
+SHORT_STRETCH = 8
+"""Where the columns are contiguous, this many rows of them are packed side by side, each as one long stream."""
+
+_DEPTH_PADDING = 16
+
+
+class Packer(Walker):
+    """`pack(source, panels, batch, columns, depth, sweep, stretch, share, shares)` packs one share of the columns,
+    `stretch` of the depth at a time.
+    """
+
+    def write(self) -> None:
+        b, block = self.b, self.block
+        self.source, panels, batch, columns, depth = self.params("source panels batch columns depth", "ptr")
+        sweep, stretch, share, shares = self.params("sweep stretch share shares", "int64")
+        job = b.param("job", "ptr")
+        self.columns = self.stack(8 * (MOST_COLUMNS + block.lanes))
+        self.depths = self.stack(8 * (block.most_depth + _DEPTH_PADDING))
+        width, total_depth = self.round_up(self.count(columns), block.columns), self.count(depth)
+        # Shares are ranges of the panels of all batches together.
+        each = width / block.columns
+        first, last = (self.count(batch) * each * n / shares for n in (share, share + 1))
+        with b.loop(first / each, (last + each - 1) / each, name="batch") as item:
+            source = b.offset(self.source, self.offset_at(batch, item))
+            start, stop = (b.minimum(b.maximum(n - item * each, 0), each) * block.columns for n in (first, last))
+            with b.loop(start, stop, MOST_COLUMNS, "columns") as j0:
+                padded = b.minimum(stop - j0, MOST_COLUMNS)
+                self.fill(self.columns, columns, j0, b.minimum(self.count(columns) - j0, padded), padded + block.lanes)
+                with b.loop(0, total_depth, sweep, "sweep") as k0:
+                    leave_if_cancelled(b, job)
+                    deep = b.minimum(total_depth - k0, sweep)
+                    self.fill(self.depths, depth, k0, deep, deep + _DEPTH_PADDING)
+                    target = b.offset(panels, ((item * total_depth + k0) * width + j0 * deep) * block.itemsize)
+                    with b.loop(0, deep, stretch, "stretch") as k, b.loop(0, padded, block.lanes, "strip") as j:
+                        within = j % block.columns
+                        strip = b.offset(target, ((j - within) * deep + within) * block.itemsize)
+                        self.strip(source, strip, j, k, b.minimum(k + stretch, deep))
+
+    def strip(self, source: Term, target: Term, column: Term, start: Term, stop: Term) -> None:
+        """Copy one vector's worth of columns, from depth `start` to `stop`."""
+        b, lanes, dtype = self.b, self.block.lanes, self.dtype
+        pitch = self.block.columns * self.block.itemsize
+        with b.when(self.is_dense(self.columns, column, lanes)):
+            first = b.offset(source, self.entry(self.columns, column))
+            with b.loop(start, stop, name="k") as k:
+                b.call("prefetch", b.offset(first, self.entry(self.depths, k + SHORT_STRETCH)))
+                b.store(target, k * pitch, b.load(first, self.entry(self.depths, k), dtype, lanes))
+        with b.otherwise():
+            columns = [b.offset(source, self.entry(self.columns, column + lane)) for lane in range(lanes)]
+            with b.loop(start, stop, lanes, "k") as k0:
+                later = b.offset(source, self.entry(self.depths, k0))
+                for lane in range(lanes, 2 * lanes):
+                    b.call("prefetch", b.offset(later, self.entry(self.columns, column + lane)))
+                with b.when((k0 + lanes <= stop) & self.is_dense(self.depths, k0, lanes)):
+                    depth = self.entry(self.depths, k0)
+                    for n, vector in enumerate(self.transposed([b.load(c, depth, dtype, lanes) for c in columns])):
+                        b.store(target, (k0 + n) * pitch, vector)
+                with b.otherwise(), b.loop(k0, b.minimum(k0 + lanes, stop), name="k") as row:
+                    depth = self.entry(self.depths, row)
+                    elements = [b.load(c, depth, dtype) for c in columns]
+                    b.store(target, row * pitch, b.op("vector", *elements, ty=PrimType(dtype, lanes)))
+
+    def transposed(self, vectors: list[Term]) -> list[Term]:
+        """Swap the off-diagonal blocks of each size in turn."""
+        lanes = size = len(vectors)
+        while size := size // 2:
+            upper = [lane - size + lanes if lane & size else lane for lane in range(lanes)]
+            lower = [lane + lanes if lane & size else lane + size for lane in range(lanes)]
+            vectors = [
+                self.b.shuffle(vectors[i & ~size], vectors[i | size], lower if i & size else upper)
+                for i in range(lanes)
+            ]
+        return vectors
