@@ -184,8 +184,8 @@ class _TaskWriter:
             self.b.store(memory, position * WORD_BYTES, word)
         return memory
 
-    def operand(self, step: Pack | Multiply, buffer: Buffer, read: Read) -> Place:
-        return place(buffer, read.index, step.region)
+    def operand(self, step: Pack | Multiply, buffer: Buffer) -> Place:
+        return place(buffer, step.reads[0].index, step.region)
 
     def walk(self, step: Pack | Multiply, axes: Sequence[int], operand: Place) -> Term:
         """Describe a group of axes as `matrix` expects."""
@@ -202,16 +202,16 @@ class _TaskWriter:
         words = [self.b.term(len(runs)), functools.reduce(operator.mul, (extent for extent, _ in runs))]
         return self.record(words + [word for extent, stride in runs for word in (extent, self.number(stride))])
 
-    def is_distant(self, buffer: Buffer) -> bool:
+    def is_distant(self, storage: Storage) -> bool:
         """Whether it is likely to have left the core's own caches."""
-        return buffer.nbytes > self.plan.target.l2_bytes // 2
+        return storage.nbytes > self.plan.target.l2_bytes // 2
 
     def upcoming(self, step: Multiply) -> tuple[Term, Term, Term]:
         """The lines that the next packing of a step's panels reads. They count as none until its last use of these."""
         b, (pack, loops) = self.b, self.packs.get(step.columns, (None, 0))
         if pack is None or not loops or pack.source.space is Space.THREAD or not self.is_distant(pack.source):
             return self.table, self.table, b.term(0)
-        source = self.operand(pack, pack.source, pack.axes.column_operand(pack.value))
+        source = self.operand(pack, pack.source)
         first, last = self.variables[2 * loops - 2 : 2 * loops]
         advance = (last - first + 1) * self.number(source.base.offset.coefficient(2 * loops - 2))
         axes = sorted(
@@ -237,7 +237,7 @@ class _TaskWriter:
         return (moving or [0])[-1] <= 2 * operand.access.itemsize
 
     def pack(self, step: Pack) -> None:
-        axes, source = step.axes, self.operand(step, step.source, step.axes.column_operand(step.value))
+        axes, source = step.axes, self.operand(step, step.source)
         self.packs[step.destination] = step, len(self.unfinished)
         share: Operand = self.variables[-2] if step.shares > 1 else 0
         self.b.call(
@@ -255,7 +255,7 @@ class _TaskWriter:
     def multiply(self, step: Multiply) -> None:
         value, axes = step.value, step.axes
         block = blocking(self.plan.target, value.dtypes[0])
-        source = self.operand(step, step.rows, axes.row_operand(value))
+        source = self.operand(step, step.rows)
         result = place(step.results[0], ix.axes(value.shape), step.region, step.slot)
         # Rows that lie across the depth would thrash the cache, which a copy repays only if it is used again.
         copy_rows = not self.is_deep_first(step, source) and product(step.extents, axes.columns) > 2 * block.columns
@@ -270,7 +270,7 @@ class _TaskWriter:
             self.number(self.sweep(step)),
             self.number(block.cached_columns(self.sweep(step))),
             self.number(int(copy_rows)),
-            self.number(int(self.is_distant(step.rows))),
+            *(self.number(int(self.is_distant(operand))) for operand in step.operands),
             self.number(int(step.accumulate)),
             self.number(int(computed_share(value, axes, step.region, step.extents, block) < 1)),
             self.job,

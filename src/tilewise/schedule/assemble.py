@@ -90,8 +90,8 @@ class Assembler:
                 strides = dense_strides(value.shape, order, itemsize)
             else:
                 strides = self.layouts.strides(value, part)
-            region, nbytes = tuple(map(regions.whole, value.shape)), value.size * itemsize
-            name = self.name(value, part)
+            nbytes = self.layouts.whole_bytes(value, part) if isinstance(value, Operation) else value.size * itemsize
+            region, name = tuple(map(regions.whole, value.shape)), self.name(value, part)
             self._whole[value, part] = Buffer(name, space, position, nbytes, value, part, region, value.shape, strides)
         return self._whole[value, part]
 
@@ -176,7 +176,7 @@ class _NestWriter:
         tiles, extents = self.assembler.model.tiles, self.sizing.extents(store.bounds, store.home)
         if store.packed:
             return [Panels(f"{name(value, 0)}.panels", space, 0, tiles.total_bytes(store, extents))]
-        layouts = (tiles.tile(value, dtype, extents) for dtype in value.dtypes)
+        layouts = (tiles.tile(value, part, extents) for part in range(len(value.dtypes)))
         return [
             Buffer(name(value, part), space, 0, nbytes, value, part, store.region, extents, strides)
             for part, (strides, nbytes) in enumerate(layouts)
@@ -234,7 +234,9 @@ class _NestWriter:
         if isinstance(strategy, MatrixAxes):
             assert isinstance(value, Contract)
             rows, columns = self._source(work.sources[0], strategy.row_operand(value)), self._panels(work.sources[1])
-            return Multiply(value, region, extents, strategy, rows, columns, (results[0],), slot, work.accumulate)
+            return Multiply(
+                value, region, extents, strategy, rows, columns, (results[0],), slot, work.accumulate, work.mirrored
+            )
         assert isinstance(value, Map | Reduce | Scan | Opaque)
         sources = tuple(map(self._source, work.sources, assembler.model.reads[value]))
         repeated = value in assembler.repeated

@@ -41,5 +41,5 @@ def blocking(target: Target, dtype: str) -> Blocking:
     vectors = 4 if target.registers >= 32 else 2
     # Beside the accumulators there are the column vectors, a broadcast and, without FMA, a product.
     rows = min(6, (target.registers - vectors - 1 - (not target.fma)) // vectors)
-    most_depth = min(512, target.l1_bytes // 64)
+    most_depth = min(512, target.l1_bytes // (16 * itemsize))
     return Blocking(itemsize, target.vector_bytes // itemsize, rows, vectors, most_depth, target.l2_bytes * 5 // 8)

@@ -3,8 +3,6 @@
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from tilewise.graph import nodes
 from tilewise.graph.nodes import Contract, Input, Operation, Value
 from tilewise.schedule.arena import aligned
@@ -33,8 +31,8 @@ class Forest:
         self.results = {step for step in self.steps if any((step, part) in results for part in range(len(step.dtypes)))}
         self.stored_bytes = {
             step: sum(
-                aligned(step.size * np.dtype(dtype).itemsize)
-                for part, dtype in enumerate(step.dtypes)
+                aligned(model.layouts.whole_bytes(step, part))
+                for part in range(len(step.dtypes))
                 if (step, part) not in results
             )
             for step in self.steps

@@ -28,14 +28,15 @@ from tilewise.graph.nodes import (
     Read,
     Reduce,
     Scan,
+    Shape,
     Value,
 )
 from tilewise.graph.pieces import shares, weighted_cost
 from tilewise.graph.reducers import REDUCERS
 from tilewise.graph.scalar import formula_cost
-from tilewise.graph.view import dense_strides
-from tilewise.target import Target
+from tilewise.target import LINE_BYTES, Target
 
+_ALIASING_BYTES = 512
 _REPACK_REUSE = 8
 """A strided operand is repacked if each of its elements is read at least this often."""
 
@@ -106,6 +107,8 @@ class Layouts:
     origins: dict[Value, Value]
     strategies: dict[Value, LoopOrder | MatrixAxes]
     results: dict[tuple[Value, int], Output]
+    padded: set[Value]
+    """What the matrix kernel reads or writes in place, several rows at a time."""
 
     def memory_order(self, value: Value) -> tuple[int, ...]:
         """The axes of a computed value as they lie in memory, outermost first."""
@@ -120,7 +123,22 @@ class Layouts:
             return value.strides
         if output := self.results.get((value, part)):
             return output.value_strides
-        return dense_strides(value.shape, self.memory_order(value), _itemsize(value.dtypes[part]))
+        return self.buffer(value, part, value.shape, value in self.padded)[0]
+
+    def whole_bytes(self, value: Value, part: int) -> int:
+        padded = value in self.padded and (value, part) not in self.results
+        return self.buffer(value, part, value.shape, padded)[1]
+
+    def buffer(self, value: Value, part: int, extents: Shape, padded: bool) -> tuple[tuple[int, ...], int]:
+        """The strides and the size of memory for some of a computed value."""
+        strides, stride = [0] * len(extents), _itemsize(value.dtypes[part])
+        for axis in reversed(self.memory_order(value)):
+            # Rows a large power of two apart would fall into the same few sets of the cache.
+            if padded and stride % _ALIASING_BYTES == 0 and extents[axis] > 1:
+                stride += LINE_BYTES
+            strides[axis] = stride
+            stride *= extents[axis]
+        return tuple(strides), stride
 
     def access(self, read: Read, rank: int) -> Access:
         address = ix.combine(zip(read.index, self.strides(read.source, read.part), strict=True))
@@ -194,7 +212,7 @@ class _Chooser(ir.Mutator):
         self.outputs: dict[Value | None, list[Output]] = {}
         for output in graph.outputs:
             self.outputs.setdefault(output.value, []).append(output)
-        self.layouts = Layouts(graph, graph, {}, {}, {})
+        self.layouts = Layouts(graph, graph, {}, {}, {}, set())
 
     @ir.handles(Map, Reduce, Contract, Scan, Opaque)
     def operation(self, old: Map | Reduce | Contract | Scan | Opaque, inplace: ir.InplaceMode) -> Operation:
@@ -204,6 +222,7 @@ class _Chooser(ir.Mutator):
         strategy: LoopOrder | MatrixAxes
         if isinstance(node, Contract):
             strategy = self._matrix_axes(node, self.wishes.get(old), fixed)
+            self.layouts.padded.update(v for v in (node, strategy.row_operand(node).source) if not is_load(v))
         elif isinstance(node, Opaque):
             # A tile that is laid out as its file is can be read straight into place.
             natural = self.layouts.strides(nodes.reads(node)[0].source) if is_load(node) else [0] * len(node.shape)
@@ -243,16 +262,17 @@ class _Chooser(ir.Mutator):
             :: -1 if left_has_columns else 1
         ]
         larger = left if node.left.source.size >= node.right.source.size else right
-        # The depth follows an operand that is contiguous along it, and the larger one if both are.
+        # The depth follows an operand that is contiguous along it, and the larger one if both are. Otherwise it
+        # follows the rows, which are read many times, unless they are so few that packing is the greater work.
         depth = range(len(node.shape), rank)
-        deep_first = max(
-            (row_access, column_access), key=lambda a: (a.itemsize in a.strides[depth.start :], a is larger)
-        )
+        contiguous = [a for a in (row_access, column_access) if a.itemsize in a.strides[depth.start :]]
+        few_rows = 4 * math.prod(node.shape[axis] for axis in rows) < math.prod(node.shape[axis] for axis in columns)
+        guide = max(contiguous, key=lambda a: a is larger, default=column_access if few_rows else row_access)
         return MatrixAxes(
             _outermost_first([axis for axis in kept if axis not in lefts + rights], fixed or larger.strides),
             _outermost_first(rows, row_access.strides),
             _outermost_first(columns, fixed or column_access.strides, wish),
-            _outermost_first(depth, deep_first.strides),
+            _outermost_first(depth, guide.strides),
             left_has_columns,
         )
 

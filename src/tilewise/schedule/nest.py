@@ -133,6 +133,7 @@ class _Request(NamedTuple):
     reader: Work
     number: int
     read: Read
+    mirrored: bool = False
 
 
 class Skeleton:
@@ -257,11 +258,11 @@ class Skeleton:
         self.stores += stores
         for store in stores:
             work = self._instance(store)
-            for _, reader, number, read in served[store]:
+            for _, reader, number, read, is_mirrored in served[store]:
                 reader.sources[number] = store
                 reader.after.append(work)
                 store.readers.append((reader, read))
-                if reader.kind is Kind.COMPUTE and read is not self._reads[reader.value][number]:
+                if is_mirrored:
                     reader.mirrored += (number,)
 
     def _existing(self, stores: list[Store], request: _Request) -> Store | None:
@@ -278,14 +279,14 @@ class Skeleton:
 
     def _with_mirror_image(self, request: _Request) -> list[_Request]:
         """The request, and its equal in the other half of a symmetric value. The one that packs less often is first."""
-        region, reader, number, read = request
+        region, reader, number, read, _ = request
         # Only in a root, since the way that a step reads can change the order of its sums.
         order = mirror(read.source) if self.structure.orbit else None
-        if order is None or reader.kind is not Kind.COMPUTE or reader.result is not None:
+        if order is None or reader.kind is Kind.PACK or reader.result is not None:
             return [request]
         axes = self._layouts.strategies[read.source]
         assert isinstance(axes, MatrixAxes)
-        both = [request, _Request(tuple(region[axis] for axis in order), reader, number, mirrored(read))]
+        both = [request, _Request(tuple(region[axis] for axis in order), reader, number, mirrored(read), True)]
         return sorted(both, key=lambda r: regions.deepest_loop(tuple(r.region[a] for a in axes.columns)))
 
     def _instance(self, store: Store) -> Work:

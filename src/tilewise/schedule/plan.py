@@ -159,7 +159,7 @@ class Pack(Step):
 
 
 class Multiply(Step):
-    """The matrix kernel, which reads the rows where they lie. `slot` and `accumulate` are as in `Compute`."""
+    """The matrix kernel, which reads the rows where they lie. Its last three fields are as in `Compute`."""
 
     value: Contract
     axes: MatrixAxes
@@ -168,6 +168,7 @@ class Multiply(Step):
     results: tuple[Buffer]
     slot: tuple[Index, ...] = ()
     accumulate: bool = False
+    mirrored: tuple[int, ...] = ()
 
     @property
     def operands(self) -> tuple[Storage, ...]:
@@ -175,7 +176,8 @@ class Multiply(Step):
 
     @property
     def reads(self) -> list[Read]:
-        return [self.axes.row_operand(self.value)]
+        read = self.axes.row_operand(self.value)
+        return [mirrored(read) if self.mirrored else read]
 
     @property
     def written(self) -> tuple[Storage, ...]:

@@ -4,11 +4,9 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from tilewise.graph.files import is_load
 from tilewise.graph.nodes import Operation, Shape
-from tilewise.schedule.arena import ALIGNMENT, aligned
+from tilewise.schedule.arena import aligned
 from tilewise.schedule.blocking import blocking
 from tilewise.schedule.layout import Layouts, MatrixAxes
 from tilewise.schedule.nest import Key, Scope, Skeleton, Store, Structure
@@ -78,7 +76,7 @@ class TileLayouts:
     def total_bytes(self, store: Store, extents: Shape) -> int:
         value = store.value
         if (total := self._totals.get(key := (value, store.packed, extents))) is None:
-            parts = (self.tile(value, dtype, extents)[1] for dtype in value.dtypes)
+            parts = (self.tile(value, part, extents)[1] for part in range(len(value.dtypes)))
             total = self._totals[key] = self._panel_bytes(value, extents) if store.packed else sum(parts)
         return total
 
@@ -88,17 +86,10 @@ class TileLayouts:
         panels = -(-product(extents, axes.columns) // block.columns)
         return aligned(product(extents, axes.batch + axes.depth) * panels * block.columns * block.itemsize)
 
-    def tile(self, value: Operation, dtype: str, extents: Shape) -> tuple[tuple[int, ...], int]:
-        """The strides and the size of one part."""
-        strides, stride = [0] * len(extents), np.dtype(dtype).itemsize
-        for axis in reversed(self._layouts.memory_order(value)):
-            # Rows a large power of two apart would fall into the same few sets of the cache.
-            # But a file fills only a tile without gaps directly.
-            if stride % 1024 == 0 and extents[axis] > 1 and not is_load(value):
-                stride += ALIGNMENT
-            strides[axis] = stride
-            stride *= extents[axis]
-        return tuple(strides), aligned(stride)
+    def tile(self, value: Operation, part: int, extents: Shape) -> tuple[tuple[int, ...], int]:
+        """The strides and the size of one part. A file fills only a tile without gaps directly."""
+        strides, nbytes = self._layouts.buffer(value, part, extents, padded=not is_load(value))
+        return strides, aligned(nbytes)
 
 
 def product(extents: Sequence[int], axes: Sequence[int]) -> int:

@@ -1,8 +1,9 @@
 """The cache lines that the matrix kernel prefetches as it works.
 
 In each round the kernel takes one address from a list, which is about as fast as memory can answer. The list is made
-anew for each block of rows. It has the lines of a later block, each once, and in the room that is left a share of what
-the next packing will read. So memory is busy while the arithmetic runs, however the operands are strided.
+anew for each block of rows. It has the lines of a later block, each once. In the room that is left it has a share of
+the panels that come next, and of what the next packing will read. So memory is busy while the arithmetic runs, however
+the operands are strided.
 """
 
 from tilewise.ir.builder import Operand, Term
@@ -26,9 +27,17 @@ class Lookahead:
         self.depth_lines, self.row_lines = walker.stack(8 * (most_depth + _LANES)), walker.stack(8 * most_rows)
         self.lines_before = walker.stack(8 * max(most_depth + 1, most_rows + 1))
         self.count, self.taken, self.fetched, self.quota, self.depth_count = (b.declare(b.term(0)) for _ in range(5))
+        self.panel, self.panel_lines, self.panel_quota = (b.declare(b.term(0)) for _ in range(3))
 
     def share_among(self, blocks: Term) -> None:
         self.b.assign(self.quota, self.upcoming_count / self.b.maximum(blocks, 1) + 1)
+
+    def set_panels(self, start: Term, nbytes: Term, blocks: Term) -> None:
+        """What the pass after this one reads, in which there are so many blocks of rows."""
+        b = self.b
+        b.assign(self.panel, start.cast("int64"))
+        b.assign(self.panel_lines, nbytes / LINE_BYTES)
+        b.assign(self.panel_quota, self.panel_lines / b.maximum(blocks, 1) + 1)
 
     def set_depths(self, depths: Term, count: Term) -> None:
         self.b.assign(self.depth_count, self._thin_out(depths, count, self.depth_lines))
@@ -67,9 +76,14 @@ class Lookahead:
         # With more lines than rounds, memory is what the product waits for anyway.
         with b.loop(room, count) as n:
             self.prefetch(self.lines, n)
-        more = b.minimum(
-            b.minimum(room, _MOST_LINES) - count, b.minimum(self.upcoming_count - self.fetched, self.quota)
-        )
+        room = b.minimum(room, _MOST_LINES)
+        more = b.maximum(b.minimum(room - count, b.minimum(self.panel_lines, self.panel_quota)), 0)
+        with b.loop(0, more, _LANES) as n:
+            b.store(self.lines, (count + n) * 8, self.panel + (n + b.ramp(_LANES)) * LINE_BYTES)
+        b.assign(self.panel, self.panel + more * LINE_BYTES)
+        b.assign(self.panel_lines, self.panel_lines - more)
+        b.assign(count, count + more)
+        more = b.minimum(room - count, b.minimum(self.upcoming_count - self.fetched, self.quota))
         with b.when(more > 0):
             w.fill(b.offset(self.lines, count * 8), self.upcoming_walk, self.fetched, more, base=self.upcoming)
             b.assign(self.fetched, self.fetched + more)

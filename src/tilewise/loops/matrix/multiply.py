@@ -19,8 +19,8 @@ class Multiplier(Walker):
     - Walks: batch, rows and depth in the operand, and batch, rows and columns in the result.
     - What the next packing reads, as `Lookahead` takes it.
     - The depth of a sweep, and the columns that stay in cache.
-    - Flags: whether to copy the rows, to prefetch them, and to add to the result; and whether the result is symmetric.
-      Then the blocks below the diagonal are skipped, and their mirror images copied there.
+    - Flags: whether to copy the rows, to prefetch them, to prefetch the panels, and to add to the result; and whether
+      the result is symmetric. Then the blocks below the diagonal are skipped, and their mirror images copied there.
     """
 
     def write(self) -> None:
@@ -29,7 +29,8 @@ class Multiplier(Walker):
         source_batch, self.source_rows_walk, depth = self.params("source_batch source_rows depth", "ptr")
         result_batch, self.result_rows_walk, columns = self.params("result_batch result_rows columns", "ptr")
         upcoming = (b.param("upcoming", "ptr"), b.param("upcoming_walk", "ptr"), b.param("upcoming_count", "int64"))
-        sweep, cached, self.copying, self.distant = self.params("sweep cached copying distant", "int64")
+        sweep, cached = self.params("sweep cached", "int64")
+        self.copying, self.distant, distant_panels = self.params("copying distant_rows distant_panels", "int64")
         accumulate, self.symmetric = self.params("accumulate symmetric", "int64")
         self.job = b.param("job", "ptr")
         most_rows = (_TABULATED_BLOCKS + BLOCKS_AHEAD) * block.rows
@@ -45,6 +46,13 @@ class Multiplier(Walker):
             self.count(source_batch) * ((total_columns + cached - 1) / cached) * ((total_depth + sweep - 1) / sweep)
         )
         self.lookahead.share_among(passes * (total_rows / block.rows) >> self.symmetric)
+
+        def packed(item: Term, j0: Term, k0: Term) -> tuple[Term, Term]:
+            """Where the panels of one pass lie, and their size."""
+            deep, wide = b.minimum(total_depth - k0, sweep), b.minimum(width - j0, cached)
+            start = (item * total_depth + k0) * width + j0 * deep
+            return b.offset(panels, start * block.itemsize), deep * wide * block.itemsize
+
         with b.loop(0, sweep * self.copying) as k:
             b.store(self.copied_depths, k * 8, k * (block.rows * block.itemsize))
         with b.loop(0, self.count(source_batch), name="batch") as item:
@@ -57,8 +65,15 @@ class Multiplier(Walker):
                     self.deep = b.minimum(total_depth - k0, sweep)
                     self.fill(self.depths, depth, k0, self.deep)
                     self.adding = (accumulate + k0) > 0
-                    packed = b.offset(panels, ((item * total_depth + k0) * width + j0 * self.deep) * block.itemsize)
-                    self.all_rows(packed, j0, b.select(self.symmetric > 0, j0 + self.wide, total_rows))
+                    rows = b.select(self.symmetric > 0, j0 + self.wide, total_rows)
+                    # The next pass is over the next sweep, or else the next columns, or else the next of the batch.
+                    k1 = b.select(k0 + sweep < total_depth, k0 + sweep, 0)
+                    j1 = b.select(k1 > 0, j0, b.select(j0 + cached < total_columns, j0 + cached, 0))
+                    following = item + (k1 + j1).eq(0).cast("int64")
+                    start, nbytes = packed(following, j1, k1)
+                    wanted = b.select(following < self.count(source_batch), nbytes * distant_panels, 0)
+                    self.lookahead.set_panels(start, wanted, rows / block.rows)
+                    self.all_rows(packed(item, j0, k0)[0], j0, rows)
             self.mirror(self.result, self.result_rows_walk, columns, total_rows * self.symmetric)
 
     def tabulate_columns(self, columns: Term, first: Term) -> None:
@@ -136,8 +151,8 @@ class Multiplier(Walker):
         rounds = self.deep >> (_DEPTH_UNROLL.bit_length() - 1)
         with b.loop(0, rounds, name="round") as number:
             self.lookahead.prefetch(lines, number)
-            for k in range(_DEPTH_UNROLL):
-                step(number * _DEPTH_UNROLL + k)
+            for within in range(_DEPTH_UNROLL):
+                step(number * _DEPTH_UNROLL + within)
         with b.loop(rounds * _DEPTH_UNROLL, self.deep, name="k") as k:
             step(k)
         return sums

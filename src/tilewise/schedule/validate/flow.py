@@ -107,10 +107,10 @@ class _Flow:
             case Clear():
                 self.clear(step, path, self.plan.phases[phase])
             case Pack():
-                self.read(step, step.axes.column_operand(step.value), step.source, path)
+                self.read(step, step.reads[0], step.source, path)
                 self.pack(step, path, self.plan.phases[phase])
             case Multiply():
-                self.read(step, step.axes.row_operand(step.value), step.rows, path)
+                self.read(step, step.reads[0], step.rows, path)
                 self.panels(step, path)
                 self.write(step, path, self.plan.phases[phase])
             case Compute():
