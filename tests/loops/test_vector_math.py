@@ -21,7 +21,7 @@ from tilewise.loops.vector_math import EXPANSIONS, ExpandMath
 
 LIMIT_ULP = {"float32": 4, "float64": 2}
 BINARY = ("pow", "atan2", "hypot", "fmod")
-CASES = [(op, dtype) for dtype in LIMIT_ULP for op in EXPANSIONS]
+CASES = [(op, dtype) for dtype in LIMIT_ULP for op in EXPANSIONS if op != "exp_nonpositive"]
 UNARY = [case for case in CASES if case[0] not in BINARY]
 
 every_cpu = pytest.mark.parametrize("cpu", ["x86-64", "haswell", "skylake-avx512"])
@@ -29,6 +29,7 @@ every_dtype = pytest.mark.parametrize("dtype", LIMIT_ULP)
 
 
 def ufunc(op):
+    op = op.removesuffix("_nonpositive")
     name = "power" if op == "pow" else f"arc{op[1:]}" if op[0] == "a" else op
     return getattr(np, name, None) or getattr(scipy.special, name)
 
@@ -202,6 +203,14 @@ def test_functions_of_two_operands_are_within_the_limit_over_the_whole_range(op,
     assert_accurate(op, cpu, x, y)
     if op == "fmod":
         assert_same_bits(compiled(op, dtype, cpu)(x, y), reference(op, x, y).astype(dtype))
+
+
+@every_cpu
+@every_dtype
+def test_the_exponential_of_what_is_never_positive_keeps_the_limit_and_the_special_values(dtype, cpu):
+    assert_accurate("exp_nonpositive", cpu, -abs(np.concatenate([samples(dtype, 8000), edges(dtype)])))
+    special = compiled("exp_nonpositive", dtype, cpu)([0.0, -0.0, -1e4, -np.inf, np.nan])
+    assert_same_bits(special, np.array([1, 1, 0, 0, np.nan], dtype))
 
 
 def test_the_reference_for_the_error_function_has_more_bits_than_float64():

@@ -48,11 +48,23 @@ def _extremes(dtype: str) -> tuple[Number, Number]:
     return (-np.inf, np.inf) if dtype[0] == "f" else (int(np.iinfo(dtype).min), int(np.iinfo(dtype).max))
 
 
-def _by(op: str, initial: Callable[[str], Number], rounds: bool = False) -> Reducer:
+def _by(op: str, initial: Number) -> Reducer:
     def merge(b: Builder, first: Sequence[Term], second: Sequence[Term]) -> tuple[Term, ...]:
         return (OPS[op].emit(b, *first, *second),)
 
-    return Reducer(lambda dtype: (initial(dtype),), merge, merge, op, OPS[op].cost, rounds)
+    return Reducer(lambda dtype: (initial,), merge, merge, op, OPS[op].cost, rounds=True)
+
+
+def _extreme(largest: bool) -> Reducer:
+    """Unlike the scalar operation it gives a NaN of its own, which takes fewer instructions than passing one on."""
+    op = "maximum" if largest else "minimum"
+
+    def merge(b: Builder, first: Sequence[Term], second: Sequence[Term]) -> tuple[Term, ...]:
+        (x,), (y,) = first, second
+        extreme = (b.maximum if largest else b.minimum)(x, y)
+        return (b.select(x.ne(x), b.term(np.nan, x.dtype), extreme) if x.dtype[0] == "f" else extreme,)
+
+    return Reducer(lambda dtype: (_extremes(dtype)[not largest],), merge, merge, op, OPS[op].cost)
 
 
 def _position_of(largest: bool) -> Reducer:
@@ -145,7 +157,7 @@ def _exp_sums(linear: bool) -> Reducer:
         gap = b.maximum(low[0] - high[0], -1e4)
         if linear:
             low[2] = b.muladd(gap, low[1], low[2])
-        scale = b.op("exp", gap)
+        scale = b.op("exp_nonpositive", gap)
         sums = (b.muladd(scale, x, y) for x, y in zip(low[1:], high[1:], strict=True))
         return (OPS["maximum"].emit(b, first[0], second[0]), *sums)
 
@@ -161,10 +173,10 @@ def _merge_moments(b: Builder, first: Sequence[Term], second: Sequence[Term]) ->
 
 
 REDUCERS = {
-    "sum": _by("accumulate", lambda _: 0, rounds=True),
-    "prod": _by("multiply", lambda _: 1, rounds=True),
-    "max": _by("maximum", lambda dtype: _extremes(dtype)[0]),
-    "min": _by("minimum", lambda dtype: _extremes(dtype)[1]),
+    "sum": _by("accumulate", 0),
+    "prod": _by("multiply", 1),
+    "max": _extreme(largest=True),
+    "min": _extreme(largest=False),
     "argmax": _position_of(largest=True),
     "argmin": _position_of(largest=False),
     "smallest": _end_of_sort(largest=False, positional=False),

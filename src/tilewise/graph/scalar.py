@@ -289,6 +289,7 @@ for _name, _cost in (_EXPONENTIALS | _LOGARITHMS | {"sin": 16, "cos": 19, "tan":
     _define(_name, _cost, f=_primitive(_name))
 for _name, _cost in {"sin": 37, "cos": 39, "tan": 29, "tan2": 54, "sinh": 80, "cosh": 76, "tanh": 57}.items():
     _define(f"arc{_name}", _cost, f=_primitive(f"a{_name}"))
+_define("exp_nonpositive", 12, np.exp, f=_primitive("exp_nonpositive"))
 _define("power", 102, iu=_integer_power, f=_primitive("pow"))
 _define("float_power", 102, f=_primitive("pow"))
 _define("logaddexp", 47, f=_logaddexp("exp", 1))

@@ -13,6 +13,7 @@ from tilewise.graph import index as ix
 from tilewise.graph import nodes
 from tilewise.graph.nodes import Apply, Contract, Element, Fold, Literal, Map, Operation, Read, Reduce, Value
 from tilewise.graph.reducers import REDUCERS
+from tilewise.graph.signs import sign
 
 TINY_EXTENT = 4
 """Axes up to this long, such as the coordinates of a point, are unrolled."""
@@ -62,12 +63,23 @@ class Simplify(Rewriter):
 
     @ir.handles(Apply)
     def scalar(self, node: Apply, inplace: ir.InplaceMode) -> Element:
-        return drop_factor_of_one(multiply_by_exact_reciprocal(self.apply_children(node)))
+        return drop_factor_of_one(multiply_by_exact_reciprocal(narrow_exponential(self.apply_children(node))))
 
     @ir.handles(Reduce)
     def reduce(self, node: Reduce, inplace: ir.InplaceMode) -> Operation:
         node = self.apply_children(node)
         return next(filter(None, (rewrite(node) for rewrite in RULES)), node)
+
+
+def narrow_exponential(node: Apply) -> Apply:
+    """An exponential that cannot overflow takes a fifth fewer instructions. This changes rounding.
+
+    >>> simplified(lambda x: np.exp(-np.abs(x)), (100,))
+    v0 = Map(shape=[100], body=absolute(x0[i0]))
+    v1 = Map(shape=[100], body=negative(v0[i0]))
+    v2 = Map(shape=[100], body=exp_nonpositive(v1[i0]))
+    """
+    return Apply("exp_nonpositive", node.args, node.dtype) if node.op == "exp" and sign(node.args[0]) < 0 else node
 
 
 def multiply_by_exact_reciprocal(node: Apply) -> Apply:

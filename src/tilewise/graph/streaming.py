@@ -236,7 +236,7 @@ class _Stream:
         # A stretch of nothing but -inf has weight zero, not NaN.
         finite = build.apply("maximum", top, build.literal(np.finfo(self.dtype).min, self.dtype), location=location)
         d = build.apply("subtract", z, View(z.shape, finite.element), location=location)
-        e = build.apply("exp", d, location=location).element
+        e = build.apply("exp_nonpositive", d, location=location).element
         terms = [e, self.formula("multiply", e, d.element)][: 1 + linear]
         terms += [self.formula("multiply", e, self.weight(found, variables, reduced, z.shape)) for found in weighted]
         sums = (build.fold("sum", kept, within, (term,), location) for term in terms)

@@ -211,11 +211,11 @@ class Builder:
             yield Term(self, var)
 
     @contextlib.contextmanager
-    def unrolled(self, count: int) -> Iterator[Term]:
+    def unrolled(self, count: int, kind: LoopKind = LoopKind.UNROLLED) -> Iterator[Term]:
         """A loop over `range(count)` whose iterations are interleaved, and share what they have in common."""
         var = self._variable("u", PrimType("int64"))
         first, last = self.term(0).expr, self.term(count).expr
-        with self._block(lambda body: For(var, first, last, body, kind=LoopKind.UNROLLED)):
+        with self._block(lambda body: For(var, first, last, body, kind=kind)):
             yield Term(self, var)
 
     def repeat(self, variable: Term) -> contextlib.AbstractContextManager[None]:

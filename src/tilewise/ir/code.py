@@ -90,6 +90,8 @@ class LoopKind(enum.Enum):
     SEQUENTIAL = enum.auto()
     UNROLLED = enum.auto()
     """The bounds are constant and the iterations may be interleaved, statement by statement."""
+    JAMMED = enum.auto()
+    """The same, but between inner loops each iteration's statements stay together, which takes fewer registers."""
 
 
 class For(Stmt):

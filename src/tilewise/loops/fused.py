@@ -16,7 +16,7 @@ from tilewise import ir
 from tilewise.graph.nodes import Apply, Element, Fold, Literal
 from tilewise.graph.reducers import REDUCERS
 from tilewise.graph.scalar import OPS
-from tilewise.ir import InplaceMode, PrimType
+from tilewise.ir import InplaceMode, LoopKind, PrimType
 from tilewise.ir.builder import Builder, Operand, Term
 from tilewise.loops.branches import Arm, by_arm
 from tilewise.loops.driver import leave_if_cancelled
@@ -113,7 +113,9 @@ class _Writer:
         done: Operand = 0
         if width * copies > 1:
             done = extent & -(width * copies)
-            with self.loop(axis, 0, done, width * copies) as start, b.unrolled(copies) as copy:
+            # A short formula needs no interleaving to keep the processor busy, and a full block has no registers left.
+            kind = LoopKind.JAMMED if width == 1 and copies * kernel.copies > 4 else LoopKind.UNROLLED
+            with self.loop(axis, 0, done, width * copies) as start, b.unrolled(copies, kind) as copy:
                 self.kept_loops(point.at(start + copy * width))
         with b.loop(done, extent, width) if width * copies > 1 else self.loop(axis, 0, extent) as counter:
             self.kept_loops(self.masked(point, counter) if width > 1 else point.at(counter))

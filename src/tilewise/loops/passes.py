@@ -14,6 +14,7 @@ _FOLDS: dict[str, Callable[[Any, Any], Any]] = {
     name: getattr(operator, name) for name in ("add", "sub", "mul", "eq", "ne", "lt", "le", "gt", "ge")
 }
 _NEUTRAL = {"add": 0, "mul": 1}
+_UNROLLED = (LoopKind.UNROLLED, LoopKind.JAMMED)
 
 
 class StatementPass(ir.Mutator):
@@ -134,25 +135,35 @@ class Unroll(_LoopPass):
     def loop(self, node: For, inplace: InplaceMode) -> Stmt:
         node = self.apply_children(node, inplace)
         match node:
-            case For(var, Const(int(start)), Const(int(stop)), body, Const(int(step)), LoopKind.UNROLLED):
+            case For(var, Const(int(start)), Const(int(stop)), body, Const(int(step)), kind) if kind in _UNROLLED:
                 copies = [
                     Substitute([(var, Const(i, var.ty))], self.mutable, f".{i}") for i in range(start, stop, step)
                 ]
-                return self._jam(body, copies, {var})
+                return self._jam(body, copies, {var}, kind)
         return node
 
-    def _jam(self, body: Stmt, copies: list[Substitute], varying: set[Expr]) -> Seq:
+    def _jam(self, body: Stmt, copies: list[Substitute], varying: set[Expr], kind: LoopKind) -> Seq:
         result: list[Stmt] = []
+        waiting: list[Stmt] = []
+
+        def catch_up() -> None:
+            result.extend(each for copy in copies[1:] for late in waiting for each in _statements(copy.apply(late)))
+            waiting.clear()
+
         for statement in _statements(body):
             if isinstance(statement, Let) and varying.isdisjoint(_operands(statement.value)):
                 result.append(statement)
             elif isinstance(statement, For) and varying.isdisjoint((statement.start, statement.stop, statement.step)):
-                result.append(ir.replace(statement, body=self._jam(statement.body, copies, varying)))
+                catch_up()
+                result.append(ir.replace(statement, body=self._jam(statement.body, copies, varying, kind)))
             else:
                 if isinstance(statement, Let | Declare | ir.Call) and statement.var is not None:
                     varying.add(statement.var)
-                for copy in copies:
-                    result += _statements(copy.apply(statement))
+                result += _statements(copies[0].apply(statement))
+                waiting.append(statement)
+                if kind is LoopKind.UNROLLED:
+                    catch_up()
+        catch_up()
         return Seq(result)
 
 

@@ -143,7 +143,9 @@ def _best_parallelism(
             work += levels[outer] * min(
                 tiling.threads, tasks / counts[outer], 1 + (tiling.threads - 1) * (0.15 + 1 / counts[outer])
             )
-        rounds = max(full / tiling.threads, math.ceil(int(full) / tiling.threads))
+        # Those that are left after the full rounds take as long as one of them, which may be the short last one.
+        rounds, left = divmod(full, tiling.threads)
+        rounds += min(left, 1)
         if tiling.orbit and scope.key == tiling.orbit[0]:
             rounds = max(rounds, min(full, len(tiling.orbit)))
         cycles = levels[0] + work / full * (rounds + 0.6) + _TASK_CYCLES * rounds + _WAKE_CYCLES

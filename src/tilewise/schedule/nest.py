@@ -22,7 +22,7 @@ from tilewise.schedule.layout import Layouts, MatrixAxes
 from tilewise.schedule.regions import Bounds, Region, Span
 
 Key = int | tuple[Operation, int]
-"""What a tile size belongs to: a shared axis by its number, or an axis of an unstored value."""
+"""What a tile size belongs to: a shared axis by its number, or an axis of one value, for a loop of its own."""
 
 _UNPLACED = Bounds((), ())
 
@@ -54,12 +54,14 @@ class Structure(NamedTuple):
     """Which loops there are.
 
     `split` is a reduced axis with an outer loop whose iterations keep partial results. The axes of `orbit` have one
-    tile size, that of the first, and all permutations of their tiles are computed together.
+    tile size, that of the first, and all permutations of their tiles are computed together. If `sunk`, a step's own
+    loops over kept axes lie inside those over its terms, so that what is packed for some terms serves many tiles.
     """
 
     tiled: frozenset[Key]
     split: int | None = None
     orbit: tuple[int, ...] = ()
+    sunk: bool = False
 
 
 class TooManyInstancesError(Exception):
@@ -156,7 +158,10 @@ class Skeleton:
         self._requests: dict[Value, list[_Request]] = {value: [] for value in nest.absorbed}
         self._packs: dict[tuple[object, ...], Work] = {}
 
-        roots = [self._step(root, region, scope, None) for root, region, scope in self._open_shared_loops()]
+        roots = [
+            self._step(root, *self._open_own_loops(root, region, scope), None)
+            for root, region, scope in self._open_shared_loops()
+        ]
         for value in reversed(nest.absorbed):
             self._serve(value)
             if len(self.stores) > 40 * len(nest.absorbed) + 100:
@@ -171,7 +176,7 @@ class Skeleton:
         return scope, regions.tile(scope.depth, scope.extent)
 
     def _open_shared_loops(self) -> Iterator[tuple[Operation, Region, Scope]]:
-        nest, (tiled, split, orbit) = self.nest, self.structure
+        nest, (tiled, split, orbit, _) = self.nest, self.structure
         spans = [regions.whole(nest.extent(axis)) for axis in range(len(nest.axes))]
         looped = [axis for axis in range(len(spans)) if axis in tiled]
         loops = [(axis, False) for axis in looped if nest.is_kept(axis)]
@@ -289,13 +294,17 @@ class Skeleton:
         both = [request, _Request(tuple(region[axis] for axis in order), reader, number, mirrored(read), True)]
         return sorted(both, key=lambda r: regions.deepest_loop(tuple(r.region[a] for a in axes.columns)))
 
-    def _instance(self, store: Store) -> Work:
-        value, scope = store.value, store.home
-        region = [*store.region, *map(regions.whole, value.extents[len(value.shape) :])]
-        for axis in (*self._layouts.memory_order(value), *range(len(value.shape), len(region))):
+    def _open_own_loops(self, value: Operation, region: Region, scope: Scope) -> tuple[Region, Scope]:
+        spans, kept, reduced = list(region), self._layouts.memory_order(value), range(len(value.shape), len(region))
+        for axis in (*reduced, *kept) if self.structure.sunk else (*kept, *reduced):
             if (value, axis) in self.structure.tiled and axis not in value.indivisible:
-                scope, region[axis] = self._open(scope, (value, axis), region[axis], shared=False)
-        work = self._step(value, tuple(region), scope, store)
+                scope, spans[axis] = self._open(scope, (value, axis), spans[axis], shared=False)
+        return tuple(spans), scope
+
+    def _instance(self, store: Store) -> Work:
+        value = store.value
+        region = (*store.region, *map(regions.whole, value.extents[len(value.shape) :]))
+        work = self._step(value, *self._open_own_loops(value, region, store.home), store)
         if work.accumulate:
             work.after.append(Work([], Kind.CLEAR, value, store.region, store.home, store))
         return work
@@ -307,7 +316,7 @@ class Skeleton:
             scope = work.scope
             scope.items.append(work)
             # An instance's own step is the last in its loops, so they are complete.
-            while work.kind is not Kind.CLEAR and work.result is not None and scope is not work.result.home:
+            while work.kind is not Kind.CLEAR and not scope.shared and scope is not (work.result and work.result.home):
                 scope.path[-2].items.append(scope)
                 scope = scope.path[-2]
         for scope in self.scopes:

@@ -22,10 +22,11 @@ class Tiling(NamedTuple):
     orbit: tuple[int, ...] = ()
     split: int | None = None
     parts: int = 1
+    sunk: bool = False
 
     @property
     def structure(self) -> Structure:
-        return Structure(frozenset(self.sizes), self.split, self.orbit)
+        return Structure(frozenset(self.sizes), self.split, self.orbit, self.sunk)
 
 
 class Sizing:

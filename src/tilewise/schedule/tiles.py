@@ -19,11 +19,12 @@ from tilewise.schedule import grain
 from tilewise.schedule.cost import CostModel, Estimate
 from tilewise.schedule.layout import MatrixAxes
 from tilewise.schedule.nest import Key, Nest, Skeleton, Store, Structure, TooManyInstancesError
-from tilewise.schedule.sizing import Tiling, product
+from tilewise.schedule.sizing import Sizing, Tiling, product
 
 _NEGLIGIBLE_CYCLES = 50_000
 _LARGEST_ORBIT = 3
 _MANY_INSTANCES = 10
+_MANY_ROUNDS = 16
 _REFRESH_PERIOD = 4
 _TASKS_PER_THREAD = 6
 
@@ -115,7 +116,10 @@ class TileSearch:
         found += in_orbit
         if self.nest.absorbed and min(map(_cycles, found), default=math.inf) > 2 * self.untiled.cycles:
             found += filter(None, [self._best_on(self._uniform(), allowance_bytes)])
-        return self._polish(min(found, key=_cycles), allowance_bytes) if found else None
+        best = self._polish(min(found, key=_cycles), allowance_bytes) if found else None
+        if best and self.thorough and (sunk := self._best_on(self._sunk_descent, allowance_bytes)):
+            best = min(best, self._polish(sunk, allowance_bytes), key=_cycles)
+        return best and self._evened(best, allowance_bytes)
 
     def _guesses(self) -> Iterator[Tiling]:
         """Just enough tiles for the threads, from the outermost axes: of a contraction's rows, or of its columns."""
@@ -161,6 +165,24 @@ class TileSearch:
             starts = [self.untiled, *filter(None, map(self.evaluate, halved))]
             self._descents = [_Descent(self._descend(start)) for start in starts]
         return self._descents
+
+    @functools.cached_property
+    def _sunk_descent(self) -> Iterable[Choice]:
+        """Where products feed a sum: large tiles for the threads, and small ones of the same axis among the terms."""
+        nest = self.nest
+        fed = [value for value in nest.absorbed + nest.roots if value.shape and self._fed_terms(value)]
+        if not (fed and len(nest.roots) == 1 and any(isinstance(value, Contract) for value in nest.absorbed)):
+            return ()
+        if (shared := self.evaluate(next(self._guesses()))) is None:
+            return ()
+        work = next(work for work in reversed(shared.skeleton.works) if work.value is fed[-1])
+        extents = Sizing(shared.skeleton, shared.tiling).extents(work.bounds, work.scope)
+        axis = max(range(len(work.value.shape)), key=extents.__getitem__)
+        size = _shrunk(work.value.extents[axis], self._grain((work.value, axis)), extents[axis], 2)
+        start = self.evaluate(
+            shared.tiling._replace(sizes={**shared.tiling.sizes, (work.value, axis): size}, sunk=True)
+        )
+        return _Descent(self._descend(start)) if start else ()
 
     @functools.cached_property
     def _all_tiled(self) -> list[Store]:
@@ -265,10 +287,14 @@ class TileSearch:
         """
         moves: list[_Move] = []
         for value in self.nest.absorbed:
-            fed = nodes.used_axes(*(read for read in self.model.reads[value] if read.source in self.nest.absorbed))
-            own = range(len(value.shape)) if isinstance(value, Opaque) else [a for a in fed if a >= len(value.shape)]
-            moves += [frozenset([(value, axis)]) for axis in sorted(own) if axis not in value.indivisible]
+            own = range(len(value.shape)) if isinstance(value, Opaque) else self._fed_terms(value)
+            moves += [frozenset([(value, axis)]) for axis in own if axis not in value.indivisible]
         return moves
+
+    def _fed_terms(self, value: Operation) -> list[int]:
+        """Its reduced axes that run through unstored values."""
+        fed = nodes.used_axes(*(read for read in self.model.reads[value] if read.source in self.nest.absorbed))
+        return sorted(axis for axis in fed if axis >= len(value.shape) and axis not in value.indivisible)
 
     def _moved(self, tiling: Tiling, move: _Move, factor: int) -> Tiling:
         if move is None:
@@ -316,6 +342,19 @@ class TileSearch:
             if best.cycles > 0.99 * start.cycles:
                 break
         return best
+
+    def _evened(self, best: Choice, allowance_bytes: int) -> Choice:
+        """With few tasks, it may pay to leave the round sizes for one that gives each thread as many."""
+        tiling, loops = best.tiling, best.skeleton.parallel[: best.estimate.parallel]
+        if not (self.thorough and loops) or tiling.orbit or tiling.split is not None or (key := loops[-1].key) is None:
+            return best
+        extent, threads = self.nest.extent(key), best.estimate.threads
+        rounds = extent // (tiling.sizes[key] * threads)
+        if not 0 < rounds < _MANY_ROUNDS or self._grain(key) > 1:
+            return best
+        sizes = {-(-extent // (n * threads * unit)) * unit for n in (rounds, rounds + 1) for unit in (1, 6, 16)}
+        options = (self.evaluate(tiling._replace(sizes={**tiling.sizes, key: n})) for n in sorted(sizes) if n < extent)
+        return min([best, *(each for each in options if each and each.nbytes <= allowance_bytes)], key=_cycles)
 
     def _neighbour(self, best: Choice, key: Key, direction: int, allowance_bytes: int, reach: int) -> Choice | None:
         ladder = _ladder(self.nest.extent(key), self._grain(key))

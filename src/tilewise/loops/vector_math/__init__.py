@@ -14,6 +14,7 @@ from tilewise.loops.vector_math.floats import Floats
 
 EXPANSIONS: dict[str, Callable[..., Term]] = {
     "exp": exponential.exp,
+    "exp_nonpositive": exponential.exp_nonpositive,
     "exp2": exponential.exp2,
     "expm1": exponential.expm1,
     "sinh": exponential.sinh,

@@ -20,6 +20,15 @@ def exp(f: Floats, x: Term) -> Term:
     return _scaled(f, f.reduce(x, n, coefficients.LN2[f.dtype]), word, coefficients.EXP, coefficients.EXP_THIRDS)
 
 
+def exp_nonpositive(f: Floats, x: Term) -> Term:
+    """With no large results, one factor can hold the power. The polynomial has the part that may be subnormal."""
+    x = f.at_least(x, -_depth(f) * _LN2)
+    n, word = f.nearest(x, 1 / _LN2, _depth(f))
+    r, small = f.reduce(x, n, coefficients.LN2[f.dtype]), 2.0 ** (f.bias - _depth(f))
+    series = f.polynomial(r, {f.dtype: tuple(small * each for each in coefficients.EXP[f.dtype])})
+    return f.b.muladd(series, r, small) * f.from_bits(word << f.fraction_bits)
+
+
 def exp2(f: Floats, x: Term) -> Term:
     x = f.at_most(f.at_least(x, -_depth(f)), f.bias + 1.25)
     n, word = f.nearest(x, 1, _depth(f))
