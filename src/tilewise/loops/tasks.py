@@ -32,6 +32,10 @@ from tilewise.target import LINE_BYTES
 
 Routine = Kernel | MatrixRoutine
 
+_LONG_RUN_BYTES = 1024
+_MANY_ROWS = 96
+"""Beside so many, the first rows' wait for each panel hardly shows."""
+
 
 class Task(NamedTuple):
     """The code of a phase. A routine in `numbers` stands for its address."""
@@ -257,8 +261,12 @@ class _TaskWriter:
         block = blocking(self.plan.target, value.dtypes[0])
         source = self.operand(step, step.rows)
         result = place(step.results[0], ix.axes(value.shape), step.region, step.slot)
+        deep_first, columns = self.is_deep_first(step, source), product(step.extents, axes.columns)
         # Rows that lie across the depth would thrash the cache, which a copy repays only if it is used again.
-        copy_rows = not self.is_deep_first(step, source) and product(step.extents, axes.columns) > 2 * block.columns
+        copy_rows = not deep_first and columns > 2 * block.columns
+        # The processor follows long rows by itself, if each is used often enough.
+        run_bytes = step.extents[axes.depth[-1]] * block.itemsize if axes.depth else 0
+        streams = deep_first and run_bytes >= _LONG_RUN_BYTES and columns > 4 * block.columns
         self.b.call(
             self.number(MatrixRoutine("multiply", value.dtypes[0])),
             self.base(source.base),
@@ -270,7 +278,8 @@ class _TaskWriter:
             self.number(self.sweep(step)),
             self.number(block.cached_columns(self.sweep(step))),
             self.number(int(copy_rows)),
-            *(self.number(int(self.is_distant(operand))) for operand in step.operands),
+            self.number(int(self.is_distant(step.rows) and not streams)),
+            self.number(int(self.is_distant(step.columns) and product(step.extents, axes.rows) < _MANY_ROWS)),
             self.number(int(step.accumulate)),
             self.number(int(computed_share(value, axes, step.region, step.extents, block) < 1)),
             self.job,

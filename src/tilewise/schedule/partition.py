@@ -157,7 +157,7 @@ def _might_gain(forest: Forest, nests: list[Nest]) -> bool:
     traffic = nbytes * (FRESH_CYCLES_PER_BYTE + len(nests) * model.caches.byte_cycles(2 * nbytes))
     serial = [forest.search(nest).untiled.cycles for nest in nests]
     repeated = (len(readers) - 1) * serial[0] * (1 if isinstance(value, Contract) else 0.3)
-    return traffic - repeated > _WORTHWHILE_GAIN * sum(serial)
+    return traffic - repeated > _WORTHWHILE_GAIN / 2 * sum(serial)
 
 
 def join(forest: Forest, partition: Partition, budget_bytes: int) -> Partition:

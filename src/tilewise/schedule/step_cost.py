@@ -72,11 +72,11 @@ class _Stream(NamedTuple):
     wasted_bytes: int
     """Each run wastes part of a cache line, and from memory the prefetcher needs some lines to catch on."""
 
-    def run_bytes(self, extents: Shape) -> int:
-        """How many bytes in a row a tile takes."""
+    def run_bytes(self, extents: Shape, bridged_bytes: int = 32) -> int:
+        """How many bytes in a row a tile takes, where strides up to `bridged_bytes` count as leaving no gap."""
         run = self.itemsize
         for axis, stride in zip(self.axes, self.strides, strict=True):
-            if stride > run and stride > 32:
+            if stride > run and stride > bridged_bytes:
                 break
             run = max(run, stride * extents[axis])
         return run
@@ -160,7 +160,7 @@ class StepModel:
         columns = -(-product(extents, axes.columns) // block.columns) * block.columns
         count = product(extents, axes.batch + axes.depth) * columns
         dense = source.axes[:1] in (axes.columns[-1:], axes.depth[-1:])
-        run = source.run_bytes(extents) / block.itemsize if dense else 1
+        run = source.run_bytes(extents, 0) / block.itemsize if dense else 1
         cycles = 200 + count * (1.5 / block.lanes + _scattered_share(run, block.lanes))
         return StepCost(cycles, [Traffic(count * block.itemsize, 0), source.traffic(extents)])
 
@@ -170,7 +170,7 @@ class StepModel:
         row_blocks = -(-product(extents, axes.rows) // block.rows)
         panels = -(-product(extents, axes.columns) // block.columns)
         sweeps, registers = -(-depth // block.most_depth), block.rows * block.vectors
-        run = self._result.run_bytes(extents) / block.itemsize
+        run = self._result.run_bytes(extents, 0) / block.itemsize
         write_back = 25 + registers * (1.5 + 1.5 * block.lanes * _scattered_share(run, block.lanes))
         cycles = batch * row_blocks * panels * (depth * registers / 2 + sweeps * write_back)
         assert isinstance(self.value, Contract)

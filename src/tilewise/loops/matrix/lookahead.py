@@ -26,7 +26,8 @@ class Lookahead:
         self.lines = walker.stack(8 * (_MOST_LINES + most_depth + most_rounds + 2 * _LANES))
         self.depth_lines, self.row_lines = walker.stack(8 * (most_depth + _LANES)), walker.stack(8 * most_rows)
         self.lines_before = walker.stack(8 * max(most_depth + 1, most_rows + 1))
-        self.count, self.taken, self.fetched, self.quota, self.depth_count = (b.declare(b.term(0)) for _ in range(5))
+        self.count = b.declare(b.term(-1))
+        self.taken, self.fetched, self.quota, self.depth_count = (b.declare(b.term(0)) for _ in range(4))
         self.panel, self.panel_lines, self.panel_quota = (b.declare(b.term(0)) for _ in range(3))
 
     def share_among(self, blocks: Term) -> None:
@@ -65,9 +66,20 @@ class Lookahead:
 
     def start_block(self, source: Term, first: Term, last: Term, rounds: Term, room: Term) -> None:
         """List the rows from `first` up to `last`, for kernels that each have `rounds`, and together `room`."""
+        b = self.b
+        b.assign(self.taken, 0)
+        # A list that is empty already has its padding.
+        with b.when(
+            (first < last) | (self.count.ne(0) | (self.panel_lines > 0)) | (self.fetched < self.upcoming_count)
+        ):
+            self._make_list(source, first, last, room)
+            # Any other address might cost a walk of the page tables.
+            with b.loop(self.count, self.count + rounds, _LANES) as n:
+                b.store(self.lines, n * 8, self.lines.cast("int64").broadcast(_LANES))
+
+    def _make_list(self, source: Term, first: Term, last: Term, room: Term) -> None:
         b, w, count = self.b, self.w, self.count
         b.assign(count, 0)
-        b.assign(self.taken, 0)
         with b.when(first < last), b.loop(w.entry(self.lines_before, first), w.entry(self.lines_before, last)) as row:
             start = source.cast("int64") + w.entry(self.row_lines, row)
             with b.loop(0, self.depth_count, _LANES) as n:
@@ -88,9 +100,6 @@ class Lookahead:
             w.fill(b.offset(self.lines, count * 8), self.upcoming_walk, self.fetched, more, base=self.upcoming)
             b.assign(self.fetched, self.fetched + more)
             b.assign(count, count + more)
-        # Any other address might cost a walk of the page tables.
-        with b.loop(count, count + rounds, _LANES) as n:
-            b.store(self.lines, n * 8, self.lines.cast("int64").broadcast(_LANES))
 
     def take(self, rounds: Term) -> Term:
         """A list for one kernel."""
