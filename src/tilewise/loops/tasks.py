@@ -34,7 +34,7 @@ Routine = Kernel | MatrixRoutine
 
 _LONG_RUN_BYTES = 1024
 _MANY_ROWS = 96
-"""Beside so many, the first rows' wait for each panel hardly shows."""
+"""Beside so many, the wait for each column hardly shows."""
 
 
 class Task(NamedTuple):
@@ -210,10 +210,13 @@ class _TaskWriter:
         """Whether it is likely to have left the core's own caches."""
         return storage.nbytes > self.plan.target.l2_bytes // 2
 
+    def waits_for(self, step: Multiply, columns: Storage) -> bool:
+        return self.is_distant(columns) and product(step.extents, step.axes.rows) < _MANY_ROWS
+
     def upcoming(self, step: Multiply) -> tuple[Term, Term, Term]:
         """The lines that the next packing of a step's panels reads. They count as none until its last use of these."""
         b, (pack, loops) = self.b, self.packs.get(step.columns, (None, 0))
-        if pack is None or not loops or pack.source.space is Space.THREAD or not self.is_distant(pack.source):
+        if pack is None or not loops or pack.source.space is Space.THREAD or not self.waits_for(step, pack.source):
             return self.table, self.table, b.term(0)
         source = self.operand(pack, pack.source)
         first, last = self.variables[2 * loops - 2 : 2 * loops]
@@ -233,7 +236,8 @@ class _TaskWriter:
         return b.offset(self.base(source.base), advance), walk, b.select(now, b.load(walk, WORD_BYTES, "int64"), 0)
 
     def sweep(self, step: Pack | Multiply) -> int:
-        return blocking(self.plan.target, step.value.dtypes[0]).depth(product(step.extents, step.axes.depth))
+        block = blocking(self.plan.target, step.value.dtypes[0])
+        return block.depth(product(step.extents, step.axes.depth), step.axes.deep_rows)
 
     def is_deep_first(self, step: Pack | Multiply, operand: Place) -> bool:
         """Whether neighbours in the depth share cache lines."""
@@ -264,7 +268,7 @@ class _TaskWriter:
         deep_first, columns = self.is_deep_first(step, source), product(step.extents, axes.columns)
         # Rows that lie across the depth would thrash the cache, which a copy repays only if it is used again.
         copy_rows = not deep_first and columns > 2 * block.columns
-        # The processor follows long rows by itself, if each is used often enough.
+        # The kernel follows long rows by itself, if there are panels enough.
         run_bytes = step.extents[axes.depth[-1]] * block.itemsize if axes.depth else 0
         streams = deep_first and run_bytes >= _LONG_RUN_BYTES and columns > 4 * block.columns
         self.b.call(
@@ -279,7 +283,7 @@ class _TaskWriter:
             self.number(block.cached_columns(self.sweep(step))),
             self.number(int(copy_rows)),
             self.number(int(self.is_distant(step.rows) and not streams)),
-            self.number(int(self.is_distant(step.columns) and product(step.extents, axes.rows) < _MANY_ROWS)),
+            self.number(int(self.waits_for(step, step.columns))),
             self.number(int(step.accumulate)),
             self.number(int(computed_share(value, axes, step.region, step.extents, block) < 1)),
             self.job,

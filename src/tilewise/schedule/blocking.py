@@ -27,9 +27,13 @@ class Blocking(NamedTuple):
     def columns(self) -> int:
         return self.lanes * self.vectors
 
-    def depth(self, total: int) -> int:
-        """The depth of one sweep, such that all sweeps are about equal."""
-        return -(-total // -(-total // self.most_depth))
+    def depth(self, total: int, deep_rows: bool) -> int:
+        """The depth of one sweep, such that all sweeps are about equal.
+
+        Rows that are not deep are copied once for all the columns in cache, of which a shorter sweep has more.
+        """
+        most = self.most_depth if deep_rows else self.most_depth * 4 // self.itemsize
+        return -(-total // -(-total // most))
 
     def cached_columns(self, depth: int) -> int:
         return min(max(1, self.cached_bytes // (depth * self.columns * self.itemsize)) * self.columns, MOST_COLUMNS)
@@ -41,5 +45,5 @@ def blocking(target: Target, dtype: str) -> Blocking:
     vectors = 4 if target.registers >= 32 else 2
     # Beside the accumulators there are the column vectors, a broadcast and, without FMA, a product.
     rows = min(6, (target.registers - vectors - 1 - (not target.fma)) // vectors)
-    most_depth = min(512, target.l1_bytes // (16 * itemsize))
+    most_depth = min(512, target.l1_bytes // 64)
     return Blocking(itemsize, target.vector_bytes // itemsize, rows, vectors, most_depth, target.l2_bytes * 5 // 8)

@@ -57,6 +57,8 @@ class MatrixAxes(ir.Node):
     columns: tuple[int, ...]
     depth: tuple[int, ...]
     left_has_columns: bool
+    deep_rows: bool = True
+    """Whether neighbours in the depth of the rows share cache lines."""
 
     def row_operand(self, contraction: Contract) -> Read:
         return contraction.right if self.left_has_columns else contraction.left
@@ -268,12 +270,14 @@ class _Chooser(ir.Mutator):
         contiguous = [a for a in (row_access, column_access) if a.itemsize in a.strides[depth.start :]]
         few_rows = 4 * math.prod(node.shape[axis] for axis in rows) < math.prod(node.shape[axis] for axis in columns)
         guide = max(contiguous, key=lambda a: a is larger, default=column_access if few_rows else row_access)
+        by_depth = _outermost_first(depth, guide.strides)
         return MatrixAxes(
             _outermost_first([axis for axis in kept if axis not in lefts + rights], fixed or larger.strides),
             _outermost_first(rows, row_access.strides),
             _outermost_first(columns, fixed or column_access.strides, wish),
-            _outermost_first(depth, guide.strides),
+            by_depth,
             left_has_columns,
+            all(abs(row_access.strides[axis]) <= 2 * row_access.itemsize for axis in by_depth[-1:]),
         )
 
     def _loop_order(self, node: Map | Reduce, wish: int | None, fixed: tuple[int, ...] | None) -> LoopOrder:

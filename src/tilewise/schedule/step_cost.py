@@ -169,7 +169,8 @@ class StepModel:
         batch, depth = product(extents, axes.batch), product(extents, axes.depth)
         row_blocks = -(-product(extents, axes.rows) // block.rows)
         panels = -(-product(extents, axes.columns) // block.columns)
-        sweeps, registers = -(-depth // block.most_depth), block.rows * block.vectors
+        sweep, registers = block.depth(depth, axes.deep_rows), block.rows * block.vectors
+        sweeps = -(-depth // sweep)
         run = self._result.run_bytes(extents, 0) / block.itemsize
         write_back = 25 + registers * (1.5 + 1.5 * block.lanes * _scattered_share(run, block.lanes))
         cycles = batch * row_blocks * panels * (depth * registers / 2 + sweeps * write_back)
@@ -182,8 +183,8 @@ class StepModel:
         share = computed_share(self.value, axes, spans, extents, block)
         cycles = 300 + cycles * share + (share < 1) * batch * product(extents, axes.rows) ** 2
         # The rows are read once for each stretch of columns that stays in cache.
-        passes = -(-panels * block.columns // block.cached_columns(block.depth(depth)))
-        cycles += batch * row_blocks * passes * sweeps * 40
+        passes = -(-panels * block.columns // block.cached_columns(sweep))
+        cycles += batch * row_blocks * passes * (sweeps * 40 + (0 if axes.deep_rows else 3 * depth))
         # Both the rows and the result are prefetched, and a deep or wide product hides most of their traffic.
         exposed = 0.25 + 0.75 * min(1, 32 / min(depth, panels * block.columns))
         rows = self._sources[0].traffic(extents, passes * exposed)

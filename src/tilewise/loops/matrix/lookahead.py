@@ -97,7 +97,13 @@ class Lookahead:
         b.assign(count, count + more)
         more = b.minimum(room - count, b.minimum(self.upcoming_count - self.fetched, self.quota))
         with b.when(more > 0):
-            w.fill(b.offset(self.lines, count * 8), self.upcoming_walk, self.fetched, more, base=self.upcoming)
+            w.fill(
+                b.offset(self.lines, count * 8),
+                self.upcoming_walk,
+                self.fetched,
+                more,
+                base=self.upcoming.cast("int64"),
+            )
             b.assign(self.fetched, self.fetched + more)
             b.assign(count, count + more)
 

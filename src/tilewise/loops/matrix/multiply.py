@@ -56,14 +56,14 @@ class Multiplier(Walker):
         with b.loop(0, sweep * self.copying) as k:
             b.store(self.copied_depths, k * 8, k * (block.rows * block.itemsize))
         with b.loop(0, self.count(source_batch), name="batch") as item:
-            self.source = b.offset(source, self.offset_at(source_batch, item))
+            self.batch_source = b.offset(source, self.offset_at(source_batch, item))
             self.result = b.offset(result, self.offset_at(result_batch, item))
             with b.loop(0, total_columns, cached, "columns") as j0:
                 self.wide = b.minimum(total_columns - j0, cached)
                 self.tabulate_columns(columns, j0)
                 with b.loop(0, total_depth, sweep, "sweep") as k0:
                     self.deep = b.minimum(total_depth - k0, sweep)
-                    self.fill(self.depths, depth, k0, self.deep)
+                    self.tabulate_depths(depth, k0)
                     self.adding = (accumulate + k0) > 0
                     rows = b.select(self.symmetric > 0, j0 + self.wide, total_rows)
                     # The next pass is over the next sweep, or else the next columns, or else the next of the batch.
@@ -85,16 +85,25 @@ class Multiplier(Walker):
             bits = sum((gap.cast("uint8") << v for v, gap in enumerate(gaps)), b.term(0, "uint8"))
             b.store(self.gaps, j, bits)
 
+    def tabulate_depths(self, depth: Term, first: Term) -> None:
+        """The offsets count from the first, so that the kernel needs none if they are contiguous."""
+        b, start = self.b, self.offset_at(depth, first)
+        self.source = b.offset(self.batch_source, start)
+        self.fill(self.depths, depth, first, self.deep, base=-start)
+        extent, stride = self.entry(depth, 2), self.entry(depth, 3)
+        self.contiguous = stride.eq(self.block.itemsize) & (first % extent + self.deep <= extent) & self.copying.eq(0)
+        self.rounds = self.deep >> (_DEPTH_UNROLL.bit_length() - 1)
+
     def all_rows(self, packed: Term, first_column: Term, count: Term) -> None:
         """One sweep of the depth, for the columns that are in cache."""
         b, block, lookahead = self.b, self.block, self.lookahead
         at_once, ahead = _TABULATED_BLOCKS * block.rows, BLOCKS_AHEAD * block.rows
-        rounds = self.deep >> (_DEPTH_UNROLL.bit_length() - 1)
+        rounds = self.rounds
         lookahead.set_depths(self.depths, self.deep * self.distant)
         with b.loop(0, count, at_once, "rows") as i0:
             leave_if_cancelled(b, self.job)
             high, known = b.minimum(count - i0, at_once), b.minimum(count - i0, at_once + ahead)
-            self.fill(self.source_rows, self.source_rows_walk, i0, known, self.round_up(high, block.rows))
+            self.fill(self.source_rows, self.source_rows_walk, i0, known, self.round_up(high, block.rows) + block.rows)
             self.fill(self.result_rows, self.result_rows_walk, i0, high, self.round_up(high, block.rows))
             lookahead.set_rows(self.source_rows, fetched := known * self.distant)
             with b.loop(0, high, block.rows) as i:
@@ -103,10 +112,14 @@ class Multiplier(Walker):
                 later = b.select((i0 + i).eq(0), block.rows, i + ahead)
                 lookahead.start_block(self.source, later, b.minimum(i + ahead + block.rows, fetched), rounds, room)
                 rows, depths = self.rows(i)
+                # Long rows need no list: each panel's kernel prefetches one row of the next block.
+                turn = b.declare(i + block.rows, "turn")
                 with b.loop(diagonal, self.wide, block.columns, "j") as j:
                     self.prefetch_result(i, j)
                     panel = b.offset(packed, j * self.deep * block.itemsize)
-                    self.write_back(self.kernel(rows, depths, panel, lookahead.take(rounds)), i, j)
+                    later_row = b.offset(self.source, self.entry(self.source_rows, turn))
+                    b.assign(turn, b.minimum(turn + 1, i + (2 * block.rows - 1)))
+                    self.write_back(self.kernel(rows, depths, panel, later_row), i, j)
 
     def rows(self, first: Term) -> tuple[list[Term], Term]:
         """Where the kernel finds one block of rows, and their table of depths. Scattered rows are copied first."""
@@ -131,14 +144,14 @@ class Multiplier(Walker):
             for row in range(block.rows):
                 b.call("prefetch", b.offset(first, self.entry(self.result_rows, i + row)))
 
-    def kernel(self, rows: list[Term], depths: Term, panel: Term, lines: Term) -> list[list[Term]]:
+    def kernel(self, rows: list[Term], depths: Term, panel: Term, later_row: Term) -> list[list[Term]]:
         """The sums, for each vector of columns and in it for each row."""
         b, block, dtype = self.b, self.block, self.dtype
         zero = b.term(0, dtype).broadcast(block.lanes)
         sums = [[b.declare(zero, "acc") for _ in rows] for _ in range(block.vectors)]
 
-        def step(k: Term) -> None:
-            depth, start = self.entry(depths, k), k * (block.columns * block.itemsize)
+        def step(k: Term, depth: Term) -> None:
+            start = k * (block.columns * block.itemsize)
             vectors = [
                 b.load(panel, start + v * block.lanes * block.itemsize, dtype, block.lanes)
                 for v in range(block.vectors)
@@ -148,13 +161,18 @@ class Multiplier(Walker):
                 for strip, vector in zip(sums, vectors, strict=True):
                     b.assign(strip[number], b.muladd(element, vector, strip[number]))
 
-        rounds = self.deep >> (_DEPTH_UNROLL.bit_length() - 1)
-        with b.loop(0, rounds, name="round") as number:
+        lines = self.lookahead.take(self.rounds)
+        with b.when(self.contiguous), b.loop(0, self.rounds, name="round") as number:
             self.lookahead.prefetch(lines, number)
-            for within in range(_DEPTH_UNROLL):
-                step(number * _DEPTH_UNROLL + within)
-        with b.loop(rounds * _DEPTH_UNROLL, self.deep, name="k") as k:
-            step(k)
+            b.call("prefetch", b.offset(later_row, number * (_DEPTH_UNROLL * block.itemsize)))
+            for k in (number * _DEPTH_UNROLL + within for within in range(_DEPTH_UNROLL)):
+                step(k, k * block.itemsize)
+        with b.otherwise(), b.loop(0, self.rounds, name="round") as number:
+            self.lookahead.prefetch(lines, number)
+            for k in (number * _DEPTH_UNROLL + within for within in range(_DEPTH_UNROLL)):
+                step(k, self.entry(depths, k))
+        with b.loop(self.rounds * _DEPTH_UNROLL, self.deep, name="k") as k:
+            step(k, self.entry(depths, k))
         return sums
 
     def write_back(self, sums: list[list[Term]], i: Term, j: Term) -> None:

@@ -5,6 +5,7 @@ from tilewise.ir.builder import Term
 from tilewise.loops.driver import leave_if_cancelled
 from tilewise.loops.matrix.walks import Walker
 from tilewise.schedule.blocking import MOST_COLUMNS
+from tilewise.target import LINE_BYTES
 
 SHORT_STRETCH = 8
 """Where the columns are contiguous, this many rows of them are packed side by side, each as one long stream."""
@@ -39,20 +40,38 @@ class Packer(Walker):
                     deep = b.minimum(total_depth - k0, sweep)
                     self.fill(self.depths, depth, k0, deep, deep + _DEPTH_PADDING)
                     target = b.offset(panels, ((item * total_depth + k0) * width + j0 * deep) * block.itemsize)
-                    with b.loop(0, deep, stretch, "stretch") as k, b.loop(0, padded, block.lanes, "strip") as j:
-                        within = j % block.columns
-                        strip = b.offset(target, ((j - within) * deep + within) * block.itemsize)
-                        self.strip(source, strip, j, k, b.minimum(k + stretch, deep))
+                    with b.loop(0, deep, stretch, "stretch") as k, b.loop(0, padded, block.columns, "panel") as j:
+                        self.panel(
+                            source, b.offset(target, j * deep * block.itemsize), j, k, b.minimum(k + stretch, deep)
+                        )
+
+    def panel(self, source: Term, target: Term, column: Term, start: Term, stop: Term) -> None:
+        """Copy one panel, from depth `start` to `stop`."""
+        b, block = self.b, self.block
+        with b.when(self.is_dense(self.columns, column, block.columns)):
+            self.run(source, target, column, start, stop, block.vectors)
+        with b.otherwise(), b.loop(0, block.columns, block.lanes, "strip") as j:
+            self.strip(source, b.offset(target, j * block.itemsize), column + j, start, stop)
+
+    def run(self, source: Term, target: Term, column: Term, start: Term, stop: Term, vectors: int) -> None:
+        """Copy so many vectors of neighbouring columns."""
+        b, block = self.b, self.block
+        first, vector_bytes = b.offset(source, self.entry(self.columns, column)), block.lanes * block.itemsize
+        with b.loop(start, stop, name="k") as k:
+            row, later = (b.offset(first, self.entry(self.depths, n)) for n in (k, k + SHORT_STRETCH))
+            for offset in range(0, vectors * vector_bytes, vector_bytes):
+                if offset % LINE_BYTES == 0:
+                    b.call("prefetch", b.offset(later, offset))
+                b.store(
+                    target, k * (block.columns * block.itemsize) + offset, b.load(row, offset, self.dtype, block.lanes)
+                )
 
     def strip(self, source: Term, target: Term, column: Term, start: Term, stop: Term) -> None:
         """Copy one vector's worth of columns, from depth `start` to `stop`."""
         b, lanes, dtype = self.b, self.block.lanes, self.dtype
         pitch = self.block.columns * self.block.itemsize
         with b.when(self.is_dense(self.columns, column, lanes)):
-            first = b.offset(source, self.entry(self.columns, column))
-            with b.loop(start, stop, name="k") as k:
-                b.call("prefetch", b.offset(first, self.entry(self.depths, k + SHORT_STRETCH)))
-                b.store(target, k * pitch, b.load(first, self.entry(self.depths, k), dtype, lanes))
+            self.run(source, target, column, start, stop, 1)
         with b.otherwise():
             columns = [b.offset(source, self.entry(self.columns, column + lane)) for lane in range(lanes)]
             with b.loop(start, stop, lanes, "k") as k0:

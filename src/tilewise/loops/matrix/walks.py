@@ -40,17 +40,15 @@ class Walker:
             b.assign(rest, rest / extent)
         return offset + rest * self.entry(walk, outermost + 1)
 
-    def fill(
-        self, table: Term, walk: Term, start: Term, count: Term, padded: Operand = 0, base: Term | None = None
-    ) -> None:
+    def fill(self, table: Term, walk: Term, start: Term, count: Term, padded: Operand = 0, base: Operand = 0) -> None:
         """Write the offsets of `count` elements from `start`, and repeat the last up to `padded` entries.
 
-        With a `base`, they are addresses.
+        `base` is added to each.
         """
         b = self.b
         extent, stride = self.entry(walk, 2), self.entry(walk, 3)
         with b.loop(-(start % extent), count, extent, "run") as run:
-            first = self.offset_at(walk, start + run) + (0 if base is None else base.cast("int64"))
+            first = self.offset_at(walk, start + run) + base
             with b.loop(b.maximum(run, 0), b.minimum(run + extent, count)) as i:
                 b.store(table, i * 8, first + (i - run) * stride)
         last = self.entry(table, count - 1)
