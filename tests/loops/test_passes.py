@@ -9,11 +9,11 @@ def kinds(statement):
     return [s.value.op if isinstance(getattr(s, "value", None), ir.Op) else type(s).__name__ for s in statement.body]
 
 
-def scaling():
+def scaling(kind=ir.LoopKind.UNROLLED):
     """`out[i + u] = x[i + u] * (x[0] * 2)`, for two copies `u`."""
     b = Builder()
     x, out, n = b.param("x", "ptr"), b.param("out", "ptr"), b.param("n", "int64")
-    with b.unrolled(2) as u, b.loop(0, n, 16) as i:
+    with b.unrolled(2, kind) as u, b.loop(0, n, 16) as i:
         where = i + u * 8
         b.store(out, where, b.load(x, where, "float64") * (b.load(x, 0, "float64") * 2))
     return b.function("scaling")
@@ -22,6 +22,11 @@ def scaling():
 def test_unrolling_interleaves_the_copies_and_shares_what_they_have_in_common():
     (loop,) = Unroll().apply(scaling()).body.body
     assert kinds(loop.body) == ["add", "Let", "Let", "Let", "mul", "mul", "mul", "Store", "Store"]
+
+
+def test_jamming_shares_the_loop_but_keeps_each_copys_statements_together():
+    (loop,) = Unroll().apply(scaling(ir.LoopKind.JAMMED)).body.body
+    assert kinds(loop.body) == ["Let", "Let", "mul", "mul", "Store", "add", "Let", "mul", "Store"]
 
 
 def test_hoisting_moves_a_load_only_from_constant_memory():

@@ -8,9 +8,11 @@ import pytest
 import tilewise as tw
 from benchmarks.forests import coupled_cluster, random_forest
 from support import assert_exact, integers, loops_of, normal, plan_of, specs, steps_of
-from tilewise.graph.nodes import Contract
-from tilewise.schedule.plan import Compute, Multiply, Partials
-from tilewise.schedule.search import schedule
+from tilewise.graph.nodes import Contract, Reduce
+from tilewise.schedule.plan import Compute, Loop, Multiply, Pack, Partials
+from tilewise.schedule.search import _fit, schedule
+from tilewise.schedule.sizing import Tiling
+from tilewise.schedule.tiles import TileSearch
 from tilewise.target import named
 from tilewise.trace.graphs import traced_graph
 
@@ -165,3 +167,44 @@ def test_a_refusal_allocates_nothing_large():
         assert tracemalloc.get_traced_memory()[1] < 50e6 < 20000**2 * 8
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize(("result", "reader"), [("nab", Pack), ("abn", Multiply)])
+def test_a_product_of_a_symmetric_one_reads_each_of_its_tiles_both_ways_round(result, reader):
+    def ladder(b, t):
+        return np.einsum(f"acbd,ncd->{result}", np.einsum("qac,qbd->acbd", b, b), t).copy()
+
+    b, t = integers(150, 47, 47, bound=1), integers(17, 47, 47, bound=1)
+    assert any(step.mirrored for step in steps_of(plan_of(ladder, b, t, memory="4MB"), reader))
+    assert recompute(ladder, b, t, memory="4MB") < 0.75
+    assert_exact(ladder, b, t, memory="4MB", threads=2)
+
+
+@pytest.mark.parametrize("absorbed", [False, True])
+def test_small_tiles_inside_a_sums_loop_share_one_packing_and_give_the_same_result(absorbed, monkeypatch):
+    def function(a, b):
+        total = np.abs(a @ b.T).sum(axis=1)
+        return (total[:, None] * a) if absorbed else total
+
+    def sunk(search, allowance_bytes):
+        nest = search.nest
+        (total,) = (value for value in nest.absorbed + nest.roots if isinstance(value, Reduce))
+        return search.evaluate(Tiling({0: 100, (total, 1): 64, (total, 0): 24}, 2, sunk=True))
+
+    monkeypatch.setattr(TileSearch, "best", sunk)
+    monkeypatch.setattr("tilewise.schedule.search._improve_and_fit", _fit)
+    monkeypatch.setattr("tilewise.schedule.search._STORED_SHARES", (1e-9,))
+    a, b = integers(517, 33), integers(701, 33)
+    (terms,) = (loop for loop in loops_of(plan_of(function, a, b, memory="1MB")) if loop.size == 64)
+    assert [type(item) for item in terms.body] == [Pack, Loop]
+    assert_exact(function, a, b, memory="1MB", threads=2)
+
+
+def test_rows_that_the_matrix_kernel_reads_in_place_are_not_a_power_of_two_apart():
+    def function(a, b):
+        h = np.abs(a - 1)
+        return h @ b, h[::-1] @ b[::-1]
+
+    a, b = integers(200, 512), integers(512, 300)
+    assert {step.rows.strides for step in steps_of(plan_of(function, a, b), Multiply)} == {(4096 + 64, 8)}
+    assert_exact(function, a, b)

@@ -74,7 +74,8 @@ class Simplify(Rewriter):
 def narrow_exponential(node: Apply) -> Apply:
     """An exponential that cannot overflow takes a fifth fewer instructions. This changes rounding.
 
-    >>> simplified(lambda x: np.exp(-np.abs(x)), (100,))
+    >>> import numpy as np
+    >>> simplified(lambda x: np.exp(-abs(x)), (100,))
     v0 = Map(shape=[100], body=absolute(x0[i0]))
     v1 = Map(shape=[100], body=negative(v0[i0]))
     v2 = Map(shape=[100], body=exp_nonpositive(v1[i0]))

@@ -41,7 +41,6 @@ class Assembler:
         self.model, self.layouts, self.names, self.repeated = model, model.layouts, names, repeated
         self.phases: list[Phase] = []
         self.spare_bytes = 0
-        self.loop_names: dict[Scope, str] = {}
         self._whole: dict[tuple[Value, int], Buffer] = {}
         self._live: dict[Storage, tuple[int, int]] = {}
         self._result_numbers: dict[tuple[Value | None, int], int] = {
@@ -225,7 +224,7 @@ class _NestWriter:
             assert isinstance(value, Contract)
             assert isinstance(strategy, MatrixAxes)
             source = self._source(work.sources[0], strategy.column_operand(value))
-            return Pack(value, region, extents, strategy, source, self._panels(work.result))
+            return Pack(value, region, extents, strategy, source, self._panels(work.result), mirrored=work.mirrored)
         slot = self.slot if work.result is None and value in self.partials else ()
         results = tuple(self._buffers(work.result, self.partials[value] if slot else value))
         assembler.use(*results)

@@ -287,7 +287,7 @@ class Skeleton:
         region, reader, number, read, _ = request
         # Only in a root, since the way that a step reads can change the order of its sums.
         order = mirror(read.source) if self.structure.orbit else None
-        if order is None or reader.kind is Kind.PACK or reader.result is not None:
+        if order is None or reader.value not in self.nest.roots:
             return [request]
         axes = self._layouts.strategies[read.source]
         assert isinstance(axes, MatrixAxes)

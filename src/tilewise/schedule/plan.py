@@ -136,7 +136,7 @@ class Pack(Step):
     """Copy a tile of the operand that has the columns into panels.
 
     The spans of the rows, which it lacks, are the single position 0. With `shares` above 1, the innermost loop runs
-    over `range(shares)`, and each iteration packs that share of the panels.
+    over `range(shares)`, and each iteration packs that share of the panels. `mirrored` is as in `Compute`.
     """
 
     value: Contract
@@ -144,6 +144,7 @@ class Pack(Step):
     source: Buffer
     destination: Panels
     shares: int = 1
+    mirrored: tuple[int, ...] = ()
 
     @property
     def operands(self) -> tuple[Storage, ...]:
@@ -151,7 +152,8 @@ class Pack(Step):
 
     @property
     def reads(self) -> list[Read]:
-        return [self.axes.column_operand(self.value)]
+        read = self.axes.column_operand(self.value)
+        return [mirrored(read) if self.mirrored else read]
 
     @property
     def written(self) -> tuple[Storage, ...]:
