@@ -10,7 +10,7 @@ import pytest
 
 import tilewise as tw
 from support import assert_as_accurate, assert_exact, integers, normal
-from tilewise import pipeline
+from tilewise import images
 from tilewise.graph.scalar import DTYPES, OPS
 
 EXACT = [
@@ -121,7 +121,7 @@ def test_no_load_reaches_past_either_end_of_an_argument():
 def test_a_new_length_needs_a_new_plan_but_no_new_code(monkeypatch):
     function = tw.jit(lambda q, k: np.tanh(q @ k.T).sum(axis=1), strict=True, threads=1)
     function(normal(101, 32), normal(103, 32))
-    monkeypatch.setattr(pipeline, "fused_function", None)
-    monkeypatch.setattr(pipeline, "matrix_function", None)
+    monkeypatch.setattr(images, "fused_function", None)
+    monkeypatch.setattr(images, "matrix_function", None)
     q, k = normal(109, 32), normal(107, 32)
     np.testing.assert_allclose(function(q, k), np.tanh(q @ k.T).sum(axis=1))
