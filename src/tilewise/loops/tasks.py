@@ -280,7 +280,7 @@ class _TaskWriter:
             *(self.walk(step, group, result) for group in (axes.batch, axes.rows, axes.columns)),
             *self.upcoming(step),
             self.number(self.sweep(step)),
-            self.number(block.cached_columns(self.sweep(step))),
+            self.number(block.cached_columns(self.sweep(step), columns)),
             self.number(int(copy_rows)),
             self.number(int(self.is_distant(step.rows) and not streams)),
             self.number(int(self.waits_for(step, step.columns))),

@@ -1,6 +1,7 @@
 """How the matrix kernel fits a target: the block that it keeps in registers, and those that it keeps in cache."""
 
 import functools
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -35,8 +36,11 @@ class Blocking(NamedTuple):
         most = self.most_depth if deep_rows else self.most_depth * 4 // self.itemsize
         return -(-total // -(-total // most))
 
-    def cached_columns(self, depth: int) -> int:
-        return min(max(1, self.cached_bytes // (depth * self.columns * self.itemsize)) * self.columns, MOST_COLUMNS)
+    def cached_columns(self, depth: int, total: int) -> int:
+        """The columns of one pass over the rows. A few too many for the cache cost less than a pass of their own."""
+        panels, fitting = -(-total // self.columns), max(1, self.cached_bytes // (depth * self.columns * self.itemsize))
+        passes = max(1, math.ceil(panels / fitting - 0.3), -(-panels * self.columns // MOST_COLUMNS))
+        return -(-panels // passes) * self.columns
 
 
 @functools.cache

@@ -14,6 +14,7 @@ from tilewise.schedule.order import build_ordered_schedule
 from tilewise.schedule.tiles import TileSearch
 
 _MOST_EFFORT = 20_000
+_FEW_ABSORBED = 3
 _THOROUGH_STEPS = 100
 """Up to this many steps all get a full search. Beyond it only the largest do, which bounds the time to plan."""
 
@@ -46,13 +47,17 @@ class Forest:
                 self.repeats[source] += min(len(own), 2) * (1 + broadcast)
         by_work = sorted(self.steps, key=lambda step: step.points, reverse=True)
         self._largest = set(by_work[: max(_THOROUGH_STEPS**2 // (len(by_work) + 1), _THOROUGH_STEPS // 10)])
+        least_points = sum(step.points for step in by_work) // _THOROUGH_STEPS
+        self._heavy = {step for step in by_work if step.points > least_points}
+        """Each is so much of the work that its own tiles are worth a search, however long the rest has taken."""
         self._needs: dict[Nest, list[Operation]] = {}
         self._searches: dict[Nest, TileSearch] = {}
         self._nests: dict[tuple[tuple[Operation, ...], ...], Nest | None] = {}
 
     def search(self, nest: Nest) -> TileSearch:
         if nest not in self._searches:
-            self._searches[nest] = TileSearch(nest, self.model, self.threads, self.matters(nest))
+            is_heavy = len(nest.absorbed) <= _FEW_ABSORBED and not self._heavy.isdisjoint(nest.roots + nest.absorbed)
+            self._searches[nest] = TileSearch(nest, self.model, self.threads, is_heavy or self.matters(nest))
         return self._searches[nest]
 
     def matters(self, nest: Nest) -> bool:

@@ -183,7 +183,7 @@ class StepModel:
         share = computed_share(self.value, axes, spans, extents, block)
         cycles = 300 + cycles * share + (share < 1) * batch * product(extents, axes.rows) ** 2
         # The rows are read once for each stretch of columns that stays in cache.
-        passes = -(-panels * block.columns // block.cached_columns(sweep))
+        passes = -(-panels * block.columns // block.cached_columns(sweep, panels * block.columns))
         cycles += batch * row_blocks * passes * (sweeps * 40 + (0 if axes.deep_rows else 3 * depth))
         # Both the rows and the result are prefetched, and a deep or wide product hides most of their traffic.
         exposed = 0.25 + 0.75 * min(1, 32 / min(depth, panels * block.columns))
