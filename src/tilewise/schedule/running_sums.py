@@ -91,7 +91,7 @@ def _new_products(link: Map, seen: set[Value]) -> list[Contract]:
 
 
 def merge_results(plan: Plan, ends: Sequence[int]) -> Plan:
-    """A plan for the graph without its cuts, which lie in the results that `ends` name."""
+    """A plan for the graph without its last outputs, which lie in the results that `ends` name."""
     if not ends:
         return plan
     count = len(plan.graph.outputs) - len(ends)

@@ -6,6 +6,7 @@ on the budget, so that a call with `needed_bytes` always succeeds.
 
 import contextlib
 import gc
+import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -21,6 +22,7 @@ from tilewise.graph.simplify import Simplify
 from tilewise.graph.streaming import stream
 from tilewise.schedule.agreement import make_sums_agree
 from tilewise.schedule.assemble import Assembler
+from tilewise.schedule.borrowing import loans
 from tilewise.schedule.cluster.cost import ClusterModel
 from tilewise.schedule.cluster.grid import ClusterTarget
 from tilewise.schedule.cost import FRESH_CYCLES_PER_BYTE, CostModel
@@ -34,6 +36,7 @@ from tilewise.schedule.refusal import refusal
 from tilewise.schedule.rematerialise import rematerialise
 from tilewise.schedule.running_sums import cut_long_sums, merge_results
 from tilewise.schedule.tiles import Choice
+from tilewise.schedule.validate.successions import takes_turns
 from tilewise.target import Target
 
 _STORED_SHARES = (0.97, 0.7, 0.4, 0.1, 0.01)
@@ -43,6 +46,8 @@ _CLOSE_TO_IDEAL = 1.01
 _RESERVE_BYTES_PER_THREAD = 2**17
 _LARGE_FOREST_STEPS = 200
 _MOST_ABSORBED_BY_CHOICE = 48
+_MOST_STEPS_TO_LEND = 24
+_MOST_LOANS = 3
 
 
 class _Program(NamedTuple):
@@ -50,14 +55,15 @@ class _Program(NamedTuple):
 
     source: Graph
     simple: Graph
-    sum_ends: Sequence[int] = ()
-    """The last outputs of `simple` are partial sums of these."""
+    lenders: Sequence[int] = ()
+    """The last outputs of `simple` lie for a while in the memory of these."""
 
 
 class _Found(NamedTuple):
     plan: Plan
     choices: list[Choice]
     cycles: float
+    forest: Forest
 
 
 def _cycles(found: _Found) -> float:
@@ -81,15 +87,35 @@ def schedule(graph: Graph, budget_bytes: int, threads: int, target: Target) -> P
     programs = _programs(graph)
     # The threads' stacks and the pages of the code become resident too, so the arena leaves them some room.
     room_bytes = budget_bytes - min(budget_bytes // 16, _RESERVE_BYTES_PER_THREAD * (threads + 1))
-    # On a cluster a result has no one place in memory that partial sums could share.
-    cache_bytes = 2**200 if isinstance(target, ClusterTarget) else 2 * threads * target.l2_bytes
-    cut = (_Program(each.source, *cut_long_sums(each.simple, cache_bytes)) for each in programs)
-    if found := list(filter(None, (_fastest(program, room_bytes, threads, target) for program in cut))):
+    if found := [each for program in programs for each in _sharing_results(program, room_bytes, threads, target)]:
         return ir.replace(min(found, key=_cycles).plan, budget_bytes=budget_bytes)
     least = min((_least(program, threads, target) for program in programs), key=lambda each: each.plan.peak_bytes)
     if least.plan.peak_bytes > budget_bytes:
         raise refusal(least.plan, least.choices, budget_bytes)
     return ir.replace(least.plan, budget_bytes=budget_bytes)
+
+
+def _sharing_results(program: _Program, budget_bytes: int, threads: int, target: Target) -> Iterator[_Found]:
+    """Plans in which other values may lie in the results before they do."""
+    # On a cluster a result has no one place in memory to share.
+    cache_bytes = 2**200 if isinstance(target, ClusterTarget) else 2 * threads * target.l2_bytes
+    cut = _Program(program.source, *cut_long_sums(program.simple, cache_bytes))
+    if (found := _fastest(cut, budget_bytes, threads, target)) is None:
+        return
+    yield found
+    if cut.lenders or len(found.forest.steps) > _MOST_STEPS_TO_LEND or not _is_cramped(found):
+        return
+    for graph, lender in itertools.islice(loans(program.simple, max(cache_bytes, budget_bytes // 2)), _MOST_LOANS):
+        borrowing = _fastest(_Program(program.source, graph, [lender]), budget_bytes, threads, target)
+        if borrowing and takes_turns(borrowing.plan):
+            yield borrowing
+
+
+def _is_cramped(found: _Found) -> bool:
+    """Whether storing every value would be faster, if there were room."""
+    forest = found.forest
+    stored_cycles = sum(forest.search(nest).untiled.cycles for nest in forest.separate_nests(set(forest.steps)))
+    return found.cycles > stored_cycles / forest.threads
 
 
 def _programs(graph: Graph) -> list[_Program]:
@@ -206,7 +232,7 @@ def _fit(program: _Program, forest: Forest, partition: Partition, budget_bytes: 
             return None
         if plan.peak_bytes <= budget_bytes:
             fresh_cycles = FRESH_CYCLES_PER_BYTE * max(partition.live_bytes, default=0) / forest.threads
-            return _Found(plan, choices, sum(choice.cycles for choice in choices) + fresh_cycles)
+            return _Found(plan, choices, sum(choice.cycles for choice in choices) + fresh_cycles, forest)
         predicted = max(live + choice.nbytes for live, choice in zip(partition.live_bytes, choices, strict=True))
         margin = max(2 * margin, plan.peak_bytes - predicted, 64)
     return None
@@ -224,7 +250,7 @@ def _least(program: _Program, threads: int, target: Target) -> _Found:
         choices = [forest.search(nest).least() for nest in store_what_fits(forest, capacity).nests]
         plan = _assemble(program, forest, choices, budget_bytes=0)
         if plan is not None and (best is None or plan.peak_bytes < best.plan.peak_bytes):
-            best = _Found(plan, choices, sum(choice.cycles for choice in choices))
+            best = _Found(plan, choices, sum(choice.cycles for choice in choices), forest)
         if best is not None and best.plan.peak_bytes <= capacity:
             break
     assert best is not None
@@ -243,7 +269,7 @@ def _assemble(program: _Program, forest: Forest, choices: list[Choice], budget_b
     phases, peak_bytes = assembler.finish()
     roles = _roles(choices, names)
     plan = Plan(program.source, graph, phases, peak_bytes, budget_bytes, forest.model.target, names, roles)
-    return merge_results(plan, program.sum_ends)
+    return merge_results(plan, program.lenders)
 
 
 def _roles(choices: Sequence[Choice], names: dict[Value, str]) -> dict[Value, tuple[str, ...]]:

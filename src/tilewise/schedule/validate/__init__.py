@@ -9,7 +9,7 @@ Proved for all iterations, from the form of the plan:
 - Those writes, over their own loops, cover one box, with each point and each term of a reduction exactly once, orbits
   included. For a result the box is the whole array. All partial results are cleared, and all are merged.
 - No two tasks of a phase write the same shared bytes, and nothing writes to an argument. Where a result shares memory
-  with one, no byte is read after it has been written. Nor is a partial sum that a result's memory holds for a while.
+  with one, no byte is read after it has been written. Nor is a value that a result's memory holds for a while.
 - Each buffer's elements are distinct and lie within its bytes. Storages that are live together do not overlap. They
   lie within their thread's area or the arena, and the arena within the budget.
 

@@ -6,6 +6,9 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
+from tilewise.graph.nodes import Output
 from tilewise.schedule.plan import Buffer, Loop, Phase, Plan, Space, Step, Storage
 from tilewise.schedule.validate.faults import InvalidPlanError
 from tilewise.schedule.validate.iterations import Path, common_depth, is_whole, placed_steps
@@ -43,16 +46,21 @@ def check_layout(buffer: Buffer, plan: Plan) -> None:
         needed_bytes += stride * (extent - 1)
     if buffer.space is not Space.RESULT and (needed_bytes > buffer.nbytes or min(buffer.strides, default=0) < 0):
         raise InvalidPlanError(f"{name}{list(buffer.extents)} spans {needed_bytes} bytes, but has {buffer.nbytes}")
-    if buffer.space is Space.RESULT and not (
-        whole
-        and any(
-            output.value is not None
-            and (output.value.shape, output.value_strides) == (value.shape, buffer.strides)
-            and output.nbytes == buffer.nbytes == math.prod(value.shape) * buffer.itemsize
-            for output in plan.graph.outputs[buffer.position : buffer.position + 1]
-        )
-    ):
+    outputs = plan.graph.outputs[buffer.position : buffer.position + 1]
+    if buffer.space is Space.RESULT and not (whole and any(_lies_in(buffer, output) for output in outputs)):
         raise InvalidPlanError(f"{name} is not laid out as result {buffer.position}")
+
+
+def _lies_in(buffer: Buffer, output: Output) -> bool:
+    """The result's own value has exactly its layout. Another, which lies there before it, has axes along its axes."""
+    if output.value is None or np.dtype(output.dtype).itemsize != buffer.itemsize:
+        return False
+    if buffer.value is output.value:
+        exact_bytes = math.prod(buffer.extents) * buffer.itemsize
+        return buffer.strides == output.value_strides and output.nbytes == buffer.nbytes == exact_bytes
+    room = [*zip(output.value_strides, output.value.shape, strict=True)]
+    axes = zip(buffer.strides, buffer.extents, strict=True)
+    return all(extent == 1 or any(stride == s and extent <= n for s, n in room) for stride, extent in axes)
 
 
 def check_arena(plan: Plan) -> None:

@@ -15,7 +15,7 @@ from tilewise.schedule.plan import Buffer, Compute, Plan, Space, Step
 from tilewise.schedule.validate.iterations import Path, common_depth, placed_steps, tile_depth
 
 
-class _Use(NamedTuple):
+class Use(NamedTuple):
     """A step's use of a buffer. Steps are numbered by `time` in the order in which they are written."""
 
     phase: int
@@ -32,16 +32,16 @@ class _Use(NamedTuple):
 def check_overwrites(plan: Plan) -> None:
     if not any(output.overlaps for output in plan.graph.outputs):
         return
-    reads: dict[int, list[_Use]] = {}
-    writes: dict[int, list[_Use]] = {}
+    reads: dict[int, list[Use]] = {}
+    writes: dict[int, list[Use]] = {}
     for number, phase in enumerate(plan.phases):
         for time, (step, path) in enumerate(placed_steps(phase.body)):
             for buffer, read in zip(step.operands, step.reads, strict=False):
                 if isinstance(buffer, Buffer) and buffer.space is Space.ARGUMENT:
-                    reads.setdefault(buffer.position, []).append(_Use(number, time, step, path, buffer, read.index))
+                    reads.setdefault(buffer.position, []).append(Use(number, time, step, path, buffer, read.index))
             for buffer in step.written:
                 if isinstance(buffer, Buffer) and buffer.space is Space.RESULT:
-                    use = _Use(number, time, step, path, buffer, ix.axes(buffer.extents))
+                    use = Use(number, time, step, path, buffer, ix.axes(buffer.extents))
                     writes.setdefault(buffer.position, []).append(use)
     conflicts = frozenset(
         (result, argument)
@@ -49,13 +49,13 @@ def check_overwrites(plan: Plan) -> None:
         for argument, offset_bytes in output.overlaps
         for write in writes.get(result, ())
         for read in reads.get(argument, ())
-        if not _is_safe(read, offset_bytes, write, plan.phases[write.phase].parallel)
+        if not is_safe(read, offset_bytes, write, plan.phases[write.phase].parallel)
     )
     if conflicts:
         raise OverwriteError(conflicts)
 
 
-def _is_safe(read: _Use, offset_bytes: int, write: _Use, parallel: int) -> bool:
+def is_safe(read: Use, offset_bytes: int, write: Use, parallel: int) -> bool:
     if read.phase < write.phase:
         return True
     address = read.address(offset_bytes)

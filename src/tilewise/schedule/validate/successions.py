@@ -6,30 +6,32 @@ replaces.
 """
 
 import itertools
-from typing import NamedTuple
 
 from tilewise.graph import index as ix
 from tilewise.graph.nodes import Map
-from tilewise.schedule.plan import Buffer, Compute, Plan, Space, Step
+from tilewise.schedule.plan import Buffer, Compute, Plan, Space
 from tilewise.schedule.validate.faults import InvalidPlanError
-from tilewise.schedule.validate.iterations import Path, placed_steps
+from tilewise.schedule.validate.iterations import placed_steps
 from tilewise.schedule.validate.memory import storages
+from tilewise.schedule.validate.overwrites import Use, is_safe
 
 
-class _Use(NamedTuple):
-    phase: int
-    time: int
-    step: Step
-    path: Path
+def takes_turns(plan: Plan) -> bool:
+    try:
+        check_successions(plan)
+    except InvalidPlanError:
+        return False
+    return True
 
 
 def check_successions(plan: Plan) -> None:
-    uses: dict[int, dict[Buffer, list[_Use]]] = {}
+    uses: dict[int, dict[Buffer, list[Use]]] = {}
     for number, phase in enumerate(plan.phases):
         for time, (step, path) in enumerate(placed_steps(phase.body)):
             for storage in storages(step):
                 if isinstance(storage, Buffer) and storage.space is Space.RESULT:
-                    uses.setdefault(storage.position, {}).setdefault(storage, []).append(_Use(number, time, step, path))
+                    use = Use(number, time, step, path, storage, ix.axes(storage.extents))
+                    uses.setdefault(storage.position, {}).setdefault(storage, []).append(use)
     for position, buffers in uses.items():
         output, last = plan.graph.outputs[position], [*buffers][-1]
         if (last.value, last.part) != (output.value, output.part):
@@ -39,13 +41,24 @@ def check_successions(plan: Plan) -> None:
                 raise InvalidPlanError(f"two buffers are result {position}")
             writes = [use for use in buffers[later] if later in use.step.written]
             for use in buffers[earlier]:
-                if use.phase >= writes[0].phase and not any(_hands_over(use, earlier, write) for write in writes):
+                if use.phase >= writes[0].phase and not (
+                    any(_hands_over(use, earlier, write) for write in writes)
+                    or all(_reads_first(use, write, plan.phases[write.phase].parallel) for write in writes)
+                ):
                     raise InvalidPlanError(
                         f"{earlier.name} is used while {later.name} replaces it in result {position}"
                     )
 
 
-def _hands_over(use: _Use, buffer: Buffer, write: _Use) -> bool:
+def _reads_first(use: Use, write: Use, parallel: int) -> bool:
+    """Whether a step only reads, and only what `write` has not yet replaced."""
+    reads = (read for read, source in zip(use.step.reads, use.step.operands, strict=False) if source is use.buffer)
+    return use.buffer not in use.step.written and all(
+        is_safe(use._replace(element=read.index), 0, write, parallel) for read in reads
+    )
+
+
+def _hands_over(use: Use, buffer: Buffer, write: Use) -> bool:
     """Whether a step touches only the elements of `buffer` that `write` then replaces."""
     step = use.step
     if not (isinstance(step, Compute) and isinstance(step.value, Map) and isinstance(write.step.value, Map)):
