@@ -5,7 +5,9 @@ until nothing pending reads it.
 """
 
 import contextlib
+import ctypes
 import os
+import sys
 import weakref
 from collections.abc import Iterable, Iterator
 from types import SimpleNamespace
@@ -25,6 +27,10 @@ ADDRESSABLE_BYTES = 2**60
 
 _COMPARED_AT_ONCE = 16384
 _OVERLAP_EFFORT = 1000
+
+_memcmp = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
+    ("memcmp", ctypes.cdll.msvcrt if sys.platform == "win32" else ctypes.CDLL(None))
+)
 
 
 def owner(memory: Memory) -> Memory:
@@ -128,6 +134,8 @@ def same_bits(first: Array, second: Array) -> bool:
         return first.tobytes() == second.tobytes()
     if distinct(first).shape == distinct(second).shape:
         first, second = distinct(first), distinct(second)
+    if first.strides == second.strides and first.transpose(layout.order_of(first)).flags.c_contiguous:
+        return not _memcmp(address(first), address(second), first.nbytes)
     pairs: Any = np.nditer([first, second], ["external_loop", "buffered"], buffersize=_COMPARED_AT_ONCE)
     if first.dtype.kind == "V" or first.itemsize > 8:
         return all(left.tobytes() == right.tobytes() for left, right in pairs)
