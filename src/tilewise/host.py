@@ -11,7 +11,7 @@ import os
 import re
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath
 
 _ASSUMED_MEMORY_BYTES = 2**31
@@ -44,6 +44,17 @@ def usable_cpus(root: Path = Path("/")) -> int:
 def usable_cpus_now() -> int:
     """`usable_cpus` in microseconds, for every call: the quota that it uses may be some seconds old."""
     return max(1, min([_affinity_cpus(), *_recent_cgroup_cpus(time.monotonic() // _QUOTA_SECONDS), *_openmp_threads()]))
+
+
+def environment(variable: str) -> str | None:
+    """`os.environ.get`, which is slow for a variable that is not set. Every call asks for some of those."""
+    return os.environ.get(variable) if may_be_set((variable.encode(),)) else None
+
+
+def may_be_set(variables: Iterable[bytes]) -> bool:
+    """False if the environment has none of these."""
+    raw = getattr(os.environ, "_data", None) if os.supports_bytes_environ else None
+    return raw is None or not raw.keys().isdisjoint(variables)
 
 
 def affinity() -> set[int] | None:
@@ -106,7 +117,7 @@ def _cgroup_cpus(root: Path) -> Iterator[int]:
 
 def _openmp_threads() -> Iterator[int]:
     # The variable is a list with one count for each level of nesting. Like OpenMP, ignore it if it is malformed.
-    outermost = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    outermost = (environment("OMP_NUM_THREADS") or "").partition(",")[0].strip()
     if outermost.isdecimal() and int(outermost) > 0:
         yield int(outermost)
 

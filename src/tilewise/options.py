@@ -10,7 +10,6 @@ import difflib
 import functools
 import importlib.util
 import numbers
-import os
 import sys
 import warnings
 import weakref
@@ -119,14 +118,10 @@ def resolve(validated: Mapping[str, object]) -> Options:
     ...     resolve(validate({"memory": "64MB", "min_work": 0, "strict": True}))
     Options(memory=64000000, threads=3, min_work=0, strict=True)
     """
-    chosen = {**_scoped.get(), **validated}
-    return _settle(*[chosen[name] if name in chosen else environment(variable) for name, variable in _VARIABLES])
-
-
-def environment(variable: str) -> str | None:
-    """`os.environ.get`, which is slow for a variable that is not set. Every call asks for ten of those."""
-    raw = getattr(os.environ, "_data", None) if os.supports_bytes_environ else None
-    return None if raw is not None and variable.encode() not in raw else os.environ.get(variable)
+    outside = _UNSET
+    if host.may_be_set(_ENCODED_VARIABLES):
+        outside = {name: host.environment(variable) for name, variable in _VARIABLES}
+    return _settle(*{**outside, **_scoped.get(), **validated}.values())
 
 
 def options(**kwargs: Unpack[OptionArguments]) -> contextlib.AbstractContextManager[None]:
@@ -281,5 +276,7 @@ _DEFAULTS: dict[str, Callable[[], object]] = {
     "executor": lambda: None,
 }
 _VARIABLES = tuple((name, f"TILEWISE_{name.upper()}") for name in _PARSERS)
+_UNSET: dict[str, str | None] = dict.fromkeys(_PARSERS)
+_ENCODED_VARIABLES = tuple(variable.encode() for _, variable in _VARIABLES)
 
 _scoped: ContextVar[Mapping[str, object]] = ContextVar("tilewise.options", default=MappingProxyType({}))

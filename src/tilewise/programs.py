@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tilewise import version
-from tilewise.options import ClusterSpec, Options, environment
+from tilewise.host import environment
+from tilewise.options import ClusterSpec, Options
 from tilewise.runtime import arena, disk, keys, locks
 from tilewise.runtime.image import Image
 from tilewise.runtime.program import Program
