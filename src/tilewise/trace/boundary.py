@@ -26,8 +26,8 @@ class Arguments:
 
     def __init__(self, arguments: Sequence[Any], keywords: Mapping[str, Any], lift: Callable[[Any], Any]) -> None:
         self._copies: dict[int, tuple[Any, trees.Items, Any]] = {}
-        self._flat = all(map(trees.is_leaf, (*arguments, *keywords.values())))  # The usual case, and much quicker.
-        if self._flat:
+        self._shared: list[Any] = []
+        if all(map(trees.is_leaf, (*arguments, *keywords.values()))):  # The usual case, and much quicker.
             self.positional, self.keywords = [*map(lift, arguments)], {key: lift(x) for key, x in keywords.items()}
         else:
             self.positional, self.keywords = trees.map_leaves(lift, (arguments, keywords), self._lend)
@@ -36,6 +36,8 @@ class Arguments:
         lent = trees.replaced(container, before, after)
         if lent is not container:
             self._copies[id(lent)] = container, after, lent
+        else:
+            self._shared.append(container)
         return lent
 
     def changed(self) -> list[Any]:
@@ -44,7 +46,7 @@ class Arguments:
 
     def reachable(self) -> list[Any]:
         """The containers that the caller will see again, where the body may have put results."""
-        return [] if self._flat else [self.positional, self.keywords, *self.changed()]
+        return [*self._shared, *self.changed()] if self._copies else self._shared
 
     def restore(self, result: Any, settle: Callable[[Any], Any]) -> Any:
         """The result with `settle` of each leaf, and the caller's containers in place of their copies."""
@@ -57,9 +59,9 @@ class Arguments:
                 trees.assign(original, after)
             return original
 
-        if self._flat:
-            return trees.map_leaves(settle, result, rebuild)
-        return trees.map_leaves(settle, (result, self.reachable()), rebuild)[0]
+        if containers := self.reachable():
+            return trees.map_leaves(settle, (result, containers), rebuild)[0]
+        return trees.map_leaves(settle, result, rebuild)
 
 
 def settled(value: Any) -> Any:
@@ -74,17 +76,18 @@ def adopt_argument(call: Call, memory: Memory, volatile: bool = False) -> Lazy:
     return call.adopt(memory, volatile=volatile)
 
 
-def lifter(call: Call, volatile: Callable[[Array], bool], nested: bool = False) -> Callable[[Any], Any]:
+def lifter(call: Call, volatile: Callable[[Array], bool] | None, nested: bool = False) -> Callable[[Any], Any]:
     """Make arrays lazy, so that one that is passed twice is still one object."""
     lifted: dict[int, Any] = {}
 
     def lift(leaf: Any) -> Any:
-        leaf = settled(leaf)
+        if type(leaf) is not np.ndarray:
+            leaf = settled(leaf)
         if type(leaf) is Spec:
             raise TypeError(f"{leaf} has no contents, so it can be given only to `explain` and `compile`.")
         if id(leaf) not in lifted:
             if kinds.is_plain(leaf):
-                lifted[id(leaf)] = adopt_argument(call, leaf, volatile(leaf))
+                lifted[id(leaf)] = adopt_argument(call, leaf, volatile is not None and volatile(leaf))
             elif formats.is_dataset(leaf):
                 lifted[id(leaf)] = datasets.lifted(call, leaf, is_held=nested)
         return lifted.get(id(leaf), leaf)
@@ -100,7 +103,8 @@ def run(
     nearby: Sequence[Array],
 ) -> Any:
     """Trace and compute. `nearby` are arrays that the body can reach without being passed them."""
-    lent = Arguments(arguments, keywords, lifter(call, lambda array: any(feeds.overlap(array, n) for n in nearby)))
+    volatile = (lambda array: any(feeds.overlap(array, n) for n in nearby)) if nearby else None
+    lent = Arguments(arguments, keywords, lifter(call, volatile))
     try:
         try:
             with call, scope.running(call, function, call.options.modules):

@@ -6,6 +6,7 @@ Anything else is a leaf. No constructor of the user's is run, and a container th
 import copy
 import dataclasses
 import functools
+import operator
 from collections.abc import Callable, Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any
@@ -75,7 +76,7 @@ def spell(path: Path) -> str:
 
 
 def same(first: Items, second: Items) -> bool:
-    return list(first) == list(second) and all(first[key] is second[key] for key in first)
+    return all(map(operator.is_, first.values(), second.values())) and list(first) == list(second)
 
 
 def assign(container: Any, children: Items) -> None:
@@ -100,8 +101,10 @@ def replaced(container: Any, before: Items, after: Items) -> Any:
 
 
 def copied(container: Any, before: Items, after: Items) -> Any:
-    if type(container) is tuple:
-        return tuple(after.values())
+    if type(container) is dict:
+        return dict(after)
+    if type(container) is tuple or type(container) is list:
+        return type(container)(after.values())
     if isinstance(container, tuple):
         return container._make(after.values())  # type: ignore[attr-defined]
     duplicate = copy.copy(container)
@@ -119,11 +122,10 @@ def map_leaves(
 def _map(
     function: Callable[[Any], Any], tree: Any, rebuild: Callable[[Any, Items, Items], Any], done: dict[int, Any]
 ) -> Any:
-    before = items(tree)
-    if before is None:
-        return function(tree)
     if id(tree) not in done:
         done[id(tree)] = tree
-        after = {key: _map(function, child, rebuild, done) for key, child in before.items()}
+        before, after = items(tree) or {}, {}
+        for key, child in before.items():
+            after[key] = function(child) if is_leaf(child) else _map(function, child, rebuild, done)
         done[id(tree)] = rebuild(tree, before, after)
     return done[id(tree)]
