@@ -8,7 +8,9 @@ import subprocess
 import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from importlib import metadata
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -170,6 +172,30 @@ def test_small_arguments_with_much_work_are_compiled_every_time(programs):
     for size in (10, 10, 2000, 2000):
         pairs(np.ones(size))
     assert (traced, len(programs)) == ([True, False, True, True], 1)
+
+
+@pytest.mark.parametrize(
+    ("body", "shapes", "memory", "compiles"),
+    [
+        (np.matmul, [(1000, 1000), (1000,)], "1GB", False),
+        (lambda v, a: np.tanh(v.dot(a)), [(1000,), (1000, 1000)], "1GB", False),
+        (lambda a, b: np.einsum("ij,kj", a, b, optimize=True), [(300, 300)] * 2, "8MB", False),
+        (np.add, [(10**6,)] * 2, "1GB", False),
+        (lambda a, b: np.einsum("ij,kj", a, b), [(300, 300)] * 2, "1GB", True),
+        (np.matmul, [(600, 600)] * 2, "1GB", True),
+        (np.matmul, [(30_000, 3, 3)] * 2, "1GB", True),
+        (lambda a, v: (a @ a.T) @ v, [(700, 3), (700,)], "2MB", True),
+        (lambda a, v: (a @ a.T) @ v, [(1000, 3), (1000,)], "1GB", True),
+        (lambda a, b: a * b + a, [(10**6,)] * 2, "1GB", True),
+        (lambda a: a.sum(1), [(300_000, 3)], "1GB", True),
+        (np.exp, [(10**6,)], "1GB", True),
+    ],
+)
+def test_what_numpy_does_as_fast_is_left_to_it(body, shapes, memory, compiles):
+    arrays = [*map(np.ones, shapes)]
+    with mock.patch.object(cache, "compiled", side_effect=InterruptedError) as compiled, suppress(InterruptedError):
+        assert_same(tw.jit(body, memory=memory)(*arrays), body(*arrays), order=False)
+    assert compiled.called == compiles
 
 
 def test_a_loop_over_elements_is_not_compiled(programs):

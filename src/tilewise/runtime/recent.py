@@ -14,19 +14,19 @@ class Recent(Generic[V]):
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
-        self._values: OrderedDict[Hashable, V] = OrderedDict()
+        self._values: OrderedDict[Hashable, tuple[Hashable, V]] = OrderedDict()
         self._lock = locks.table_lock()
 
     def get(self, key: Hashable) -> V | None:
         with self._lock:
-            value = self._values.get(key)
-            if value is not None:
-                self._values.move_to_end(key)
-            return value
+            if (entry := self._values.get(key)) is None:
+                return None
+            self._values.move_to_end(entry[0])  # The table's own key, which it knows without comparing.
+            return entry[1]
 
     def put(self, key: Hashable, value: V) -> None:
         with self._lock:
-            self._values[key] = value
+            self._values[key] = key, value
             while len(self._values) > self.capacity:
                 self._values.popitem(last=False)
 

@@ -7,6 +7,7 @@ it is an argument, so a time step costs one more compilation and no more.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -18,27 +19,30 @@ from tilewise.runtime import locks
 from tilewise.runtime.program import Program
 from tilewise.runtime.recent import Recent
 from tilewise.trace import encoding, files, recompiles
+from tilewise.trace.cost import Cost, measure
 from tilewise.trace.limits import NONE, Limits
-from tilewise.trace.segment import Cost, Segment, checks, measure, result_dtypes, to_graph
+from tilewise.trace.segment import Segment, Structure, checks, result_dtypes, to_graph
 from tilewise.trace.spec import Array, DType, Spec
 
 MAX_PROGRAMS = 256
 
 
-class _Hashed:
-    """A large key that is hashed once, however many tables it is looked up in."""
+class Interned:
+    """A structure as a key. It is hashed and compared once, however many tables it is looked up in."""
 
-    __slots__ = ("_hash", "key")
-
-    def __init__(self, key: Hashable) -> None:
-        self.key = key
-        self._hash = hash(key)
+    def __init__(self, structure: Structure) -> None:
+        self.structure = structure
+        self._hash = hash(structure)
 
     def __hash__(self) -> int:
         return self._hash
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Hashed) and self.key == other.key
+        return isinstance(other, Interned) and self.structure == other.structure
+
+    @functools.cached_property
+    def cost(self) -> Cost:
+        return measure(self.structure)
 
 
 class Compiled(NamedTuple):
@@ -75,13 +79,21 @@ Bits = tuple[bytes | None, ...]
 """Each scalar's bytes, or None for one that varies."""
 
 _programs: Recent[Compiled] = Recent(MAX_PROGRAMS)
-_costs: Recent[Cost] = Recent(MAX_PROGRAMS)
+_structures: Recent[Interned] = Recent(MAX_PROGRAMS)
 _scalars: Recent[Bits] = Recent(4 * MAX_PROGRAMS)
 
 
-def compiled(segment: Segment, options: Options, owner: Hashable) -> Compiled:
-    """The code for a segment of the function `owner`."""
-    structure = _Hashed(segment.structure)
+def interned(segment: Segment) -> Interned:
+    """The same object for all recent segments with one structure."""
+    found = _structures.get(structure := Interned(segment.structure))
+    if found is None:
+        _structures.put(structure, found := structure)
+    return found
+
+
+def compiled(segment: Segment, options: Options, owner: Hashable, structure: Interned | None = None) -> Compiled:
+    """The code for a segment of the function `owner`. `structure` is `interned(segment)`, if that is at hand."""
+    structure = structure or interned(segment)
     bits = _settled_bits(segment, (owner, structure))
     key = structure, bits, options.for_planning, programs.settings()
     found = _programs.get(key)
@@ -98,14 +110,6 @@ def compiled(segment: Segment, options: Options, owner: Hashable) -> Compiled:
                 _programs.put(key, found)
                 recompiles.note(owner, segment, options)
     return found if found.options is options else found._replace(options=options)
-
-
-def cost(segment: Segment) -> Cost:
-    found = _costs.get(segment.structure)
-    if found is None:
-        found = measure(segment.structure)
-        _costs.put(segment.structure, found)
-    return found
 
 
 def _settled_bits(segment: Segment, key: Hashable) -> Bits:

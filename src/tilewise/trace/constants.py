@@ -140,7 +140,7 @@ def _is_small(call: Call, results: Sequence[Lazy]) -> bool:
     pending = [array._storage for array in results if array._storage.memory is None]
     if not pending:
         return False
-    cost = cache.cost(segment.cut(call.tape, call.external_feeds, [(s.version, s.order) for s in pending]))
+    cost = cache.interned(segment.cut(call.tape, call.external_feeds, [(s.version, s.order) for s in pending])).cost
     count_bytes = sum(storage.nbytes for storage in pending)
     return cost.work <= SMALL_WORK and (count_bytes <= 8 * TINY_SIZE or call.evaluator.can_spare(count_bytes))
 

@@ -60,14 +60,6 @@ class Segment(NamedTuple):
         return self._replace(structure=structure, destinations=tuple(memories))
 
 
-class Cost(NamedTuple):
-    """What it takes NumPy to run a segment."""
-
-    work: int
-    operations: int
-    scratch_bytes: int
-
-
 def reachable(tape: Mapping[int, Entry], feeds: Collection[int], roots: Iterable[int]) -> set[int]:
     """The ids that `roots` depend on, with themselves. The search stops at feeds."""
     found = set(roots)
@@ -83,42 +75,34 @@ def reachable(tape: Mapping[int, Entry], feeds: Collection[int], roots: Iterable
 
 
 def cut(tape: Mapping[int, Entry], feeds: Mapping[int, Memory], results: Sequence[tuple[int, Order]]) -> Segment:
-    fed: list[int] = []
+    numbers: dict[int, int] = {}
+    places: dict[int, int] = {}
+    arrays: list[Memory] = []
     constants: list[int] = []
     computed: list[int] = []
-    for value in sorted(reachable(tape, feeds, [value for value, _ in results])):
-        (fed if value in feeds else computed if tape[value][1] else constants).append(value)
-    arrays = [*{id(feeds[value]): feeds[value] for value in fed}.values()]  # Several ids may name one window.
-    places = {id(array): position for position, array in enumerate(arrays)}
-    numbers = {value: places[id(feeds[value])] for value in fed}
+    for value in sorted(reachable(tape, feeds, dict(results))):
+        if value not in feeds:
+            (computed if tape[value][1] else constants).append(value)
+        elif id(feeds[value]) in places:  # Several ids may name one window.
+            numbers[value] = places[id(feeds[value])]
+        else:
+            numbers[value] = places[id(feeds[value])] = len(arrays)
+            arrays.append(feeds[value])
     numbers.update(zip(constants + computed, itertools.count(len(arrays))))
     number = numbers.__getitem__
-    entries = [tape[value] for value in computed]
-    structure = Structure(
-        _layouts(arrays),
-        tuple([tape[value][4] for value in constants]),
-        tuple([(name, tuple(map(number, ins)), attrs, shape, dtype) for name, ins, attrs, shape, dtype, _ in entries]),
-        tuple([(number(value), order) for value, order in results]),
-    )
-    return Segment(structure, arrays, [tape[value][2][0][1] for value in constants], [entry[5] for entry in entries])
+    dtypes, scalars, steps, lines = [], [], [], []
+    for _, _, attributes, _, dtype, _ in map(tape.__getitem__, constants):
+        dtypes.append(dtype)
+        scalars.append(attributes[0][1])
+    for name, operands, attributes, shape, dtype, line in map(tape.__getitem__, computed):
+        steps.append((name, tuple(map(number, operands)), attributes, shape, dtype))
+        lines.append(line)
+    numbered = tuple([(number(value), order) for value, order in results])
+    return Segment(Structure(_layouts(arrays), tuple(dtypes), tuple(steps), numbered), arrays, scalars, lines)
 
 
 def _layouts(arrays: Sequence[Memory]) -> tuple[tuple[Shape, DType, layout.Strides], ...]:
     return tuple([(array.shape, array.dtype, array.strides) for array in arrays])
-
-
-def measure(structure: Structure) -> Cost:
-    shapes = [shape for shape, _, _ in structure.feeds] + [()] * len(structure.scalars)
-    work = operations = scratch_bytes = 0
-    for name, operands, attributes, shape, dtype in structure.steps:
-        count = PRIMITIVES[name].work(Site(shape, dtype), *(shapes[i] for i in operands), **dict(attributes))
-        shapes.append(shape)
-        work += count
-        operations += count > 0
-        scratch_bytes += count * dtype.itemsize
-    # NumPy needs all of a file's feed in memory, however little of it is used.
-    loaded_bytes = sum(medium.pass_bytes for _, medium in structure.media[0]) if structure.media else 0
-    return Cost(work + loaded_bytes // 8, operations, scratch_bytes + loaded_bytes)
 
 
 def to_graph(segment: Segment, parameters: Sequence[int] = ()) -> Graph:

@@ -158,7 +158,7 @@ class Code:
         self._compiled: cache.Compiled | None = None
         self._runs_left = 0
         if piece.symbolic and not always_compiles(options):
-            cost = segment.measure(piece.segment.structure)
+            cost = cache.interned(piece.segment).cost
             if cost.scratch_bytes <= options.memory:
                 self._runs_left = _MIN_WORKS_PER_PLAN * options.min_work // max(cost.work, options.min_work)
         if not self._runs_left:

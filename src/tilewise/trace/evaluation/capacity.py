@@ -3,8 +3,9 @@
 import itertools
 import math
 
+from tilewise.trace.cost import Cost
 from tilewise.trace.primitives import VIEWS
-from tilewise.trace.segment import Cost, Structure, last_uses, result_types
+from tilewise.trace.segment import Structure, last_uses
 
 MOST_OPERATIONS = 20_000
 """In one program. Planning and compiling take some milliseconds for each."""
@@ -13,13 +14,12 @@ _MOST_AXES = 64
 """NumPy's limit. The parts of a complex array lie along one more axis."""
 
 
-def excess(structure: Structure, cost: Cost) -> str | None:
+def excess(cost: Cost) -> str | None:
     """Why a segment cannot be compiled, if it cannot."""
     if cost.operations > MOST_OPERATIONS:
         return f"{cost.operations:,} operations are more than the {MOST_OPERATIONS:,} that one program may have"
-    for shape, dtype in (*(feed[:2] for feed in structure.feeds), *result_types(structure)):
-        if len(shape) == _MOST_AXES and dtype.kind == "c":
-            return f"a complex array of more than {_MOST_AXES - 1} axes is not compiled"
+    if cost.axes > _MOST_AXES:
+        return f"a complex array of more than {_MOST_AXES - 1} axes is not compiled"
     return None
 
 

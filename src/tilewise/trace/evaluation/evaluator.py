@@ -18,9 +18,10 @@ from tilewise import budget, programs
 from tilewise.errors import Location, MemoryBudgetError
 from tilewise.options import Options
 from tilewise.trace import activity, cache, feeds, files, segment
+from tilewise.trace.cost import Cost
 from tilewise.trace.evaluation import capacity, script, sorts, windows, writeback
 from tilewise.trace.lazy import Lazy
-from tilewise.trace.segment import Cost, Segment
+from tilewise.trace.segment import Segment
 from tilewise.trace.spec import Array, Memory, describe
 from tilewise.trace.storage import MOST_WASTE, STALE, Storage, Write
 from tilewise.units import format_bytes
@@ -43,7 +44,7 @@ _OPERATIONS_PER_MIN_WORK = 8
 def is_small(cost: Cost, options: Options) -> bool:
     """Whether NumPy would do the work sooner than compiled code, and within the budget."""
     worthwhile = options.min_work * max(1, cost.operations // _OPERATIONS_PER_MIN_WORK)
-    return cost.work < worthwhile and cost.scratch_bytes <= options.memory
+    return cost.avoidable_work < worthwhile and cost.scratch_bytes <= options.memory
 
 
 def always_compiles(options: Options) -> bool:
@@ -216,7 +217,8 @@ class Evaluator:
 
     def prepare(self, piece: Segment, held_bytes: int) -> Any:
         call, options = self.call, self.call.options
-        cost = cache.cost(piece)
+        structure = cache.interned(piece)
+        cost = structure.cost
         self.work += cost.work
         self.numpy_bytes = max(self.numpy_bytes, cost.scratch_bytes)
         if (
@@ -226,7 +228,7 @@ class Evaluator:
         ):
             return functools.partial(segment.run_in_numpy, piece.structure)
         self.compiled = True
-        return self.within_budget(lambda left: cache.compiled(piece, left, call.owner), held_bytes)
+        return self.within_budget(lambda left: cache.compiled(piece, left, call.owner, structure), held_bytes)
 
     def perform(self, actions: script.Script, wanted: Sequence[Memory], held_bytes: int) -> Sequence[Memory]:
         """Run a script, which holds up to `held_bytes`, and return what some of its names have come to stand for."""
@@ -242,7 +244,7 @@ class Evaluator:
             op, reason = obstacle
             self.call.note_break(reason, (op.file, op.line))
             return True
-        if (excess := capacity.excess(piece.structure, cost or cache.cost(piece))) is None:
+        if (excess := capacity.excess(cost or cache.interned(piece).cost)) is None:
             return False
         line = piece.lines[-1] if piece.lines else self.call.line
         self.call.note_break(excess, line)
