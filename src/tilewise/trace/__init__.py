@@ -5,7 +5,7 @@ The `recorder` is public, and so is `forest`, from `graphs`. In the order in whi
     routing, kinds                  whether to trace at all, and which arguments can be
     boundary, trees                 arguments in and results out, through the user's containers
     lazy, storage, selection        the arrays: their face, their elements, and `x[mask]`; with `flags` and `printing`
-    call, registry                  the dispatch of their operations
+    call, registry                  the dispatch of their operations, and `templates` for those that were met before
     functions/                      NumPy's functions, in terms of `primitives` and `placement`
     reach/, constants               those functions without a lazy argument, in the call's own packages
     breaks, elements                the rest of NumPy, and loops over single elements; `inference` foresees a break
@@ -14,10 +14,12 @@ The `recorder` is public, and so is `forest`, from `graphs`. In the order in whi
     evaluation/                     what to compute and what to keep, under the budget
     feeds                           the memory that is read; `files`, `formats` and `datasets` for what lies in files
     segment, encoding               from the tape to a graph
+    cost                            whether NumPy would be sooner
     cache, recompiles               from a graph to its code
 
 `ahead/` takes the same steps without values, for `explain`, `compile` and `export`, with a `spec` for each array.
-All of them lean on `layout` for NumPy's rules of strides, `location` for the user's line, and `namespaces`.
+All of them lean on `layout` for NumPy's rules of strides, `location` for the user's line, `errstate` and
+`namespaces`.
 """
 
 from tilewise.trace import functions as _functions  # noqa: F401  Importing them registers them.

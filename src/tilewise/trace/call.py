@@ -17,7 +17,7 @@ import numpy as np
 
 from tilewise.errors import Break, GraphBreakError, Location
 from tilewise.options import Options
-from tilewise.trace import breaks, constants, datasets, formats, inference, layout, printing, trees
+from tilewise.trace import breaks, constants, datasets, formats, inference, layout, printing, templates, trees
 from tilewise.trace.activity import Activity
 from tilewise.trace.evaluation import snapshots
 from tilewise.trace.evaluation.cuts import Cutter
@@ -27,7 +27,7 @@ from tilewise.trace.lazy import Lazy, LazyArray, LazyRecords, LazyScalar
 from tilewise.trace.location import user_line
 from tilewise.trace.primitives import COMPILED_DTYPES, view_dtype
 from tilewise.trace.recorder import Attributes, Op, Tracer
-from tilewise.trace.registry import Handler, UnsupportedError
+from tilewise.trace.registry import BY_SIGNATURE, Handler, UnsupportedError
 from tilewise.trace.selection import Selection, Selections
 from tilewise.trace.spec import Array, DType, Memory, Spec
 from tilewise.trace.storage import Access, Storage, apply_access
@@ -75,6 +75,11 @@ class Call(Tracer):
         self._composing = False
         self._lock = threading.RLock()  # The body may share its arrays with other threads.
 
+    @staticmethod
+    def blank(options: Options) -> Call:
+        """A call that belongs to no function."""
+        return Call(options, None)
+
     # Operations.
 
     def dispatch(
@@ -100,7 +105,7 @@ class Call(Tracer):
         with self._lock:
             if self._composing:
                 return self.trace(arguments, keywords, handler)
-            self.line = user_line()
+            self.line = user_line(depth=3)  # This, `dispatch`, and a lazy array's method.
             self.operations += 1
             if not self.activities:  # A function is differentiated whole, so a loop around it sees one operation.
                 marks = self.cutter.marks
@@ -154,6 +159,11 @@ class Call(Tracer):
         """Record an operation, or raise `UnsupportedError`."""
         if handler is None:
             raise UnsupportedError
+        if handler in BY_SIGNATURE and (result := templates.record(self, handler, arguments, keywords)) is not None:
+            return result
+        return self.run_handler(handler, arguments, keywords)
+
+    def run_handler(self, handler: Handler, arguments: tuple[Any, ...], keywords: Mapping[str, Any]) -> Any:
         composing, self._composing = self._composing, True
         try:
             return handler(*arguments, **keywords)

@@ -28,6 +28,8 @@ if TYPE_CHECKING:
 _ARRAY_FIRST = frozenset({"astype"})
 """The names that a dataset has too, with a meaning that the array's covers."""
 _LONGEST_LIST = 1024
+_USUAL = frozenset({LazyArray, np.ndarray, int, float, bool, str, type(None)})
+"""The types of most arguments, which are quickly told from datasets."""
 
 
 class Datasets:
@@ -185,7 +187,9 @@ def is_any(value: Any) -> bool:
 
 def are_among(arguments: tuple[Any, ...], keywords: Mapping[str, Any]) -> bool:
     for value in (*arguments, *keywords.values()):
-        if any(map(is_any, value[:_LONGEST_LIST])) if type(value) in (tuple, list) else is_any(value):
+        if (cls := type(value)) in _USUAL:
+            continue
+        if any(map(is_any, value[:_LONGEST_LIST])) if cls is tuple or cls is list else is_any(value):
             return True
     return False
 

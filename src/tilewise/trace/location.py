@@ -18,19 +18,30 @@ _NOT_THE_USERS = (
 )
 
 
-def user_line() -> tuple[str, int]:
-    """The file and line of `user_frame`.
+class _Ours(dict[str, bool]):
+    """Whether a file is the front end's or NumPy's."""
+
+    def __missing__(self, file: str) -> bool:
+        self[file] = file.startswith(_NOT_THE_USERS)
+        return self[file]
+
+
+_is_ours = _Ours()
+
+
+def user_line(depth: int = 1) -> tuple[str, int]:
+    """The file and line of `user_frame`. The caller knows that the `depth` innermost frames are the front end's.
 
     It is a bare tuple, since one is made for every operation of every call.
     """
-    frame = user_frame()
+    frame = user_frame(depth)
     return frame.f_code.co_filename, frame.f_lineno
 
 
-def user_frame() -> FrameType:
-    """The innermost frame outside the front end and NumPy."""
-    frame = sys._getframe(2)  # The caller is in the front end.
-    while frame.f_code.co_filename.startswith(_NOT_THE_USERS) and (caller := frame.f_back) is not None:
+def user_frame(depth: int = 1) -> FrameType:
+    """The innermost frame outside the front end and NumPy, from `depth` calls above the caller."""
+    frame = sys._getframe(depth + 1)
+    while _is_ours[frame.f_code.co_filename] and (caller := frame.f_back) is not None:
         frame = caller
     return frame
 

@@ -17,6 +17,9 @@ HANDLERS: dict[object, Handler] = {}
 Under `np.ufunc` is a function that gives the handler of any other ufunc, such as one of SciPy's.
 """
 
+BY_SIGNATURE: set[Handler] = set()
+"""The handlers that read each of their arrays whole, and ask nothing of it but its layout. See `templates`."""
+
 
 class UnsupportedError(Exception):
     """Why an operation has to be run by NumPy. It never reaches the user."""
@@ -28,3 +31,8 @@ def implements(*functions: object) -> Callable[[H], H]:
         return handler
 
     return register
+
+
+def by_signature(handler: H) -> H:
+    BY_SIGNATURE.add(handler)
+    return handler

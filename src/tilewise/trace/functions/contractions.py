@@ -13,7 +13,7 @@ from tilewise.trace import layout
 from tilewise.trace.functions import views, writes
 from tilewise.trace.functions.operands import arrays, compiled, integers, read_as, require_quiet_errors
 from tilewise.trace.lazy import Lazy
-from tilewise.trace.registry import UnsupportedError, implements
+from tilewise.trace.registry import UnsupportedError, by_signature, implements
 from tilewise.trace.spec import DType
 
 _SMALLEST_REORDERED = 2**16
@@ -91,6 +91,7 @@ def _gufunc(ufunc: np.ufunc, a: Lazy, b: Lazy, cores: tuple[Sequence[int], Seque
 
 
 @implements(np.matmul, operator.matmul, np.linalg.matmul)
+@by_signature
 def matmul(x1: Any, x2: Any, /, *, out: Any = None, dtype: Any = None) -> Any:
     a, b = arrays(x1, x2)
     return _gufunc(np.matmul, a, b, ((0, 1) if a.ndim > 1 else (1,), (1, 2) if b.ndim > 1 else (1,)), dtype, out)
@@ -126,6 +127,7 @@ def _along_last(function: Any, a: Lazy, b: Lazy, axis: int) -> Any:
 
 
 @implements(np.dot, "dot")
+@by_signature
 def dot(a: Any, b: Any, out: Any = None) -> Any:
     a, b = arrays(a, b)
     if isinstance(out, np.ndarray) and not (out.flags.c_contiguous and out.ndim):
@@ -148,6 +150,7 @@ def vdot(a: Any, b: Any, /) -> Any:
 
 
 @implements(np.tensordot, np.linalg.tensordot)
+@by_signature
 def tensordot(a: Any, b: Any, axes: Any = 2) -> Lazy:
     a, b = arrays(a, b)
     given = axes if np.iterable(axes) else (range(-axes, 0), range(axes))

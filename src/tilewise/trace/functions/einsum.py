@@ -17,7 +17,7 @@ from tilewise.trace.functions.contractions import contract
 from tilewise.trace.functions.operands import arrays, order_letter
 from tilewise.trace.layout import Shape
 from tilewise.trace.primitives import Labels
-from tilewise.trace.registry import implements
+from tilewise.trace.registry import by_signature, implements
 
 _LETTERS = string.ascii_uppercase + string.ascii_lowercase
 """In the order of a sublist's numbers, which is also the order of an implicit output."""
@@ -26,6 +26,7 @@ _ELLIPSIS = "."
 
 
 @implements(np.einsum)
+@by_signature
 def einsum(
     *operands: Any, out: Any = None, optimize: Any = False, dtype: Any = None, order: Any = "K", casting: Any = "safe"
 ) -> Any:

@@ -32,7 +32,7 @@ from tilewise.trace.lazy import Lazy, LazyArray, LazyScalar
 from tilewise.trace.limits import Limits
 from tilewise.trace.primitives import COMPILED_DTYPES
 from tilewise.trace.recorder import Attributes
-from tilewise.trace.registry import HANDLERS, Handler, UnsupportedError, implements
+from tilewise.trace.registry import HANDLERS, Handler, UnsupportedError, by_signature, implements
 from tilewise.trace.spec import DType
 
 Loop = tuple[DType, ...]
@@ -278,6 +278,7 @@ def conjugate_method(x: Lazy, /) -> Lazy:
 
 
 @implements(np.where)
+@by_signature
 def where(condition: Any, x: Any, y: Any, /) -> Lazy:
     call = call_of((condition, x, y))
     test, *choices = (operand(call, value) for value in (condition, x, y))
@@ -339,6 +340,8 @@ def _register() -> None:
     COMPOSITIONS[np.divmod] = _each_of("floor_divide", "remainder")
     COMPOSITIONS[np.modf] = _each_of("fractional_part", "trunc")
     COMPOSITIONS[np.frexp] = _each_of("significand", "exponent")
+    for ufunc in (OPERATIONS.keys() - COMPOSITIONS.keys()) | _COMPARISONS:
+        by_signature(HANDLERS[ufunc])
     arithmetic = {
         "add": np.add,
         "sub": np.subtract,

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewise.trace import kinds
+from tilewise.trace import errstate, kinds
 from tilewise.trace.call import Call
 from tilewise.trace.layout import Shape
 from tilewise.trace.lazy import Lazy
@@ -85,8 +85,7 @@ def _is_complex(value: Any) -> bool:
 
 def require_quiet_errors() -> None:
     """Compiled code cannot report floating-point errors, so NumPy runs what has been asked to."""
-    modes = np.geterr().values()
-    if "raise" in modes or "call" in modes:
+    if not errstate.is_quiet():
         raise UnsupportedError("under an `np.errstate` that raises or calls")
 
 

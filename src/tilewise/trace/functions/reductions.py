@@ -14,7 +14,7 @@ from tilewise.trace.functions.making import NOTHING
 from tilewise.trace.functions.operands import UFUNCS, array, arrays, compiled, read_as, require_quiet_errors
 from tilewise.trace.functions.writes import deliver
 from tilewise.trace.lazy import Lazy
-from tilewise.trace.registry import UnsupportedError, implements
+from tilewise.trace.registry import UnsupportedError, by_signature, implements
 from tilewise.trace.spec import DType
 
 REDUCERS: dict[np.ufunc, str] = {
@@ -128,18 +128,21 @@ def _reduce_method(ufunc: np.ufunc) -> None:
 
 def _arithmetic(ufunc: np.ufunc, *functions: object) -> None:
     @implements(*functions)
+    @by_signature
     def handler(a: Any, axis: Any = None, *arguments: Any, **keywords: Any) -> Any:
         return reduce(ufunc, a, axis, *arguments, **keywords)
 
 
 def _extreme(ufunc: np.ufunc, *functions: object) -> None:
     @implements(*functions)
+    @by_signature
     def handler(a: Any, axis: Any = None, *arguments: Any, **keywords: Any) -> Any:
         return reduce(ufunc, a, axis, None, *arguments, **keywords)
 
 
 def _position(name: str) -> None:
     @implements(getattr(np, name), name)
+    @by_signature
     def handler(a: Any, axis: Any = None, out: Any = None, *, keepdims: Any = False) -> Any:
         x = array(a)
         if x.dtype.kind == "c":

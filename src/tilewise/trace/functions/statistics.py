@@ -14,7 +14,7 @@ from tilewise.trace.functions.operands import array, arrays, compiled
 from tilewise.trace.functions.reductions import reduce, reduced_axes
 from tilewise.trace.functions.writes import deliver
 from tilewise.trace.lazy import Lazy
-from tilewise.trace.registry import UnsupportedError, implements
+from tilewise.trace.registry import UnsupportedError, by_signature, implements
 
 
 def _count(x: Lazy, axis: Any, keepdims: Any, where: Any) -> Any:
@@ -47,6 +47,7 @@ def _terms(a: Any, where: Any) -> Any:
 
 
 @implements(np.mean, "mean")
+@by_signature
 def mean(
     a: Any, axis: Any = None, dtype: Any = None, out: Any = None, keepdims: Any = False, *, where: Any = True
 ) -> Any:
