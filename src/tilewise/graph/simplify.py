@@ -179,7 +179,8 @@ def unroll_tiny_result(node: Reduce) -> Operation | None:
     axis = tiny[-1]
     if isinstance(term := node.elements[0], Read) and not isinstance(term.source, Map):
         return None
-    if axis < len(node.shape) - 1 and not _has_common_part(node, axis):
+    lies_last = any(index.coefficient(axis) == 1 for read in nodes.reads(node) for index in read.index[-1:])
+    if not ((lies_last and axis == len(node.shape) - 1) or _has_common_part(node, axis)):
         return None
     shape = node.shape[:axis] + node.shape[axis + 1 :]
     rest = ix.axes(shape + node.reduced)

@@ -127,7 +127,8 @@ class _Writer:
     def finish(self, point: _Point) -> None:
         """Compute and store the results at one point of the kept axes."""
         kernel = self.kernel
-        if not kernel.folds[0].reducer:
+        # A single term is a state already, if it is to be merged into another.
+        if not kernel.folds[0].reducer or (kernel.accumulate and not kernel.reduced):
             state = self.evaluate(point, kernel.terms)
         else:
             state = self.reduce_lanes(point) if self.reduces_lanes else self.reduce(point, None)

@@ -242,6 +242,9 @@ class _Shaping(NamedTuple):
         block = min(4, total // 2) if reusing and total >= 4 else 1
         run = self.length(next(group for group in outer + inner if vector in group))
         copies = _power_of_two(min(4, total // block, run / self.order.lanes))
+        # What is left over runs masked, which costs a gather dearly.
+        while gathers and copies > 1 and 8 * (run % (copies * self.order.lanes) - run % self.order.lanes) > run // 2:
+            copies //= 2
         blocked = next((group for group in reversed(outer) if group[-1] in reusing and vector not in group), None)
         if block == 1 or blocked is None:
             return outer, copies, 1

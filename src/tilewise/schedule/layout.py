@@ -320,10 +320,15 @@ class _Chooser(ir.Mutator):
         length = math.prod(extents[axis] for axis in run(vector))
         lanes = min(lanes, max(2, 1 << (length - 1).bit_length()))
 
+        gathers = [each for each in accesses if abs(each.strides[vector]) >= LINE_BYTES and _reuse(each, extents) == 1]
+        across = {axis for each in gathers for axis, stride in enumerate(each.strides) if stride == each.itemsize}
+
         def order(axes: range, innermost: list[int]) -> tuple[int, ...]:
             guide = next((each.strides for each in result + accesses if all(map(each.uses, axes))), None)
             rest = [axis for axis in axes if axis not in innermost]
-            return (*(_outermost_first(rest, guide) if guide else rest), *reversed(innermost))
+            # The next rows of a gather use the rest of its cache lines, if they come soon enough.
+            rest = sorted(_outermost_first(rest, guide) if guide else rest, key=across.__contains__)
+            return (*rest, *reversed(innermost))
 
         if vector in kept:
             return LoopOrder(order(kept, run(vector)) + order(reduced, []), vector, lanes)

@@ -173,7 +173,8 @@ class TileSearch:
         fed = [value for value in nest.absorbed + nest.roots if value.shape and self._fed_terms(value)]
         if not (fed and len(nest.roots) == 1 and any(isinstance(value, Contract) for value in nest.absorbed)):
             return ()
-        if (shared := self.evaluate(next(self._guesses()))) is None:
+        # Threads can share the terms of a root, but of any other sum only the results.
+        if (shared := self.untiled if fed[-1] in nest.roots else self.evaluate(next(self._guesses()))) is None:
             return ()
         work = next(work for work in reversed(shared.skeleton.works) if work.value is fed[-1])
         extents = Sizing(shared.skeleton, shared.tiling).extents(work.bounds, work.scope)
