@@ -28,6 +28,11 @@ class Target:
     l3_bytes: int = 16 * _MIB
     """Shared with other cores."""
 
+    @property
+    def masks(self) -> bool:
+        """Whether a store of some lanes is as fast as one of all. AVX2 has the instruction, but AMD's is slow."""
+        return self.level == "avx512"
+
 
 LEVELS = {
     target.level: target

@@ -43,7 +43,7 @@ class _Point(NamedTuple):
 
 
 def fused_function(kernel: Kernel, target: Target) -> ir.Function:
-    writer = _Writer(kernel)
+    writer = _Writer(kernel, target)
     writer.kept_loops(_Point())
     function = writer.b.function("fused")
     read_only = [base.expr for base in writer.bases[: writer.first_result]]
@@ -53,8 +53,8 @@ def fused_function(kernel: Kernel, target: Target) -> ir.Function:
 
 
 class _Writer:
-    def __init__(self, kernel: Kernel) -> None:
-        self.kernel, self.b = kernel, Builder()
+    def __init__(self, kernel: Kernel, target: Target) -> None:
+        self.kernel, self.target, self.b = kernel, target, Builder()
         self.lanes, self.rank = kernel.lanes, kernel.kept + kernel.reduced
         self.first_result = len(kernel.addresses) - len(kernel.terms)
         self.arms = by_arm(kernel.terms)
@@ -384,9 +384,20 @@ class _Writer:
                 b.store(base, each, self.lanes_of(term, lane, 1))
         elif point.valid is None:
             b.store(base, offset, term)
+        elif self.target.masks:
+            b.store(base, offset, term, point.mask)
         else:
-            # Masked stores are slow on some processors, even with every lane on.
             with b.when(point.valid.eq(self.lanes)):
                 b.store(base, offset, term)
             with b.otherwise():
-                b.store(base, offset, term, point.mask)
+                self.store_first(b.offset(base, offset), term, point.valid)
+
+    def store_first(self, address: Term, term: Term, count: Term) -> None:
+        """Store fewer lanes than all: a piece for each binary digit of `count`."""
+        b, lanes = self.b, term.lanes
+        while lanes := lanes // 2:
+            taken = (count & lanes).ne(0)
+            with b.when(taken):
+                b.store(address, (count & -2 * lanes) * np.dtype(term.dtype).itemsize, self.lanes_of(term, 0, lanes))
+            if lanes > 1:
+                term = b.select(taken, self.lanes_of(term, lanes, lanes), self.lanes_of(term, 0, lanes))
