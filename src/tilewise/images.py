@@ -6,10 +6,11 @@ from tilewise import dump, ir
 from tilewise.llvm import machine
 from tilewise.llvm.text import module_text
 from tilewise.loops.driver import driver_function
+from tilewise.loops.frame import Routine
 from tilewise.loops.fused import fused_function
 from tilewise.loops.kernel import Kernel
 from tilewise.loops.matrix import matrix_function
-from tilewise.loops.tasks import Routine, Task, lower_phase, opaque_values
+from tilewise.loops.tasks import Task, lower_phase, opaque_values
 from tilewise.runtime.callbacks import Callback
 from tilewise.runtime.code import CodeCache
 from tilewise.runtime.image import Image, Phase, Reference, Result, Unit

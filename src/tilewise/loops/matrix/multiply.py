@@ -9,30 +9,31 @@ from tilewise.target import LINE_BYTES
 
 _DEPTH_UNROLL = 4
 _TABULATED_BLOCKS = 32
-_MIRRORED_SIDE = 32
 
 
 class Multiplier(Walker):
     """`multiply` takes these, in order.
 
-    - Pointers: the rows' operand, the panels and the result.
-    - Walks: batch, rows and depth in the operand, and batch, rows and columns in the result.
+    - The rows' operand, with the walks of its batch, rows and depth.
+    - The panels.
+    - The result, with the walks of its batch, rows and columns.
     - What the next packing reads, as `Lookahead` takes it.
-    - The depth of a sweep, and the columns that stay in cache.
-    - Flags: whether to copy the rows, to prefetch them, to prefetch the panels, and to add to the result; and whether
-      the result is symmetric. Then the blocks below the diagonal are skipped, and their mirror images copied there.
+    - A record of numbers: the depth of a sweep; the columns that stay in cache; whether to copy the rows, to prefetch
+      them, to prefetch the panels, and to add to the result; and whether the result is symmetric, in which case the
+      blocks below the diagonal are left to `mirror`.
     """
 
     def write(self) -> None:
         b, block = self.b, self.block
-        source, panels, result = self.params("source panels result", "ptr")
-        source_batch, self.source_rows_walk, depth = self.params("source_batch source_rows depth", "ptr")
-        result_batch, self.result_rows_walk, columns = self.params("result_batch result_rows columns", "ptr")
+        source, source_batch, self.source_rows_walk, depth, panels = self.params(
+            "source batch rows depth panels", "ptr"
+        )
+        result, result_batch, self.result_rows_walk, columns = self.params("result batch rows columns", "ptr")
         upcoming = (b.param("upcoming", "ptr"), b.param("upcoming_walk", "ptr"), b.param("upcoming_count", "int64"))
-        sweep, cached = self.params("sweep cached", "int64")
-        self.copying, self.distant, distant_panels = self.params("copying distant_rows distant_panels", "int64")
-        accumulate, self.symmetric = self.params("accumulate symmetric", "int64")
-        self.job = b.param("job", "ptr")
+        numbers, self.job = self.params("numbers job", "ptr")
+        sweep, cached, self.copying, self.distant, distant_panels, accumulate, self.symmetric = (
+            self.entry(numbers, n) for n in range(7)
+        )
         most_rows = (_TABULATED_BLOCKS + BLOCKS_AHEAD) * block.rows
         self.depths, self.copied_depths = self.stack(8 * block.most_depth), self.stack(8 * block.most_depth)
         self.source_rows, self.result_rows = self.stack(8 * most_rows), self.stack(8 * most_rows)
@@ -74,7 +75,6 @@ class Multiplier(Walker):
                     wanted = b.select(following < self.count(source_batch), nbytes * distant_panels, 0)
                     self.lookahead.set_panels(start, wanted, rows / block.rows)
                     self.all_rows(packed(item, j0, k0)[0], j0, rows)
-            self.mirror(self.result, self.result_rows_walk, columns, total_rows * self.symmetric)
 
     def tabulate_columns(self, columns: Term, first: Term) -> None:
         """For each panel, `gaps` gets a bit for each vector whose elements are not neighbours in the result."""
@@ -213,20 +213,3 @@ class Multiplier(Walker):
                     write(spilled(0, block.lanes), column)
                 with b.otherwise(), b.loop(0, b.minimum(self.wide - column, block.lanes), name="lane") as lane:
                     write(spilled(lane * block.itemsize, 1), column + lane)
-
-    def mirror(self, result: Term, rows: Term, columns: Term, count: Term) -> None:
-        """Copy the upper triangle to the lower, in squares that stay in cache."""
-        b, side = self.b, _MIRRORED_SIDE
-        rows_i, columns_i, rows_j, columns_j = (self.stack(8 * side) for _ in range(4))
-        with b.loop(0, count, side, "i0") as i0:
-            high = b.minimum(count - i0, side)
-            self.fill(rows_i, rows, i0, high)
-            self.fill(columns_i, columns, i0, high)
-            with b.loop(0, i0 + 1, side, "j0") as j0:
-                wide = b.minimum(count - j0, side)
-                self.fill(rows_j, rows, j0, wide)
-                self.fill(columns_j, columns, j0, wide)
-                with b.loop(0, high) as i:
-                    row, column = b.offset(result, self.entry(rows_i, i)), b.offset(result, self.entry(columns_i, i))
-                    with b.loop(0, b.minimum(i0 + i - j0, wide), name="j") as j:
-                        b.store(row, self.entry(columns_j, j), b.load(column, self.entry(rows_j, j), self.dtype))

@@ -60,3 +60,6 @@ class Walker:
         b = self.b
         offsets = b.load(table, b.term(position) * 8, "int64", count)
         return ~b.any(offsets.ne(self.entry(table, position) + b.ramp(count) * self.block.itemsize))
+
+    def write(self) -> None:
+        raise NotImplementedError

@@ -1,0 +1,139 @@
+"""Write a task's calls of the matrix routines: the walks of each step, and what is worth copying or prefetching."""
+
+import functools
+import math
+import operator
+from collections.abc import Sequence
+
+from tilewise.graph import index as ix
+from tilewise.ir.builder import Operand, Term
+from tilewise.loops.frame import Frame
+from tilewise.loops.kernel import coalesce, lengths
+from tilewise.loops.matrix import MatrixRoutine
+from tilewise.loops.matrix.pack import SHORT_STRETCH
+from tilewise.loops.operands import Place, place
+from tilewise.runtime.abi import WORD_BYTES
+from tilewise.schedule.blocking import blocking
+from tilewise.schedule.plan import Buffer, Multiply, Pack, Space, Storage
+from tilewise.schedule.sizing import product
+from tilewise.schedule.triangle import computed_share
+from tilewise.target import LINE_BYTES
+
+_LONG_RUN_BYTES = 1024
+_MANY_ROWS = 96
+"""Beside so many, the wait for each column hardly shows."""
+
+_Run = tuple[Term | int, int]
+"""The extent and the stride of one loop of a walk."""
+
+
+class MatrixCalls:
+    def __init__(self, frame: Frame) -> None:
+        self.frame, self.target = frame, frame.plan.target
+        self.packs: dict[Storage, tuple[Pack, int]] = {}
+        """The step that fills some panels, and the number of loops around it."""
+
+    def pack(self, step: Pack) -> None:
+        frame, axes, source, sweep = self.frame, step.axes, _operand(step, step.source), self.sweep(step)
+        self.packs[step.destination] = step, len(frame.unfinished)
+        share: Operand = frame.variables[-2] if step.shares > 1 else 0
+        frame.b.call(
+            frame.number(MatrixRoutine("pack", step.value.dtypes[0])),
+            frame.base(source.base),
+            frame.pointer(step.destination),
+            *self.walks(step, source, axes.batch, axes.columns, axes.depth),
+            frame.number(sweep),
+            frame.number(sweep if _is_deep_first(step, source) else SHORT_STRETCH),
+            share,
+            frame.number(step.shares),
+            frame.job,
+        )
+
+    def multiply(self, step: Multiply) -> None:
+        frame, value, axes, sweep = self.frame, step.value, step.axes, self.sweep(step)
+        block, source = blocking(self.target, value.dtypes[0]), _operand(step, step.rows)
+        result = place(step.results[0], ix.axes(value.shape), step.region, step.slot)
+        deep_first, columns = _is_deep_first(step, source), product(step.extents, axes.columns)
+        # Rows that lie across the depth would thrash the cache, which a copy repays only if it is used again.
+        copy_rows = not deep_first and columns > 2 * block.columns
+        # The kernel follows long rows by itself, if there are panels enough.
+        run_bytes = product(step.extents, axes.depth[-1:]) * block.itemsize
+        followed = deep_first and run_bytes >= _LONG_RUN_BYTES and columns > 4 * block.columns
+        prefetch = self.is_distant(step.rows) and not followed, self.waits_for(step, step.columns)
+        symmetric = computed_share(value, axes, step.region, step.extents, block) < 1
+        numbers = (sweep, block.cached_columns(sweep, columns), copy_rows, *prefetch, step.accumulate, symmetric)
+        written = (frame.base(result.base), *self.walks(step, result, axes.batch, axes.rows, axes.columns))
+        frame.b.call(
+            frame.number(MatrixRoutine("multiply", value.dtypes[0])),
+            frame.base(source.base),
+            *self.walks(step, source, axes.batch, axes.rows, axes.depth),
+            frame.pointer(step.columns),
+            *written,
+            *self.upcoming(step),
+            frame.constant_record([int(number) for number in numbers]),
+            frame.job,
+        )
+        if symmetric:
+            frame.b.call(frame.number(MatrixRoutine("mirror", value.dtypes[0])), *written)
+
+    def sweep(self, step: Pack | Multiply) -> int:
+        block = blocking(self.target, step.value.dtypes[0])
+        return block.depth(product(step.extents, step.axes.depth), step.axes.deep_rows)
+
+    def is_distant(self, storage: Storage) -> bool:
+        """Whether it is likely to have left the core's own caches."""
+        return storage.nbytes > self.target.l2_bytes // 2
+
+    def waits_for(self, step: Multiply, columns: Storage) -> bool:
+        return self.is_distant(columns) and product(step.extents, step.axes.rows) < _MANY_ROWS
+
+    def upcoming(self, step: Multiply) -> tuple[Term, Term, Term]:
+        """The lines that the next packing of a step's panels reads. They count as none until its last use of these."""
+        frame, b, (pack, loops) = self.frame, self.frame.b, self.packs.get(step.columns, (None, 0))
+        if pack is None or not loops or pack.source.space is Space.THREAD or not self.waits_for(step, pack.source):
+            return frame.table, frame.table, b.term(0)
+        source, first, last = _operand(pack, pack.source), *frame.variables[2 * loops - 2 : 2 * loops]
+        advance = (last - first + 1) * frame.number(source.base.offset.coefficient(2 * loops - 2))
+        axes = pack.axes.batch + pack.axes.columns + pack.axes.depth
+        (extent, stride), *outer = self.runs(pack, sorted(axes, key=lambda a: -abs(source.access.strides[a])), source)
+        if abs(stride) < LINE_BYTES:
+            extent = ((self.word(extent) - 1) * frame.number(abs(stride)) + 2 * LINE_BYTES - 1) / LINE_BYTES
+            stride = int(math.copysign(LINE_BYTES, stride))
+        walk = self.walk([(extent, stride), *outer])
+        own, *inner = frame.unfinished[loops - 1 :]
+        now = functools.reduce(lambda so_far, more: so_far & ~more, inner, own)
+        return b.offset(frame.base(source.base), advance), walk, b.select(now, b.load(walk, WORD_BYTES, "int64"), 0)
+
+    def walks(self, step: Pack | Multiply, operand: Place, *groups: Sequence[int]) -> list[Term]:
+        return [self.walk(self.runs(step, axes, operand)) for axes in groups]
+
+    def runs(self, step: Pack | Multiply, axes: Sequence[int], operand: Place) -> list[_Run]:
+        """The loops that some axes need, innermost first."""
+        sizes, runs = lengths(step.region, step.extents), list[_Run]()
+        for group in reversed(coalesce([axis for axis in axes if step.extents[axis] > 1], sizes, [operand.access])):
+            factors = [sizes[axis] for axis in group]
+            varies = any(factor.terms for factor in factors)
+            extent = self.frame.extent(factors) if varies else math.prod(factor.offset for factor in factors)
+            runs.append((extent, operand.access.strides[group[-1]]))
+        return runs or [(1, 0)]
+
+    def walk(self, runs: Sequence[_Run]) -> Term:
+        """One that is the same for every tile lies in the table, and takes no code."""
+        words = [word for run in runs for word in run]
+        if len(known := [word for word in words if isinstance(word, int)]) == len(words):
+            return self.frame.constant_record([len(runs), math.prod(known[::2]), *known])
+        terms = [*map(self.word, words)]
+        return self.frame.record([self.frame.b.term(len(runs)), functools.reduce(operator.mul, terms[::2]), *terms])
+
+    def word(self, word: Term | int) -> Term:
+        return self.frame.number(word) if isinstance(word, int) else word
+
+
+def _operand(step: Pack | Multiply, buffer: Buffer) -> Place:
+    return place(buffer, step.reads[0].index, step.region)
+
+
+def _is_deep_first(step: Pack | Multiply, operand: Place) -> bool:
+    """Whether neighbours in the depth share cache lines."""
+    moving = [abs(operand.access.strides[axis]) for axis in step.axes.depth if step.extents[axis] > 1]
+    return (moving or [0])[-1] <= 2 * operand.access.itemsize
