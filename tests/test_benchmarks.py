@@ -193,6 +193,7 @@ def test_every_suite_of_products_plans_or_forests_runs_and_saves_its_cases(tmp_p
         "scratch": "forest 03 in 1 MB",
         "planning": "compile 300 contractions",
         "overhead": "10,000 stencils, 2-D",
+        "threads": "gravity",
     }
     path = tmp_path / "figures.json"
     only = [f"--only={case}" for case in cases.values()]

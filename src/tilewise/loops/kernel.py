@@ -24,6 +24,8 @@ from tilewise.target import Target
 _TERMS_PER_BLOCK = 64
 """A float accumulator takes about this many terms before it is added to a compensated total."""
 _UNROLLED_INSTRUCTIONS = 224
+_HEAVY_INSTRUCTIONS = 2**29
+"""So much work repays compiling a long formula several times over."""
 _INSTRUCTIONS_PER_POLL = 2**24
 """Some milliseconds, even without vectors."""
 
@@ -227,7 +229,10 @@ class _Shaping(NamedTuple):
         )
         size = formula_cost(terms) + len(self.operands) + gathers
         room = self.target.registers // 2 // len(terms) if self.folds[0].reducer else 4
-        total = _power_of_two(min(room, max(_UNROLLED_INSTRUCTIONS / (size + 1), 1 + (size < _UNROLLED_INSTRUCTIONS))))
+        # The processor cannot see past one long formula to the next, so it waits unless several are interleaved.
+        is_long, is_heavy = size >= _UNROLLED_INSTRUCTIONS / 2, size * math.prod(self.whole) >= _HEAVY_INSTRUCTIONS
+        least = 4 if is_long and is_heavy else 1 + (size < _UNROLLED_INSTRUCTIONS)
+        total = _power_of_two(min(room, max(_UNROLLED_INSTRUCTIONS / (size + 1), least)))
         # Copies along another kept axis reuse each vector that the inner loop loads and that lacks that axis.
         streamed = [
             each
