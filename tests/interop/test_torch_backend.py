@@ -4,6 +4,7 @@ import copy
 import functools
 import subprocess
 import sys
+import weakref
 
 import pytest
 
@@ -306,3 +307,15 @@ def test_a_wrapper_of_a_jitted_function_is_not_taken_for_that_function():
         return 2 * inner(x)
 
     assert_close(tw.jit(doubled)(x), 2 * (x + 1))
+
+
+def test_a_later_call_reads_weights_that_have_moved_and_keeps_no_input():
+    layer = nn.Linear(8, 8).requires_grad_(False)
+    model = torch.compile(layer, backend="tilewise", options={"strict": True})
+    for _ in range(3):
+        x = torch.randn(4, 8)
+        assert_close(model(x), layer(x))
+        layer.weight.data = torch.randn(8, 8)
+    reference = weakref.ref(x)
+    del x
+    assert reference() is None

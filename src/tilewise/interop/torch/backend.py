@@ -4,6 +4,7 @@ Nothing is compiled until a graph is called: only then are its shapes known, and
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -73,7 +74,13 @@ def _settled(validated: Mapping[str, object]) -> Options:
     options = resolve(validated)
     if "threads" not in options.defaults:
         return options
-    return dataclasses.replace(options, threads=torch.get_num_threads(), defaults=options.defaults - {"threads"})
+    return _with_threads(options, options.defaults, torch.get_num_threads())
+
+
+@functools.lru_cache(maxsize=64)
+def _with_threads(options: Options, defaults: frozenset[str], threads: int) -> Options:
+    """Options are equal whatever their `defaults`, so those are given apart."""
+    return dataclasses.replace(options, threads=threads, defaults=defaults - {"threads"})
 
 
 def _described(value: Any) -> Any:

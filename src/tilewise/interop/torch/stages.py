@@ -134,10 +134,17 @@ class Work:
 
     def compile(self, options: Options, owner: Hashable) -> None:
         self._codes = self._prepare(options, lambda piece, left: pieces.Code(piece, left, owner))
+        self._sources = {at: node for at, node in enumerate(self._fed) if node is not None}
+        self._lenders: list[tensors.Lender] = []
+        """Those that no call is using."""
 
     def run(self, values: Values) -> None:
-        feeds: Any = enumerate(zip(self._fed, self.segment.feeds, strict=True))
-        arrays = {at: feed if node is None else tensors.as_array(values[node], feed) for at, (node, feed) in feeds}
+        arrays: dict[int, Any] = dict(enumerate(self.segment.feeds))
+        try:
+            lender = self._lenders.pop()
+        except IndexError:
+            lender = tensors.Lender([arrays[at] for at in self._sources])
+        arrays.update(zip(self._sources, lender.lend([values[node] for node in self._sources.values()]), strict=True))
 
         def destination(value: int) -> Array | None:
             if (result := self.results.get(value)) is None:
@@ -147,6 +154,8 @@ class Work:
 
         for code in self._codes:
             code.run(arrays, destination)
+        lender.take_back()  # Not after an interruption, when a thread may still be reading.
+        self._lenders.append(lender)
         values.update(self.numbers)
 
     def foresee(self, values: Values, options: Options) -> tuple[list["Plan"], int]:

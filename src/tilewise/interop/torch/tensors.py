@@ -41,12 +41,12 @@ def spec_of(tensor: torch.Tensor) -> Spec:
 class _Lent:
     """`Tensor.numpy` would refuse gradients and bfloat16, and would leave the tensor unable to be resized."""
 
-    __slots__ = ("__array_interface__", "tensor")
+    __slots__ = ("__array_interface__", "owner")
 
-    def __init__(self, tensor: torch.Tensor, spec: Spec) -> None:
-        self.tensor = tensor
+    def __init__(self, address: int, spec: Spec, owner: object) -> None:
+        self.owner = owner
         self.__array_interface__ = {
-            "data": (tensor.data_ptr(), False),
+            "data": (address, False),
             "shape": spec.shape,
             "strides": spec.strides,
             "typestr": spec.dtype.str,
@@ -56,7 +56,32 @@ class _Lent:
 
 def as_array(tensor: torch.Tensor, spec: Spec) -> Array:
     """`spec` is `spec_of(tensor)`, which the caller has at hand."""
-    return np.asarray(_Lent(tensor, spec)) if 0 not in spec.shape else np.empty(spec.shape, spec.dtype)
+    return _array_at(tensor.data_ptr(), spec, tensor)
+
+
+def _array_at(address: int, spec: Spec, owner: object) -> Array:
+    return np.asarray(_Lent(address, spec, owner)) if 0 not in spec.shape else np.empty(spec.shape, spec.dtype)
+
+
+class Lender:
+    """`as_array` for one call after another. A tensor that has not moved, such as a weight, gets its last array."""
+
+    def __init__(self, specs: Sequence[Spec]) -> None:
+        self._specs = specs
+        self._tensors: list[torch.Tensor] = []
+        self._addresses = [-1] * len(specs)
+        self._arrays: list[Any] = [None] * len(specs)
+
+    def lend(self, tensors: Sequence[torch.Tensor]) -> list[Array]:
+        """Arrays that keep the tensors alive until `take_back`, and must not be used after it."""
+        self._tensors += tensors
+        for at, tensor in enumerate(tensors):
+            if (address := tensor.data_ptr()) != self._addresses[at]:
+                self._addresses[at], self._arrays[at] = address, _array_at(address, self._specs[at], self._tensors)
+        return self._arrays
+
+    def take_back(self) -> None:
+        self._tensors.clear()
 
 
 def allocate(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
