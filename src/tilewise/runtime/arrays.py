@@ -61,7 +61,11 @@ def checked(destination: Array, result: Result) -> Array:
 
 
 def _same_strides(shape: Sequence[int], these: Sequence[int], those: Sequence[int]) -> bool:
-    return 0 in shape or all(length == 1 or a == b for length, a, b in zip(shape, these, those, strict=True))
+    return (
+        these == those
+        or 0 in shape
+        or all(length == 1 or a == b for length, a, b in zip(shape, these, those, strict=True))
+    )
 
 
 def _refuse(result: Result) -> Array:

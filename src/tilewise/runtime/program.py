@@ -60,7 +60,8 @@ class Program:
         self._counters_word, self._arena_word = self._start + Job.COUNTERS, self._start + Job.ARENA
         self._allocators = [*map(arrays.allocator, image.results)]
         self._arena_bytes = image.arena_bytes
-        self._brief = image.threads == 1 and image.seconds <= _WATCHED_SECONDS
+        self._threads = image.threads
+        self._brief = self._threads == 1 and image.seconds <= _WATCHED_SECONDS
 
     def __call__(
         self,
@@ -120,16 +121,16 @@ class _Run:
         self._memory: object | None = memory
 
     def finish(self, options: Options | None) -> None:
-        image, ceiling = self._program.image, thread_limit.current()
+        image, threads, ceiling = self._program.image, self._program._threads, thread_limit.current()
         if options is not None and "threads" in options.defaults:
             ceiling = min(ceiling, host.usable_cpus_now())
         wish = False if options is None else options.progress
         if image.seconds <= _WATCHED_SECONDS or not (pool.sees_signals() or progress.is_wanted(wish)):
-            pool.run(self._work, self._stop, image.threads, ceiling, None)
+            pool.run(self._work, self._stop, threads, ceiling, None)
             return
         bar = progress.Progress(wish, self._done)
         try:
-            pool.run(self._work, self._stop, image.threads, ceiling, bar.tick)
+            pool.run(self._work, self._stop, threads, ceiling, bar.tick)
         finally:
             bar.close()
 

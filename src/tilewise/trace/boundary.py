@@ -72,7 +72,8 @@ def settled(value: Any) -> Any:
 
 
 def adopt_argument(call: Call, memory: Memory, volatile: bool = False) -> Lazy:
-    call.evaluator.cheap_bytes = max(call.evaluator.cheap_bytes, feeds.snapshot_bytes(memory))
+    if memory.nbytes > call.evaluator.cheap_bytes:
+        call.evaluator.cheap_bytes = max(call.evaluator.cheap_bytes, feeds.snapshot_bytes(memory))
     return call.adopt(memory, volatile=volatile)
 
 
@@ -107,7 +108,7 @@ def run(
     lent = Arguments(arguments, keywords, lifter(call, volatile))
     try:
         try:
-            with call, scope.running(call, function, call.options.modules):
+            with call, scope.Running(call, function, call.options.modules):
                 result = function(*lent.positional, **lent.keywords)
         except BaseException:
             _save_writes(call)
@@ -136,7 +137,11 @@ def compute_results(call: Call, tree: Any) -> dict[int, Lazy]:
         call.selections.resolve(call)
     leaves = trees.leaves(tree)
     results = {id(leaf): leaf for leaf in leaves if call.owns(leaf)}
-    parts = dict(zip(results, evaluator.parts(sorts.set_apart(call, list(results.values()))), strict=True))
+    parts = results
+    if evaluator.has_sorts or any(
+        array._access for array in results.values()
+    ):  # Only a view can be less than its storage.
+        parts = dict(zip(results, evaluator.parts(sorts.set_apart(call, list(results.values()))), strict=True))
     if evaluator.scratch.held_bytes:
         for memory in (
             *leaves,
@@ -149,8 +154,8 @@ def compute_results(call: Call, tree: Any) -> dict[int, Lazy]:
     wanted = unique([*(part._storage for part in parts.values() if part._storage.memory is None), *evaluator.unsaved])
 
     def survivors() -> list[Storage]:
-        live = [array._storage for array in call.live_arrays() if id(array) not in results]
-        return evaluator.cheap(storage for storage in unique(live) if storage not in wanted)
+        live = [x._storage for x in call.live_arrays() if x._storage.memory is None and id(x) not in results]
+        return evaluator.cheap(storage for storage in unique(live) if storage not in wanted) if live else []
 
     kept = survivors()
     if kept and not evaluator.can_spare(sum(storage.fresh_bytes for storage in kept)):
@@ -208,7 +213,7 @@ def run_nested(
     lent = Arguments(arguments, keywords, lift)
     result = None
     try:
-        with scope.running(call, function, modules):
+        with scope.Running(call, function, modules):
             result = function(*lent.positional, **lent.keywords)
     finally:
         result = lent.restore(result, settle)

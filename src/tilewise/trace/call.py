@@ -71,7 +71,8 @@ class Call(Tracer):
         self.evaluator = Evaluator(self)
         self.cutter = Cutter()
         self.selections = Selections()
-        self._arrays: list[weakref.ref[Lazy]] = []
+        self.arrays: list[weakref.ref[Lazy]] = []
+        """Each adds itself when it is made."""
         self._composing = False
         self._lock = threading.RLock()  # The body may share its arrays with other threads.
 
@@ -244,7 +245,8 @@ class Call(Tracer):
                 # One feed serves all the transposes of an array.
                 return self._viewed(snapshots.capture(self, storage.memory), storage.dtype, array._access)  # type: ignore[arg-type]
             storage.has_readers = True
-            array._id, array._seen = self.read_through(storage, array._access), storage.version
+            array._id = self.read_through(storage, array._access) if array._access else storage.version
+            array._seen = storage.version
         return array._id
 
     def read_through(self, storage: Storage, access: Access) -> int:
@@ -322,11 +324,8 @@ class Call(Tracer):
     def owns(self, value: object) -> bool:
         return isinstance(value, Lazy) and value._call is self
 
-    def watch(self, array: Lazy) -> None:
-        self._arrays.append(weakref.ref(array))
-
     def live_arrays(self) -> list[Lazy]:
         """The arrays that the program can still reach. The tape holds only ids, so it keeps none alive."""
-        live = [array for reference in self._arrays if (array := reference()) is not None]
-        self._arrays = list(map(weakref.ref, live))
+        live = [array for reference in self.arrays if (array := reference()) is not None]
+        self.arrays = list(map(weakref.ref, live))
         return live

@@ -31,6 +31,8 @@ def is_dataset(value: Any) -> bool:
 
 def imported() -> list[str]:
     """The libraries that the program uses. No other can have made an array."""
+    if sys.modules.keys().isdisjoint(LIBRARIES):
+        return []
     return [library for library, (name, _) in LIBRARIES.items() if hasattr(sys.modules.get(library), name)]
 
 

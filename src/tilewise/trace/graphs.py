@@ -45,7 +45,7 @@ def traced_graph(function: Callable[..., Any], *arguments: Any, **keywords: Any)
     keeper = call.evaluator = _Keeper(call)
     lent = boundary.Arguments(arguments, keywords, lambda leaf: preview.lift_description(call, leaf))
     try:
-        with call, scope.running(call, function, call.options.modules):
+        with call, scope.Running(call, function, call.options.modules):
             result = function(*lent.positional, **lent.keywords)
         boundary.compute_results(call, result)
     finally:

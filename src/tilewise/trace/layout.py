@@ -39,6 +39,7 @@ def broadcast(*shapes: Shape) -> Shape:
     return tuple(result)
 
 
+@_memoized
 def broadcasts_to(shape: Shape, target: Shape) -> bool:
     pairs = zip(reversed(shape), reversed(target), strict=False)
     return len(shape) <= len(target) and all(extent in (1, wanted) for extent, wanted in pairs)
@@ -59,6 +60,7 @@ def is_contiguous(shape: Shape, strides: Strides, itemsize: int, fortran: bool =
     return True
 
 
+@_memoized
 def c_order(rank: int) -> Order:
     return tuple(range(rank))
 
@@ -132,6 +134,7 @@ def reshaped(shape: Shape, strides: Strides, itemsize: int, new: Shape) -> Strid
     return tuple(reversed(result))
 
 
+@_memoized
 def complete_shape(wanted: Shape, size: int) -> Shape:
     """The argument of `reshape`, with its unknown extent filled in."""
     unknown = sum(extent < 0 for extent in wanted)

@@ -74,7 +74,7 @@ class Lazy:
         self._writeable = writeable
         self._origin: Any = None  # The NumPy array that this very object stands for.
         self._id = self._seen = STALE  # Its own value on the tape, and the storage's version that this was read from.
-        call.watch(self)
+        call.arrays.append(weakref.ref(self))
 
     def _become(self, other: Lazy) -> None:
         self._storage, self._access, self._seen = other._storage, other._access, STALE
@@ -93,8 +93,9 @@ class Lazy:
     @property
     def dtype(self) -> DType:
         dtype = self._storage.dtype
-        for name, attributes, _ in self._access if dtype.kind in "cV" else ():
-            dtype = view_dtype(dtype, name, attributes)
+        if self._access and dtype.kind in "cV":
+            for name, attributes, _ in self._access:
+                dtype = view_dtype(dtype, name, attributes)
         return dtype
 
     @dtype.setter

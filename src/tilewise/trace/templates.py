@@ -59,7 +59,10 @@ def record(call: Call, handler: Handler, arguments: tuple[Any, ...], keywords: M
     arrays: list[Any] = []
     for value in (*arguments, *keywords.values()):
         cls = type(value)
-        if cls is np.ndarray or (cls in _ARRAYS and value._call is call):
+        if (cls is LazyArray or cls is LazyScalar) and value._call is call:
+            arrays.append(value)
+            signature += cls, value._shape, value._strides, value.dtype
+        elif cls is np.ndarray:
             arrays.append(value)
             signature += cls, value.shape, value.strides, value.dtype
         elif cls in _WORDS or _is_axis(value) or (cls is tuple and all(map(_is_axis, value))):

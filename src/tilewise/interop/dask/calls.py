@@ -46,7 +46,7 @@ def on_files(function: Callable[..., Any]) -> Callable[..., Any]:
             return made.get(id(leaf), leaf)
 
         lent = boundary.Arguments(arguments, keywords, lift)
-        with scope.running(call, function, call.options.modules):
+        with scope.Running(call, function, call.options.modules):
             result = function(*lent.positional, **lent.keywords)
         return lent.restore(result, settle)
 

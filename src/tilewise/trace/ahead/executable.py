@@ -108,7 +108,7 @@ class Executable(Generic[P, R]):
         )
         self._expected = self._leaves(*given)
         try:
-            with call, scope.running(call, self._router.function, self._options.modules):
+            with call, scope.Running(call, self._router.function, self._options.modules):
                 result = self._router.function(*lent.positional, **lent.keywords)
             if lent.changed():
                 call.note_break("the function changes a container among its arguments")

@@ -153,7 +153,7 @@ def explain(router: routing.Router, options: Options, arguments: Sequence[Any], 
     stopped = result_bytes = None
     lent = boundary.Arguments(arguments, keywords, lift)
     try:
-        with call, scope.running(call, function, options.modules):
+        with call, scope.Running(call, function, options.modules):
             result = function(*lent.positional, **lent.keywords)
         parts = boundary.compute_results(call, (result, lent.reachable()))
         result_bytes = sum(each.nbytes for each in {part._storage for part in parts.values()} if not each.pinned)

@@ -8,9 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from tilewise.trace import layout
+from tilewise.trace import errstate, layout
 from tilewise.trace.functions import elementwise as elementwise  # Its handlers have to be there first.
-from tilewise.trace.functions.operands import require_quiet_errors
 from tilewise.trace.lazy import LazyArray
 from tilewise.trace.registry import HANDLERS, Handler
 from tilewise.trace.storage import Storage
@@ -24,14 +23,12 @@ def _shortcut(name: str, general: Handler) -> Handler:
         if type(array) is not LazyArray or not array._shape:
             return general(left, right)
         call, dtype, kind = array._call, array._storage.dtype, type(other)
-        if call.closed or (dtype is not _DOUBLE and dtype is not _SINGLE):
+        if call.closed or (dtype is not _DOUBLE and dtype is not _SINGLE) or not errstate.is_quiet():
             return general(left, right)
         if kind is LazyArray and other._call is call and other._storage.dtype is dtype:
-            require_quiet_errors()
             shape, order = layout.elementwise((left._shape, left._strides), (right._shape, right._strides))
             operands = call.read(left), call.read(right)
         elif kind is float or kind is int:
-            require_quiet_errors()
             shape, order = layout.elementwise((array._shape, array._strides))
             if array is left:
                 operands = call.read(array), call.constant(dtype.type(other))

@@ -5,11 +5,10 @@ large for the budget, or a write of a lazy array, is then traced. Before anythin
 For any other thread the methods do what they always do.
 """
 
-import contextlib
 import functools
 import math
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from tilewise.runtime import locks
@@ -37,17 +36,8 @@ _lock = locks.table_lock()
 _users: dict[str, int] = {}
 
 
-@contextlib.contextmanager
-def watched() -> Iterator[None]:
-    libraries = formats.imported()
-    _count(libraries, 1)
-    try:
-        yield
-    finally:
-        _count(libraries, -1)
-
-
-def _count(libraries: list[str], change: int) -> None:
+def count_users(libraries: list[str], change: int) -> None:
+    """A call starts or ends. A library is watched for as long as it has users."""
     with _lock:
         for library in libraries:
             before = _users.get(library, 0)

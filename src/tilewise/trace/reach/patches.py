@@ -5,7 +5,6 @@ namespace is not touched, so every other thread, package and C extension gets th
 `from numpy import zeros` has to be rebound; to anyone outside a call's scope, what it is bound to acts as `zeros`.
 """
 
-import contextlib
 import dis
 import functools
 import sys
@@ -42,7 +41,7 @@ class _Use(NamedTuple):
     called: bool
 
 
-class _Patch:
+class Patch:
     """A change that is in force while any call uses it. The lock is held around every method."""
 
     users = 0
@@ -54,7 +53,7 @@ class _Patch:
         raise NotImplementedError
 
 
-class _Names(_Patch):
+class _Names(Patch):
     """The functions among a module's globals."""
 
     def __init__(self, namespace: dict[str, Any]) -> None:
@@ -84,7 +83,7 @@ class _Names(_Patch):
                 namespace[name] = original
 
 
-class _Cell(_Patch):
+class _Cell(Patch):
     """A function that the jitted one has from an enclosing scope."""
 
     def __init__(self, cell: CellType, stand_in: StandIn) -> None:
@@ -131,7 +130,7 @@ _FRONT_END = frozenset({"tilewise.trace", "tilewise.trace.evaluation", "tilewise
 """They do most of the asking, so they are answered first."""
 
 
-class _Module(_Patch):
+class _Module(Patch):
     """One of NumPy's modules, or a compiled one that has a routine with a formula."""
 
     def __init__(self, module: ModuleType) -> None:
@@ -158,35 +157,39 @@ def _missing(module: ModuleType, name: str) -> Any:
 
 _lock = locks.table_lock()
 _namespaces: dict[int, _Names] = {}
-_packages: dict[str, tuple[object, list[_Patch]]] = {}
+_packages: dict[str, tuple[object, list[Patch]]] = {}
 _compiled_modules: dict[ModuleType, _Module] = {}
 _cells: dict[int, _Cell] = {}
 _loads: Recent[tuple[CodeType, dict[int, _Use]]] = Recent(_MAX_CODES)
 
 
-@contextlib.contextmanager
-def applied(packages: Iterable[str], namespaces: Iterable[dict[str, Any]], cells: Sequence[CellType]) -> Iterator[None]:
-    """Stand-ins for NumPy's attributes, for the globals of `packages`, and for those in `namespaces` and `cells`."""
-    held: list[_Patch] = []
-    try:
-        with _lock:
-            wanted: list[_Patch] = [*_numpy_modules(), *map(_names, namespaces)]
-            for package in packages:
-                wanted += _package(package)
-            for cell in cells:
-                if (stand_in := _stand_in_for(contents_of(cell))) is not None:
-                    wanted.append(_cells.setdefault(id(cell), _Cell(cell, stand_in)))
-            for patch in wanted:
-                patch.users += 1
-                held.append(patch)
-                patch.apply()
-        yield
-    finally:
-        with _lock:
-            for patch in held:
-                patch.users -= 1
-                if not patch.users:
-                    patch.undo()
+def apply(
+    packages: Iterable[str], namespaces: Iterable[dict[str, Any]], cells: Sequence[CellType], held: list[Patch]
+) -> None:
+    """Stand-ins for NumPy's attributes, for the globals of `packages`, and for those in `namespaces` and `cells`.
+
+    Each patch is added to `held`, so that the caller can `undo` it even if this is interrupted.
+    """
+    with _lock:
+        wanted: list[Patch] = [*_numpy_modules(), *map(_names, namespaces)]
+        for package in packages:
+            wanted += _package(package)
+        for cell in cells:
+            if (stand_in := _stand_in_for(contents_of(cell))) is not None:
+                wanted.append(_cells.setdefault(id(cell), _Cell(cell, stand_in)))
+        for patch in wanted:
+            patch.users += 1
+            held.append(patch)
+            patch.apply()
+
+
+def undo(held: Iterable[Patch]) -> None:
+    with _lock:
+        for patch in held:
+            patch.users -= 1
+            if not patch.users:
+                patch.undo()
+        if len(_namespaces) > _MAX_NAMESPACES:
             _forget_idle_namespaces()
 
 
@@ -212,7 +215,7 @@ def _forget_idle_namespaces() -> None:
                 del _namespaces[key]
 
 
-def _package(package: str) -> list[_Patch]:
+def _package(package: str) -> list[Patch]:
     """The modules that have something to patch. They are sought again after any import."""
     state = len(sys.modules), len(STAND_INS), id(sys.modules.get(package))
     known = _packages.get(package)
@@ -223,7 +226,7 @@ def _package(package: str) -> list[_Patch]:
     return known[1]
 
 
-def _patch_for(module: ModuleType, package: str) -> _Patch | None:
+def _patch_for(module: ModuleType, package: str) -> Patch | None:
     namespace = globals_of(module)
     if package_of(namespace.get("__name__")) != package:  # Another package's module, under a second name.
         return None

@@ -41,7 +41,7 @@ class Scope(NamedTuple):
 
     def covers(self, frame: FrameType) -> bool:
         namespace = frame.f_globals
-        return package_of(namespace.get("__name__")) in self.packages or any(namespace is n for n in self.namespaces)
+        return id(namespace) in map(id, self.namespaces) or package_of(namespace.get("__name__")) in self.packages
 
     def outsider(self, frame: FrameType) -> str:
         """The package of a frame that `modules=` could add, or "" if there is none."""
