@@ -11,7 +11,6 @@ from tilewise.errors import Location
 from tilewise.graph import build, nodes
 from tilewise.graph import index as ix
 from tilewise.graph.nodes import Apply, Element, Iota, Literal
-from tilewise.graph.scalar import OPS
 from tilewise.graph.view import View
 
 
@@ -54,11 +53,6 @@ def concatenate(views: Sequence[View], axis: int, location: Location | None = No
     split = first.shape[axis]
     body = _choose(nodes.within(variables[axis], split), placed(first, 0), placed(second, split))
     return build.tabulate(View(shape, body), location)
-
-
-def weighted_cost(elements: tuple[Element, ...], needed: dict[ir.Node, float]) -> float:
-    """`scalar.formula_cost`, with each operation counted for its share of the points."""
-    return sum(OPS[node.op].cost * needed.get(node, 1) for node in nodes.formula(elements) if type(node) is Apply)
 
 
 def shares(elements: tuple[Element, ...], vector: int | None = None, lanes: int = 1) -> dict[ir.Node, float]:

@@ -6,7 +6,7 @@ of `ir.code`; transcendental ones are expanded later, by `loops.vector_math`.
 
 import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -56,9 +56,13 @@ class ScalarOp:
 OPS: dict[str, ScalarOp] = {}
 
 
-def formula_cost(elements: tuple[nodes.Element, ...]) -> float:
-    """About how many instructions some formulas take, with what they share counted once."""
-    return sum(OPS[node.op].cost for node in nodes.formula(elements) if type(node) is nodes.Apply)
+def formula_cost(elements: tuple[nodes.Element, ...], shares: Mapping[Any, float] = {}) -> float:
+    """About how many instructions some formulas take, with what they share counted once.
+
+    `shares` has the nodes that only some of the points need.
+    """
+    applied = (node for node in nodes.formula(elements) if type(node) is nodes.Apply)
+    return sum(OPS[node.op].cost * shares.get(node, 1) for node in applied)
 
 
 def _define(

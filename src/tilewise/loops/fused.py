@@ -19,11 +19,13 @@ from tilewise.graph.scalar import OPS
 from tilewise.ir import InplaceMode, LoopKind, PrimType
 from tilewise.ir.builder import Builder, Operand, Term
 from tilewise.loops.branches import Arm, by_arm
+from tilewise.loops.division import divided, worth_multiplying
 from tilewise.loops.driver import leave_if_cancelled
 from tilewise.loops.kernel import Kernel
 from tilewise.loops.operands import Division, Fetch
 from tilewise.loops.passes import Hoist, Simplify, Unroll
 from tilewise.loops.vector_math import ExpandMath
+from tilewise.loops.vector_math.floats import Floats
 from tilewise.target import Target
 
 State = list[Term]
@@ -57,6 +59,7 @@ class _Writer:
         self.kernel, self.target, self.b = kernel, target, Builder()
         self.lanes, self.rank = kernel.lanes, kernel.kept + kernel.reduced
         self.first_result = len(kernel.addresses) - len(kernel.terms)
+        self.multiplied = worth_multiplying(kernel.terms) if target.fma and self.lanes > 1 else set()
         self.arms = by_arm(kernel.terms)
         self.wide: set[ir.Node] = set()
         """The nodes that differ from lane to lane."""
@@ -284,6 +287,8 @@ class _Writer:
                     known[node] = known[dividend] % divisor if remainder else known[dividend] / divisor
                 case Apply("cast", (operand,), dtype):
                     known[node] = known[operand].cast(dtype)
+                case Apply("divide", (dividend, Literal(divisor)), dtype) if node in self.multiplied:
+                    known[node] = divided(Floats(self.b, dtype, fma=True), known[dividend], divisor)
                 case Apply("accumulate", (total, term)):
                     known[node] = self.accumulate(known[total], term, known)
                 case Apply("where", (test, _, _)):

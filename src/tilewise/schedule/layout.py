@@ -31,7 +31,7 @@ from tilewise.graph.nodes import (
     Shape,
     Value,
 )
-from tilewise.graph.pieces import shares, weighted_cost
+from tilewise.graph.pieces import shares
 from tilewise.graph.reducers import REDUCERS
 from tilewise.graph.scalar import formula_cost
 from tilewise.target import LINE_BYTES, Target
@@ -304,7 +304,7 @@ class _Chooser(ir.Mutator):
         def cycles_per_point(axis: int) -> float:
             length = math.prod(extents[a] for a in run(axis))
             needed = shares(node.elements, axis, lanes) if has_pieces else {}
-            per_vector = ((weighted_cost(node.elements, needed) if has_pieces else cost) + merges) / 2.5
+            per_vector = ((formula_cost(node.elements, needed) if has_pieces else cost) + merges) / 2.5
             per_vector += sum(
                 load_cycles(each, axis) * needed.get(r, 1) for each, r in zip(accesses, reads, strict=True)
             )

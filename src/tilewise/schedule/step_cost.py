@@ -11,8 +11,9 @@ from typing import NamedTuple
 from tilewise.graph import nodes
 from tilewise.graph.files import transfer
 from tilewise.graph.nodes import Contract, Opaque, Operation, Read, Reduce, Shape
-from tilewise.graph.pieces import shares, weighted_cost
+from tilewise.graph.pieces import shares
 from tilewise.graph.reducers import REDUCERS
+from tilewise.graph.scalar import formula_cost
 from tilewise.schedule.blocking import blocking
 from tilewise.schedule.layout import Access, Layouts, LoopOrder, MatrixAxes, contiguous_run
 from tilewise.schedule.nest import Kind
@@ -113,7 +114,7 @@ class StepModel:
             for read, walk in zip(reads, walks, strict=True):
                 self._weights[walks.index(walk)] = min(self._weights[walks.index(walk)] + needed.get(read, 1), 1)
             merges = sum(REDUCERS[fold.reducer].cost for fold in value.folds) if isinstance(value, Reduce) else 0
-            self._vector_cycles = (weighted_cost(value.elements, needed) + merges) / _INSTRUCTIONS_PER_CYCLE + 0.2
+            self._vector_cycles = (formula_cost(value.elements, needed) + merges) / _INSTRUCTIONS_PER_CYCLE + 0.2
             self._run: list[int] = []
             self._finish_cycles = 1.0
             if (vector := order.vector) is not None:
