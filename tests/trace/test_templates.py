@@ -68,9 +68,9 @@ def test_an_empty_mean_warns_every_time(reference):
 
 @pytest.mark.parametrize("order", "CF")
 def test_a_held_array_counts_with_its_contents_at_each_use(order, reference):
-    held = np.zeros((300, 100), order=order)
+    held = np.zeros((9000, 100), order=order)
 
-    @tw.jit(strict=True)
+    @tw.jit(strict=True, threads=2)
     def body(x):
         first = np.add(x, held)
         held[-1, -1] = 1

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewise.runtime import arena
+from tilewise.runtime import arena, pool, thread_limit
 from tilewise.trace import layout
 from tilewise.trace.formats import mapping_of
 from tilewise.trace.spec import Array, Memory, Spec
@@ -26,6 +26,7 @@ NEGLIGIBLE_BYTES = 1024
 ADDRESSABLE_BYTES = 2**60
 
 _COMPARED_AT_ONCE = 16384
+_SHARED_OUT_BYTES = 2**21
 _OVERLAP_EFFORT = 1000
 
 _memcmp = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
@@ -128,19 +129,33 @@ def _mapped_copy(source: Array) -> Array:
     return copied
 
 
-def same_bits(first: Array, second: Array) -> bool:
+def same_bits(first: Array, second: Array, threads: int = 1) -> bool:
     """For arrays of one shape and dtype. It allocates little, however large they are."""
     if first.size <= _COMPARED_AT_ONCE:
         return first.tobytes() == second.tobytes()
     if distinct(first).shape == distinct(second).shape:
         first, second = distinct(first), distinct(second)
     if first.strides == second.strides and first.transpose(layout.order_of(first)).flags.c_contiguous:
-        return not _memcmp(address(first), address(second), first.nbytes)
+        return _same_bytes(first, second, threads)
     pairs: Any = np.nditer([first, second], ["external_loop", "buffered"], buffersize=_COMPARED_AT_ONCE)
     if first.dtype.kind == "V" or first.itemsize > 8:
         return all(left.tobytes() == right.tobytes() for left, right in pairs)
     bits = np.dtype(f"u{first.itemsize}")
     return not any(np.count_nonzero(left.view(bits) != right.view(bits)) for left, right in pairs)
+
+
+def _same_bytes(first: Array, second: Array, threads: int) -> bool:
+    """For arrays without gaps. It is bound by memory, of which one thread cannot read as much as several."""
+    starts, differences = range(0, first.nbytes, _SHARED_OUT_BYTES), set[int]()
+    left = iter(starts)
+
+    def work(thread: int) -> None:
+        for start in left:
+            count_bytes = min(_SHARED_OUT_BYTES, first.nbytes - start)
+            differences.add(_memcmp(address(first) + start, address(second) + start, count_bytes))
+
+    pool.run(work, lambda: None, min(threads, len(starts)), thread_limit.current(), None)
+    return not any(differences)
 
 
 class Original:

@@ -26,11 +26,11 @@ _COSTLY_COPIES = 32
 
 def capture(call: Call, array: Array) -> int:
     """A feed with the present contents of an array that untraced code can write to."""
-    evaluator, known = call.evaluator, call.external_feeds
+    evaluator, known, threads = call.evaluator, call.external_feeds, call.options.threads
     plain = np.asarray(array)
     key = plain.__array_interface__["data"][0], plain.shape, plain.strides, plain.dtype
     feed = evaluator.captured.get(key)
-    if feed in known and (feeds.overlap(known[feed], plain) or feeds.same_bits(known[feed], plain)):
+    if feed in known and (feeds.overlap(known[feed], plain) or feeds.same_bits(known[feed], plain, threads)):
         return feed
     feed = evaluator.captured[key] = call.fresh_id()
     known[feed] = plain.view()
@@ -48,10 +48,10 @@ def capture(call: Call, array: Array) -> int:
 
 def drop_copies(call: Call) -> None:
     """The body has ended, so arrays that it did not change after all can be read where they are."""
-    evaluator, known = call.evaluator, call.external_feeds
+    evaluator, known, threads = call.evaluator, call.external_feeds, call.options.threads
     originals, evaluator.originals = evaluator.originals, {}
     for feed, original in originals.items() if not evaluator.unsaved else ():
-        if feed in known and (array := original.get()) is not None and feeds.same_bits(known[feed], array):
+        if feed in known and (array := original.get()) is not None and feeds.same_bits(known[feed], array, threads):
             known[feed] = array
 
 
