@@ -41,6 +41,13 @@ def test_a_handler_runs_once_for_a_signature(monkeypatch):
     assert len(rehearsed) == 1
 
 
+def test_a_loop_whose_shapes_keep_changing_stops_being_rehearsed(monkeypatch):
+    monkeypatch.setattr(templates, "_MOST_SIGNATURES", 5)
+    templates._templates.clear()
+    traced_graph(lambda x: [np.exp(x[:length]) for length in range(1, 20)], np.ones(20))
+    assert len(templates._templates) == 5
+
+
 def test_a_known_signature_hides_no_error(reference):
     total = tw.jit(lambda x, axis: x.sum(axis), strict=True)
     assert_same(total(X, 1), X.sum(1))

@@ -54,6 +54,8 @@ class Call(Tracer):
         self.blind_breaks = 0
         """How many of them showed Python no value, not even as a shape."""
         self.operations = 0
+        self.signatures: set[int] = set()
+        """The hashes of those that `templates` has looked up."""
         self.elements_touched = 0
         self.last_row: tuple[weakref.ref[Lazy], Hashable] | None = None
         """The row that an integer index gave last, and the instruction that asked for it."""

@@ -27,6 +27,11 @@ if TYPE_CHECKING:
     from tilewise.trace.call import Call
 
 _MAX_TEMPLATES = 4096
+_MOST_SIGNATURES = 1024
+"""In one call. More come from a loop whose shapes keep changing, where a rehearsal would only double the work.
+
+What counts is not whether they are known, since a function has to give the same tape in every call.
+"""
 
 _ARRAYS = frozenset({LazyArray, LazyScalar, np.ndarray})
 _WORDS = frozenset({type(None), bool, str, type})
@@ -55,6 +60,8 @@ _templates: dict[Hashable, _Template | None] = {}
 
 def record(call: Call, handler: Handler, arguments: tuple[Any, ...], keywords: Mapping[str, Any]) -> Lazy | None:
     """The result of the operation, or None if the handler has to run."""
+    if call.closed or len(call.signatures) >= _MOST_SIGNATURES or not errstate.is_quiet():
+        return None
     signature: list[Any] = [handler, *keywords]
     arrays: list[Any] = []
     for value in (*arguments, *keywords.values()):
@@ -69,10 +76,9 @@ def record(call: Call, handler: Handler, arguments: tuple[Any, ...], keywords: M
             signature += cls, value
         else:
             return None
-    if call.closed or not errstate.is_quiet():
-        return None
+    call.signatures.add(hash(key := tuple(signature)))
     try:
-        template = _templates[key := tuple(signature)]
+        template = _templates[key]
     except KeyError:
         if len(_templates) >= _MAX_TEMPLATES:
             _templates.clear()
