@@ -191,7 +191,7 @@ def test_small_tiles_inside_a_sums_loop_share_one_packing_and_give_the_same_resu
         (total,) = (value for value in nest.absorbed + nest.roots if isinstance(value, Reduce))
         return search.evaluate(Tiling({0: 100, (total, 1): 64, (total, 0): 24}, 2, sunk=True))
 
-    monkeypatch.setattr(TileSearch, "best", sunk)
+    monkeypatch.setattr(TileSearch, "final", sunk)
     monkeypatch.setattr("tilewise.schedule.search._improve_and_fit", _fit)
     monkeypatch.setattr("tilewise.schedule.search._STORED_SHARES", (1e-9,))
     a, b = integers(517, 33), integers(701, 33)

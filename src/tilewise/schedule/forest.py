@@ -62,7 +62,8 @@ class Forest:
 
     def matters(self, nest: Nest) -> bool:
         """Whether a nest is worth more search than it takes to make it fit."""
-        return self.model.effort < _MOST_EFFORT and self.is_among_largest(nest)
+        most_effort = _MOST_EFFORT * (2 if len(self.steps) <= _THOROUGH_STEPS else 1)
+        return self.model.effort < most_effort and self.is_among_largest(nest)
 
     def is_among_largest(self, nest: Nest) -> bool:
         return not self._largest.isdisjoint(nest.roots + nest.absorbed)

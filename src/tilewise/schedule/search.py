@@ -224,7 +224,7 @@ def _fit(program: _Program, forest: Forest, partition: Partition, budget_bytes: 
     for _ in range(4):
         choices = []
         for nest in partition.nests:
-            if (choice := forest.search(nest).best(budget_bytes - most_live[nest] - margin)) is None:
+            if (choice := forest.search(nest).final(budget_bytes - most_live[nest] - margin)) is None:
                 return None
             choices.append(choice)
         plan = _assemble(program, forest, choices, budget_bytes)

@@ -94,6 +94,14 @@ class TileSearch:
         self._best[allowance_bytes] = choice = self._search(allowance_bytes)
         return choice
 
+    def final(self, allowance_bytes: int) -> Choice | None:
+        """The best, with refinements that gain too little to decide which nests there are."""
+        if (best := self.best(allowance_bytes)) is None or not self.thorough or best.cycles < _NEGLIGIBLE_CYCLES:
+            return best
+        if sunk := self._best_on(self._sunk_descent, allowance_bytes):
+            best = min(best, self._polish(sunk, allowance_bytes), key=_cycles)
+        return self._evened(best, allowance_bytes)
+
     def _search(self, allowance_bytes: int) -> Choice | None:
         points = sum(step.points for step in self.nest.roots + self.nest.absorbed)
         negligible = points < 16 * _NEGLIGIBLE_CYCLES and self.untiled.cycles < _NEGLIGIBLE_CYCLES
@@ -116,10 +124,7 @@ class TileSearch:
         found += in_orbit
         if self.nest.absorbed and min(map(_cycles, found), default=math.inf) > 2 * self.untiled.cycles:
             found += filter(None, [self._best_on(self._uniform(), allowance_bytes)])
-        best = self._polish(min(found, key=_cycles), allowance_bytes) if found else None
-        if best and self.thorough and (sunk := self._best_on(self._sunk_descent, allowance_bytes)):
-            best = min(best, self._polish(sunk, allowance_bytes), key=_cycles)
-        return best and self._evened(best, allowance_bytes)
+        return self._polish(min(found, key=_cycles), allowance_bytes) if found else None
 
     def _guesses(self) -> Iterator[Tiling]:
         """Just enough tiles for the threads, from the outermost axes: of a contraction's rows, or of its columns."""
@@ -347,7 +352,7 @@ class TileSearch:
     def _evened(self, best: Choice, allowance_bytes: int) -> Choice:
         """With few tasks, it may pay to leave the round sizes for one that gives each thread as many."""
         tiling, loops = best.tiling, best.skeleton.parallel[: best.estimate.parallel]
-        if not (self.thorough and loops) or tiling.orbit or tiling.split is not None or (key := loops[-1].key) is None:
+        if not loops or tiling.orbit or tiling.split is not None or (key := loops[-1].key) is None:
             return best
         extent, threads = self.nest.extent(key), best.estimate.threads
         rounds = extent // (tiling.sizes[key] * threads)
