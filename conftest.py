@@ -15,6 +15,12 @@ def pytest_configure(config):
     config.addinivalue_line("filterwarnings", "ignore::tilewise.errors.RecompileWarning")
 
 
+def pytest_collection_modifyitems(items):
+    # After an error in a full graph, Dynamo leaves its hook in the interpreter, which adds to every argument's count of
+    # references. Editing in place then never happens, so its tests come first.
+    items.sort(key=lambda item: item.path.parent.name != "ir")
+
+
 @pytest.fixture(autouse=True)
 def _docstring_names(doctest_namespace):
     import support

@@ -20,7 +20,6 @@ import scipy.special
 import tilewise as tw
 from scripts import measure_ulp
 from tilewise.graph import nodes
-from tilewise.loops.vector_math import EXPANSIONS
 from tilewise.trace.graphs import traced_graph
 from tilewise.trace.reach import creation
 
@@ -31,7 +30,7 @@ VERSION = ".".join(np.__version__.split(".")[:2])
 Errors = Mapping[str, tuple[str, str]]
 """By a ufunc's name, the cells for float32 and float64."""
 
-MEASURED = {measure_ulp.checks.ufunc(op).__name__: op for op in EXPANSIONS if op != "fmod"}
+MEASURED = {measure_ulp.checks.ufunc(op).__name__: op for op in measure_ulp.checks.FUNCTIONS if op != "fmod"}
 
 _USUAL = ("x", "v", "i", "x, x", "v, v", "i, i", "[x, x]", "x, 1", "x, 0, 1", "m")
 """The first of these that NumPy accepts is traced, unless `_CALLS` has another."""

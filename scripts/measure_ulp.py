@@ -5,6 +5,7 @@ usage: python -m scripts.measure_ulp [OP...]     (from the root of the checkout;
 `scripts.function_table --measure` puts these figures in docs/functions.md.
 """
 
+import itertools
 import sys
 from collections.abc import Iterator
 
@@ -12,7 +13,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tests.loops import test_vector_math as checks
-from tilewise.loops.vector_math import EXPANSIONS
 
 CPUS = ("haswell", "x86-64")
 STRIDE = 67
@@ -35,16 +35,19 @@ def operands(op: str, dtype: str) -> Iterator[tuple[NDArray[np.floating], ...]]:
 def worst(op: str, dtype: str) -> str:
     """In ULP, for each of `CPUS`."""
     worst_ulp = dict.fromkeys(CPUS, 0.0)
-    for arrays in operands(op, dtype):
-        exact = checks.reference(op, *arrays)
+    cases = ((op, arrays) for arrays in operands(op, dtype))
+    if op == "exp":  # It has a second form, for arguments that are never positive.
+        cases = itertools.chain(cases, (("exp_nonpositive", (-abs(x),)) for (x,) in operands(op, dtype)))
+    for form, arrays in cases:
+        exact = checks.reference(form, *arrays)
         for cpu in CPUS:
-            error = checks.error_ulp(checks.compiled(op, dtype, cpu)(*arrays), exact)
+            error = checks.error_ulp(checks.compiled(form, dtype, cpu)(*arrays), exact)
             worst_ulp[cpu] = max(worst_ulp[cpu], float(error.max()))
     return " / ".join(f"{error:.2f}" for error in worst_ulp.values())
 
 
 def main() -> None:
-    for op in sys.argv[1:] or EXPANSIONS:
+    for op in sys.argv[1:] or checks.FUNCTIONS:
         print(f"| {checks.ufunc(op).__name__} | {worst(op, 'float32')} | {worst(op, 'float64')} |", flush=True)
 
 

@@ -21,7 +21,8 @@ from tilewise.loops.vector_math import EXPANSIONS, ExpandMath
 
 LIMIT_ULP = {"float32": 4, "float64": 2}
 BINARY = ("pow", "atan2", "hypot", "fmod")
-CASES = [(op, dtype) for dtype in LIMIT_ULP for op in EXPANSIONS if op != "exp_nonpositive"]
+FUNCTIONS = [op for op in EXPANSIONS if op != "exp_nonpositive"]
+CASES = [(op, dtype) for dtype in LIMIT_ULP for op in FUNCTIONS]
 UNARY = [case for case in CASES if case[0] not in BINARY]
 
 every_cpu = pytest.mark.parametrize("cpu", ["x86-64", "haswell", "skylake-avx512"])

@@ -10,6 +10,7 @@ from tilewise.ir.builder import Operand, Term
 from tilewise.loops.frame import Frame
 from tilewise.loops.kernel import coalesce, lengths
 from tilewise.loops.matrix import MatrixRoutine
+from tilewise.loops.matrix.multiply import Settings
 from tilewise.loops.matrix.pack import SHORT_STRETCH
 from tilewise.loops.operands import Place, place
 from tilewise.runtime.abi import WORD_BYTES
@@ -59,9 +60,15 @@ class MatrixCalls:
         # The kernel follows long rows by itself, if there are panels enough.
         run_bytes = product(step.extents, axes.depth[-1:]) * block.itemsize
         followed = deep_first and run_bytes >= _LONG_RUN_BYTES and columns > 4 * block.columns
-        prefetch = self.is_distant(step.rows) and not followed, self.waits_for(step, step.columns)
-        symmetric = computed_share(value, axes, step.region, step.extents, block) < 1
-        numbers = (sweep, block.cached_columns(sweep, columns), copy_rows, *prefetch, step.accumulate, symmetric)
+        settings = Settings[int](
+            sweep=sweep,
+            cached_columns=block.cached_columns(sweep, columns),
+            copy_rows=copy_rows,
+            prefetch_rows=self.is_distant(step.rows) and not followed,
+            prefetch_panels=self.waits_for(step, step.columns),
+            accumulate=step.accumulate,
+            symmetric=computed_share(value, axes, step.region, step.extents, block) < 1,
+        )
         written = (frame.base(result.base), *self.walks(step, result, axes.batch, axes.rows, axes.columns))
         frame.b.call(
             frame.number(MatrixRoutine("multiply", value.dtypes[0])),
@@ -70,10 +77,10 @@ class MatrixCalls:
             frame.pointer(step.columns),
             *written,
             *self.upcoming(step),
-            frame.constant_record([int(number) for number in numbers]),
+            frame.constant_record([*map(int, settings)]),
             frame.job,
         )
-        if symmetric:
+        if settings.symmetric:
             frame.b.call(frame.number(MatrixRoutine("mirror", value.dtypes[0])), *written)
 
     def sweep(self, step: Pack | Multiply) -> int:

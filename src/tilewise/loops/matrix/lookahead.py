@@ -69,9 +69,8 @@ class Lookahead:
         b = self.b
         b.assign(self.taken, 0)
         # A list that is empty already has its padding.
-        with b.when(
-            (first < last) | (self.count.ne(0) | (self.panel_lines > 0)) | (self.fetched < self.upcoming_count)
-        ):
+        has_more = (first < last) | (self.panel_lines > 0) | (self.fetched < self.upcoming_count)
+        with b.when(has_more | self.count.ne(0)):
             self._make_list(source, first, last, room)
             # Any other address might cost a walk of the page tables.
             with b.loop(self.count, self.count + rounds, _LANES) as n:
@@ -97,13 +96,8 @@ class Lookahead:
         b.assign(count, count + more)
         more = b.minimum(room - count, b.minimum(self.upcoming_count - self.fetched, self.quota))
         with b.when(more > 0):
-            w.fill(
-                b.offset(self.lines, count * 8),
-                self.upcoming_walk,
-                self.fetched,
-                more,
-                base=self.upcoming.cast("int64"),
-            )
+            rest = b.offset(self.lines, count * 8)
+            w.fill(rest, self.upcoming_walk, self.fetched, more, base=self.upcoming.cast("int64"))
             b.assign(self.fetched, self.fetched + more)
             b.assign(count, count + more)
 

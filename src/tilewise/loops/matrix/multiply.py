@@ -1,5 +1,7 @@
 """Multiply rows, where they lie, by packed panels, with a block of the result in registers."""
 
+from typing import Generic, NamedTuple, TypeVar
+
 from tilewise.ir.builder import Term
 from tilewise.loops.driver import leave_if_cancelled
 from tilewise.loops.matrix.lookahead import BLOCKS_AHEAD, Lookahead
@@ -10,6 +12,22 @@ from tilewise.target import LINE_BYTES
 _DEPTH_UNROLL = 4
 _TABULATED_BLOCKS = 32
 
+T = TypeVar("T")
+
+
+class Settings(NamedTuple, Generic[T]):
+    """A record of numbers, of which all but the first two are 0 or 1."""
+
+    sweep: T
+    """The depth of one sweep."""
+    cached_columns: T
+    copy_rows: T
+    prefetch_rows: T
+    prefetch_panels: T
+    accumulate: T
+    symmetric: T
+    """The blocks below the diagonal are left to `mirror`."""
+
 
 class Multiplier(Walker):
     """`multiply` takes these, in order.
@@ -18,22 +36,17 @@ class Multiplier(Walker):
     - The panels.
     - The result, with the walks of its batch, rows and columns.
     - What the next packing reads, as `Lookahead` takes it.
-    - A record of numbers: the depth of a sweep; the columns that stay in cache; whether to copy the rows, to prefetch
-      them, to prefetch the panels, and to add to the result; and whether the result is symmetric, in which case the
-      blocks below the diagonal are left to `mirror`.
+    - Its `Settings`.
     """
 
     def write(self) -> None:
         b, block = self.b, self.block
-        source, source_batch, self.source_rows_walk, depth, panels = self.params(
-            "source batch rows depth panels", "ptr"
-        )
+        source, source_batch, self.rows_walk, depth, panels = self.params("source batch rows depth panels", "ptr")
         result, result_batch, self.result_rows_walk, columns = self.params("result batch rows columns", "ptr")
         upcoming = (b.param("upcoming", "ptr"), b.param("upcoming_walk", "ptr"), b.param("upcoming_count", "int64"))
-        numbers, self.job = self.params("numbers job", "ptr")
-        sweep, cached, self.copying, self.distant, distant_panels, accumulate, self.symmetric = (
-            self.entry(numbers, n) for n in range(7)
-        )
+        record, self.job = self.params("settings job", "ptr")
+        self.settings = settings = Settings(*(self.entry(record, n) for n in range(len(Settings._fields))))
+        sweep, cached = settings.sweep, settings.cached_columns
         most_rows = (_TABULATED_BLOCKS + BLOCKS_AHEAD) * block.rows
         self.depths, self.copied_depths = self.stack(8 * block.most_depth), self.stack(8 * block.most_depth)
         self.source_rows, self.result_rows = self.stack(8 * most_rows), self.stack(8 * most_rows)
@@ -41,12 +54,10 @@ class Multiplier(Walker):
         self.copy = self.stack(block.most_depth * block.rows * block.itemsize)
         self.spilled = self.stack(block.rows * block.columns * block.itemsize)
         self.lookahead = Lookahead(self, most_rows, block.most_depth // _DEPTH_UNROLL, upcoming)
-        total_rows, total_columns, total_depth = map(self.count, (self.source_rows_walk, columns, depth))
+        total_rows, total_columns, total_depth = map(self.count, (self.rows_walk, columns, depth))
         width = self.round_up(total_columns, block.columns)
-        passes = (
-            self.count(source_batch) * ((total_columns + cached - 1) / cached) * ((total_depth + sweep - 1) / sweep)
-        )
-        self.lookahead.share_among(passes * (total_rows / block.rows) >> self.symmetric)
+        passes = ((total_columns + cached - 1) / cached) * ((total_depth + sweep - 1) / sweep)
+        self.lookahead.share_among(self.count(source_batch) * passes * (total_rows / block.rows) >> settings.symmetric)
 
         def packed(item: Term, j0: Term, k0: Term) -> tuple[Term, Term]:
             """Where the panels of one pass lie, and their size."""
@@ -54,7 +65,7 @@ class Multiplier(Walker):
             start = (item * total_depth + k0) * width + j0 * deep
             return b.offset(panels, start * block.itemsize), deep * wide * block.itemsize
 
-        with b.loop(0, sweep * self.copying) as k:
+        with b.loop(0, sweep * settings.copy_rows) as k:
             b.store(self.copied_depths, k * 8, k * (block.rows * block.itemsize))
         with b.loop(0, self.count(source_batch), name="batch") as item:
             self.batch_source = b.offset(source, self.offset_at(source_batch, item))
@@ -65,14 +76,14 @@ class Multiplier(Walker):
                 with b.loop(0, total_depth, sweep, "sweep") as k0:
                     self.deep = b.minimum(total_depth - k0, sweep)
                     self.tabulate_depths(depth, k0)
-                    self.adding = (accumulate + k0) > 0
-                    rows = b.select(self.symmetric > 0, j0 + self.wide, total_rows)
+                    self.adding = (settings.accumulate + k0) > 0
+                    rows = b.select(settings.symmetric > 0, j0 + self.wide, total_rows)
                     # The next pass is over the next sweep, or else the next columns, or else the next of the batch.
                     k1 = b.select(k0 + sweep < total_depth, k0 + sweep, 0)
                     j1 = b.select(k1 > 0, j0, b.select(j0 + cached < total_columns, j0 + cached, 0))
                     following = item + (k1 + j1).eq(0).cast("int64")
                     start, nbytes = packed(following, j1, k1)
-                    wanted = b.select(following < self.count(source_batch), nbytes * distant_panels, 0)
+                    wanted = b.select(following < self.count(source_batch), nbytes * settings.prefetch_panels, 0)
                     self.lookahead.set_panels(start, wanted, rows / block.rows)
                     self.all_rows(packed(item, j0, k0)[0], j0, rows)
 
@@ -91,7 +102,9 @@ class Multiplier(Walker):
         self.source = b.offset(self.batch_source, start)
         self.fill(self.depths, depth, first, self.deep, base=-start)
         extent, stride = self.entry(depth, 2), self.entry(depth, 3)
-        self.contiguous = stride.eq(self.block.itemsize) & (first % extent + self.deep <= extent) & self.copying.eq(0)
+        self.contiguous = (
+            stride.eq(self.block.itemsize) & (first % extent + self.deep <= extent) & self.settings.copy_rows.eq(0)
+        )
         self.rounds = self.deep >> (_DEPTH_UNROLL.bit_length() - 1)
 
     def all_rows(self, packed: Term, first_column: Term, count: Term) -> None:
@@ -99,15 +112,15 @@ class Multiplier(Walker):
         b, block, lookahead = self.b, self.block, self.lookahead
         at_once, ahead = _TABULATED_BLOCKS * block.rows, BLOCKS_AHEAD * block.rows
         rounds = self.rounds
-        lookahead.set_depths(self.depths, self.deep * self.distant)
+        lookahead.set_depths(self.depths, self.deep * self.settings.prefetch_rows)
         with b.loop(0, count, at_once, "rows") as i0:
             leave_if_cancelled(b, self.job)
             high, known = b.minimum(count - i0, at_once), b.minimum(count - i0, at_once + ahead)
-            self.fill(self.source_rows, self.source_rows_walk, i0, known, self.round_up(high, block.rows) + block.rows)
+            self.fill(self.source_rows, self.rows_walk, i0, known, self.round_up(high, block.rows) + block.rows)
             self.fill(self.result_rows, self.result_rows_walk, i0, high, self.round_up(high, block.rows))
-            lookahead.set_rows(self.source_rows, fetched := known * self.distant)
+            lookahead.set_rows(self.source_rows, fetched := known * self.settings.prefetch_rows)
             with b.loop(0, high, block.rows) as i:
-                diagonal = b.maximum(i0 + i - first_column, 0) * self.symmetric / block.columns * block.columns
+                diagonal = b.maximum(i0 + i - first_column, 0) * self.settings.symmetric / block.columns * block.columns
                 room = (self.wide - diagonal + (block.columns - 1)) / block.columns * rounds
                 later = b.select((i0 + i).eq(0), block.rows, i + ahead)
                 lookahead.start_block(self.source, later, b.minimum(i + ahead + block.rows, fetched), rounds, room)
@@ -123,7 +136,7 @@ class Multiplier(Walker):
 
     def rows(self, first: Term) -> tuple[list[Term], Term]:
         """Where the kernel finds one block of rows, and their table of depths. Scattered rows are copied first."""
-        b, block, copying = self.b, self.block, self.copying > 0
+        b, block, copying = self.b, self.block, self.settings.copy_rows > 0
         rows = [b.offset(self.source, self.entry(self.source_rows, first + row)) for row in range(block.rows)]
         pitch = block.rows * block.itemsize
         with b.when(copying):

@@ -41,9 +41,8 @@ class Packer(Walker):
                     self.fill(self.depths, depth, k0, deep, deep + _DEPTH_PADDING)
                     target = b.offset(panels, ((item * total_depth + k0) * width + j0 * deep) * block.itemsize)
                     with b.loop(0, deep, stretch, "stretch") as k, b.loop(0, padded, block.columns, "panel") as j:
-                        self.panel(
-                            source, b.offset(target, j * deep * block.itemsize), j, k, b.minimum(k + stretch, deep)
-                        )
+                        panel = b.offset(target, j * deep * block.itemsize)
+                        self.panel(source, panel, j, k, b.minimum(k + stretch, deep))
 
     def panel(self, source: Term, target: Term, column: Term, start: Term, stop: Term) -> None:
         """Copy one panel, from depth `start` to `stop`."""
@@ -62,9 +61,8 @@ class Packer(Walker):
             for offset in range(0, vectors * vector_bytes, vector_bytes):
                 if offset % LINE_BYTES == 0:
                     b.call("prefetch", b.offset(later, offset))
-                b.store(
-                    target, k * (block.columns * block.itemsize) + offset, b.load(row, offset, self.dtype, block.lanes)
-                )
+                vector = b.load(row, offset, self.dtype, block.lanes)
+                b.store(target, k * (block.columns * block.itemsize) + offset, vector)
 
     def strip(self, source: Term, target: Term, column: Term, start: Term, stop: Term) -> None:
         """Copy one vector's worth of columns, from depth `start` to `stop`."""
