@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tilewise as tw
-from benchmarks.workloads import attention
+from benchmarks.workloads import attention, mlp_block
 from differences import assert_gradient
 from support import normal, specs
 from tilewise.graph import nodes
@@ -67,3 +67,10 @@ def test_a_symmetric_product_takes_one_product_forward_and_one_backward():
 
 def test_the_sum_of_a_product_has_a_gradient_without_a_product():
     assert _products(lambda a, b: np.mean(a @ b), [(2000, 2000)] * 2, 2 * 2000**3 / 100, "16MB") == 0
+
+
+def test_a_wide_layer_takes_five_products_where_there_is_room_for_one_task_a_thread():
+    shapes = [(8192, 512), (512, 2048), (2048, 512), (8192, 512)]
+    gradient = tw.grad(lambda x, up, down, weights: np.sum(mlp_block(x, up, down) * weights), (0, 1, 2))
+    report = tw.jit(gradient, memory="64MB", threads=2).explain(*(tw.spec(shape, "float32") for shape in shapes))
+    assert report.recompute < 1.1

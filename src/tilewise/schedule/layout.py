@@ -37,6 +37,8 @@ from tilewise.graph.scalar import formula_cost
 from tilewise.target import LINE_BYTES, Target
 
 _ALIASING_BYTES = 512
+_WIDEST_PADDED_ROW = 2**15
+"""Of a value that is held whole. Those that keep their own sizes leave fewer gaps in the arena."""
 _REPACK_REUSE = 8
 """A strided operand is repacked if each of its elements is read at least this often."""
 
@@ -125,18 +127,18 @@ class Layouts:
             return value.strides
         if output := self.results.get((value, part)):
             return output.value_strides
-        return self.buffer(value, part, value.shape, value in self.padded)[0]
+        return self.buffer(value, part, value.shape, _WIDEST_PADDED_ROW * (value in self.padded))[0]
 
     def whole_bytes(self, value: Value, part: int) -> int:
         padded = value in self.padded and (value, part) not in self.results
-        return self.buffer(value, part, value.shape, padded)[1]
+        return self.buffer(value, part, value.shape, _WIDEST_PADDED_ROW * padded)[1]
 
-    def buffer(self, value: Value, part: int, extents: Shape, padded: bool) -> tuple[tuple[int, ...], int]:
-        """The strides and the size of memory for some of a computed value."""
+    def buffer(self, value: Value, part: int, extents: Shape, padded_bytes: float) -> tuple[tuple[int, ...], int]:
+        """The strides and the size of memory for some of a computed value. Strides up to `padded_bytes` are padded."""
         strides, stride = [0] * len(extents), _itemsize(value.dtypes[part])
         for axis in reversed(self.memory_order(value)):
             # Rows a large power of two apart would fall into the same few sets of the cache.
-            if padded and stride % _ALIASING_BYTES == 0 and extents[axis] > 1:
+            if stride <= padded_bytes and stride % _ALIASING_BYTES == 0 and extents[axis] > 1:
                 stride += LINE_BYTES
             strides[axis] = stride
             stride *= extents[axis]

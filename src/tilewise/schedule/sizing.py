@@ -89,7 +89,7 @@ class TileLayouts:
 
     def tile(self, value: Operation, part: int, extents: Shape) -> tuple[tuple[int, ...], int]:
         """The strides and the size of one part. A file fills only a tile without gaps directly."""
-        strides, nbytes = self._layouts.buffer(value, part, extents, padded=not is_load(value))
+        strides, nbytes = self._layouts.buffer(value, part, extents, 0 if is_load(value) else math.inf)
         return strides, aligned(nbytes)
 
 

@@ -325,14 +325,16 @@ class TileSearch:
         tasks = math.prod(count for axis, count in trips.items() if nest.is_kept(axis))
         reduced = [axis for axis in trips if not nest.is_kept(axis)]
         # The outermost loop that has tiles enough keeps the order of the loops, and so what is hoisted.
-        enough = (axis for axis in reduced if trips[axis] * tasks >= 4 * tiling.threads)
-        axis = next(enough, max(reduced, key=trips.__getitem__))
+        enough = [axis for axis in reduced if trips[axis] * tasks >= 4 * tiling.threads]
+        others = sorted((axis for axis in reduced if axis not in enough), key=trips.__getitem__, reverse=True)
         large = any(root.size * root.element_bytes > self.model.target.l1_bytes for root in nest.roots)
-        counts = {-(-tiling.threads * many // tasks) for many in ((1, 4) if large else (2, 16))}
-        options = (self.evaluate(tiling._replace(split=axis, parts=parts)) for parts in sorted(counts) if parts > 1)
-        return min(
-            [choice, *(option for option in options if option and option.nbytes <= allowance_bytes)], key=_cycles
-        )
+        counts = sorted({-(-tiling.threads * many // tasks) for many in ((1, 4) if large else (2, 16))} - {1})
+        # With several roots, another axis may have smaller partial results.
+        for axis in (enough + others)[: len(nest.roots)]:
+            options = (self.evaluate(tiling._replace(split=axis, parts=parts)) for parts in counts)
+            if fitting := [option for option in options if option and option.nbytes <= allowance_bytes]:
+                return min([choice, *fitting], key=_cycles)
+        return choice
 
     def _polish(self, best: Choice, allowance_bytes: int) -> Choice:
         has_matrices = any(isinstance(value, Contract) for value in self.nest.roots + self.nest.absorbed)
