@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tilewise.runtime import huge
 from tilewise.runtime.image import Result
 
 Array = NDArray[Any]
@@ -46,10 +47,11 @@ def allocator(result: Result) -> Callable[[], Array]:
     gapless = [dtype.itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
     if not _same_strides(shape, gapless, [result.strides[axis] for axis in axes]):
         return functools.partial(_refuse, result)
+    empty = huge.empty if dtype.itemsize * math.prod(shape) >= huge.LEAST_BYTES else np.empty
     if axes == sorted(axes):
-        return functools.partial(np.empty, shape, dtype)
+        return functools.partial(empty, shape, dtype)
     inverse = tuple(axes.index(axis) for axis in range(len(axes)))
-    return lambda: np.empty(shape, dtype).transpose(inverse)
+    return lambda: empty(shape, dtype).transpose(inverse)
 
 
 def checked(destination: Array, result: Result) -> Array:
