@@ -12,11 +12,12 @@ from tilewise.ir.builder import Builder, Term
 from tilewise.loops.indices import evaluate_index
 from tilewise.loops.kernel import Kernel
 from tilewise.loops.matrix import MatrixRoutine
+from tilewise.loops.matrix.strip import Strip
 from tilewise.loops.operands import Base
 from tilewise.runtime.abi import WORD_BYTES, Job
 from tilewise.schedule.plan import Plan, Space, Storage
 
-Routine = Kernel | MatrixRoutine
+Routine = Kernel | MatrixRoutine | Strip
 
 
 class Frame:

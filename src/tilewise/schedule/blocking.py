@@ -12,6 +12,9 @@ MOST_COLUMNS = 1024
 """The columns whose offsets the routines tabulate at once. It is a multiple of any panel's."""
 
 
+_MOST_ROWS_TO_SPARE = 256
+
+
 class Blocking(NamedTuple):
     """The kernel accumulates `rows` by `vectors` registers of `lanes` elements."""
 
@@ -27,6 +30,19 @@ class Blocking(NamedTuple):
     @property
     def columns(self) -> int:
         return self.lanes * self.vectors
+
+    def last_height(self, rows: int) -> int:
+        """Of the last one or two strips. A shorter kernel is more code, so it has to spare a good share of the work."""
+        short = self.rows * 2 // 3
+        return short if 0 < rows % self.rows <= short and rows < _MOST_ROWS_TO_SPARE else self.rows
+
+    def padded_rows(self, rows: int) -> int:
+        """How many rows the kernel computes for so many."""
+        strips, left = divmod(rows, self.rows)
+        last = self.last_height(rows)
+        if strips and 0 < left <= 2 * last - self.rows:
+            return (strips - 1) * self.rows + 2 * last
+        return strips * self.rows + last * bool(left)
 
     def depth(self, total: int, deep_rows: bool) -> int:
         """The depth of one sweep, such that all sweeps are about equal.

@@ -11,6 +11,7 @@ from tilewise import ir
 from tilewise.loops.matrix.mirror import Mirror
 from tilewise.loops.matrix.multiply import Multiplier
 from tilewise.loops.matrix.pack import Packer
+from tilewise.loops.matrix.strip import Strip, StripWriter
 from tilewise.loops.passes import Simplify
 from tilewise.schedule.blocking import blocking
 from tilewise.target import Target
@@ -25,7 +26,11 @@ class MatrixRoutine(NamedTuple):
     dtype: str
 
 
-def matrix_function(routine: MatrixRoutine, target: Target) -> ir.Function:
-    writer = _WRITERS[routine.name](routine.dtype, blocking(target, routine.dtype))
+def matrix_function(routine: MatrixRoutine | Strip, target: Target) -> ir.Function:
+    block = blocking(target, routine.dtype)
+    if isinstance(routine, Strip):
+        name, writer = "strip", StripWriter(routine, block)
+    else:
+        name, writer = routine.name, _WRITERS[routine.name](routine.dtype, block)
     writer.write()
-    return Simplify().apply(writer.b.function(routine.name), ir.InplaceMode.ALLOW)
+    return Simplify().apply(writer.b.function(name), ir.InplaceMode.ALLOW)

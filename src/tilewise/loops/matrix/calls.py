@@ -12,6 +12,7 @@ from tilewise.loops.kernel import coalesce, lengths
 from tilewise.loops.matrix import MatrixRoutine
 from tilewise.loops.matrix.multiply import Settings
 from tilewise.loops.matrix.pack import SHORT_STRETCH
+from tilewise.loops.matrix.strip import Rows, Strip
 from tilewise.loops.operands import Place, place
 from tilewise.runtime.abi import WORD_BYTES
 from tilewise.schedule.blocking import blocking
@@ -21,6 +22,7 @@ from tilewise.schedule.triangle import computed_share
 from tilewise.target import LINE_BYTES
 
 _LONG_RUN_BYTES = 1024
+_FEW_PANELS = 2
 _MANY_ROWS = 96
 """Beside so many, the wait for each column hardly shows."""
 
@@ -54,18 +56,18 @@ class MatrixCalls:
         frame, value, axes, sweep = self.frame, step.value, step.axes, self.sweep(step)
         block, source = blocking(self.target, value.dtypes[0]), _operand(step, step.rows)
         result = place(step.results[0], ix.axes(value.shape), step.region, step.slot)
-        deep_first, columns = _is_deep_first(step, source), product(step.extents, axes.columns)
-        # Rows that lie across the depth would thrash the cache, which a copy repays only if it is used again.
-        copy_rows = not deep_first and columns > 2 * block.columns
-        # The kernel follows long rows by itself, if there are panels enough.
-        run_bytes = product(step.extents, axes.depth[-1:]) * block.itemsize
-        followed = deep_first and run_bytes >= _LONG_RUN_BYTES and columns > 4 * block.columns
+        columns, rows = product(step.extents, axes.columns), self.rows(step, source)
+        prefetch_rows = self.is_distant(step.rows) and rows is not Rows.FOLLOWED
+        prefetch_panels = self.waits_for(step, step.columns)
+        listing = prefetch_rows or prefetch_panels or self.next_packing(step) is not None
+        tall = Strip(value.dtypes[0], block.rows, rows, listing)
+        short = tall._replace(height=block.last_height(product(step.extents, axes.rows)))
         settings = Settings[int](
             sweep=sweep,
             cached_columns=block.cached_columns(sweep, columns),
-            copy_rows=copy_rows,
-            prefetch_rows=self.is_distant(step.rows) and not followed,
-            prefetch_panels=self.waits_for(step, step.columns),
+            short_height=short.height,
+            prefetch_rows=prefetch_rows,
+            prefetch_panels=prefetch_panels,
             accumulate=step.accumulate,
             symmetric=computed_share(value, axes, step.region, step.extents, block) < 1,
         )
@@ -77,11 +79,25 @@ class MatrixCalls:
             frame.pointer(step.columns),
             *written,
             *self.upcoming(step),
+            frame.number(tall),
+            frame.number(short),
             frame.constant_record([*map(int, settings)]),
             frame.job,
         )
         if settings.symmetric:
             frame.b.call(frame.number(MatrixRoutine("mirror", value.dtypes[0])), *written)
+
+    def rows(self, step: Multiply, source: Place) -> Rows:
+        block = blocking(self.target, step.value.dtypes[0])
+        panels = -(-product(step.extents, step.axes.columns) // block.columns)
+        if not _is_deep_first(step, source):
+            # Rows that lie across the depth would thrash the cache, which a copy repays only if it is used again.
+            return Rows.COPIED if panels > _FEW_PANELS else Rows.TABULATED
+        groups = _groups(step, step.axes.depth, source)
+        if len(groups) > 1 or any(source.access.strides[group[-1]] != block.itemsize for group in groups):
+            return Rows.TABULATED
+        long = product(step.extents, step.axes.depth) * block.itemsize >= _LONG_RUN_BYTES
+        return Rows.FOLLOWED if long and panels > 4 and self.is_distant(step.rows) else Rows.CONTIGUOUS
 
     def sweep(self, step: Pack | Multiply) -> int:
         block = blocking(self.target, step.value.dtypes[0])
@@ -94,11 +110,19 @@ class MatrixCalls:
     def waits_for(self, step: Multiply, columns: Storage) -> bool:
         return self.is_distant(columns) and product(step.extents, step.axes.rows) < _MANY_ROWS
 
+    def next_packing(self, step: Multiply) -> tuple[Pack, int] | None:
+        """That which fills a step's panels again, with the number of loops around it, if it is worth prefetching for."""
+        pack, loops = self.packs.get(step.columns, (None, 0))
+        if pack is None or not loops or pack.source.space is Space.THREAD or not self.waits_for(step, pack.source):
+            return None
+        return pack, loops
+
     def upcoming(self, step: Multiply) -> tuple[Term, Term, Term]:
         """The lines that the next packing of a step's panels reads. They count as none until its last use of these."""
-        frame, b, (pack, loops) = self.frame, self.frame.b, self.packs.get(step.columns, (None, 0))
-        if pack is None or not loops or pack.source.space is Space.THREAD or not self.waits_for(step, pack.source):
+        frame, b = self.frame, self.frame.b
+        if (packing := self.next_packing(step)) is None:
             return frame.table, frame.table, b.term(0)
+        pack, loops = packing
         source, first, last = _operand(pack, pack.source), *frame.variables[2 * loops - 2 : 2 * loops]
         advance = (last - first + 1) * frame.number(source.base.offset.coefficient(2 * loops - 2))
         axes = pack.axes.batch + pack.axes.columns + pack.axes.depth
@@ -117,7 +141,7 @@ class MatrixCalls:
     def runs(self, step: Pack | Multiply, axes: Sequence[int], operand: Place) -> list[_Run]:
         """The loops that some axes need, innermost first."""
         sizes, runs = lengths(step.region, step.extents), list[_Run]()
-        for group in reversed(coalesce([axis for axis in axes if step.extents[axis] > 1], sizes, [operand.access])):
+        for group in reversed(_groups(step, axes, operand)):
             factors = [sizes[axis] for axis in group]
             varies = any(factor.terms for factor in factors)
             extent = self.frame.extent(factors) if varies else math.prod(factor.offset for factor in factors)
@@ -138,6 +162,12 @@ class MatrixCalls:
 
 def _operand(step: Pack | Multiply, buffer: Buffer) -> Place:
     return place(buffer, step.reads[0].index, step.region)
+
+
+def _groups(step: Pack | Multiply, axes: Sequence[int], operand: Place) -> list[list[int]]:
+    """The axes that move, with those together that one loop serves. Outermost first."""
+    moving = [axis for axis in axes if step.extents[axis] > 1]
+    return coalesce(moving, lengths(step.region, step.extents), [operand.access])
 
 
 def _is_deep_first(step: Pack | Multiply, operand: Place) -> bool:

@@ -1,16 +1,16 @@
 """The cache lines that the matrix kernel prefetches as it works.
 
 In each round the kernel takes one address from a list, which is about as fast as memory can answer. The list is made
-anew for each block of rows. It has the lines of a later block, each once. In the room that is left it has a share of
+anew for each strip of rows. It has the lines of a later strip, each once. In the room that is left it has a share of
 the panels that come next, and of what the next packing will read. So memory is busy while the arithmetic runs, however
 the operands are strided.
 """
 
-from tilewise.ir.builder import Operand, Term
+from tilewise.ir.builder import Builder, Term
 from tilewise.loops.matrix.walks import Walker
 from tilewise.target import LINE_BYTES
 
-BLOCKS_AHEAD = 2
+STRIPS_AHEAD = 2
 
 _MOST_LINES = 1024
 _LANES = 4
@@ -27,18 +27,18 @@ class Lookahead:
         self.depth_lines, self.row_lines = walker.stack(8 * (most_depth + _LANES)), walker.stack(8 * most_rows)
         self.lines_before = walker.stack(8 * max(most_depth + 1, most_rows + 1))
         self.count = b.declare(b.term(-1))
-        self.taken, self.fetched, self.quota, self.depth_count = (b.declare(b.term(0)) for _ in range(4))
+        self.fetched, self.quota, self.depth_count = (b.declare(b.term(0)) for _ in range(3))
         self.panel, self.panel_lines, self.panel_quota = (b.declare(b.term(0)) for _ in range(3))
 
-    def share_among(self, blocks: Term) -> None:
-        self.b.assign(self.quota, self.upcoming_count / self.b.maximum(blocks, 1) + 1)
+    def share_among(self, strips: Term) -> None:
+        self.b.assign(self.quota, self.upcoming_count / self.b.maximum(strips, 1) + 1)
 
-    def set_panels(self, start: Term, nbytes: Term, blocks: Term) -> None:
-        """What the pass after this one reads, in which there are so many blocks of rows."""
+    def set_panels(self, start: Term, nbytes: Term, strips: Term) -> None:
+        """What the pass after this one reads, in which there are so many strips of rows."""
         b = self.b
         b.assign(self.panel, start.cast("int64"))
         b.assign(self.panel_lines, nbytes / LINE_BYTES)
-        b.assign(self.panel_quota, self.panel_lines / b.maximum(blocks, 1) + 1)
+        b.assign(self.panel_quota, self.panel_lines / b.maximum(strips, 1) + 1)
 
     def set_depths(self, depths: Term, count: Term) -> None:
         self.b.assign(self.depth_count, self._thin_out(depths, count, self.depth_lines))
@@ -64,10 +64,9 @@ class Lookahead:
         b.store(self.lines_before, count * 8, found)
         return found + 0
 
-    def start_block(self, source: Term, first: Term, last: Term, rounds: Term, room: Term) -> None:
+    def start_strip(self, source: Term, first: Term, last: Term, rounds: Term, room: Term) -> None:
         """List the rows from `first` up to `last`, for kernels that each have `rounds`, and together `room`."""
         b = self.b
-        b.assign(self.taken, 0)
         # A list that is empty already has its padding.
         has_more = (first < last) | (self.panel_lines > 0) | (self.fetched < self.upcoming_count)
         with b.when(has_more | self.count.ne(0)):
@@ -86,7 +85,7 @@ class Lookahead:
             b.assign(count, b.minimum(count + self.depth_count, _MOST_LINES))
         # With more lines than rounds, memory is what the product waits for anyway.
         with b.loop(room, count) as n:
-            self.prefetch(self.lines, n)
+            b.call("prefetch", b.load(self.lines, n * 8, "ptr"))
         room = b.minimum(room, _MOST_LINES)
         more = b.maximum(b.minimum(room - count, b.minimum(self.panel_lines, self.panel_quota)), 0)
         with b.loop(0, more, _LANES) as n:
@@ -101,11 +100,15 @@ class Lookahead:
             b.assign(self.fetched, self.fetched + more)
             b.assign(count, count + more)
 
-    def take(self, rounds: Term) -> Term:
-        """A list for one kernel."""
-        lines = self.b.offset(self.lines, self.taken * 8)
-        self.b.assign(self.taken, self.b.minimum(self.taken + rounds, self.count))
-        return lines
 
-    def prefetch(self, lines: Term, position: Operand) -> None:
-        self.b.call("prefetch", self.b.load(lines, self.b.term(position) * 8, "ptr"))
+class Rounds:
+    """The kernel's side: it takes `each` lines of the list for each panel, and the padding once the list is used up."""
+
+    def __init__(self, b: Builder, lines: Term, count: Term, each: Term) -> None:
+        self.b, self.lines, self.count, self.each = b, lines, count, each
+        self.taken = b.declare(b.term(0), "taken")
+
+    def take(self) -> Term:
+        lines = self.b.offset(self.lines, self.taken * 8)
+        self.b.assign(self.taken, self.b.minimum(self.taken + self.each, self.count))
+        return lines

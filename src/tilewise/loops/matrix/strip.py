@@ -1,0 +1,160 @@
+"""The matrix kernel: a few rows, where they lie, times one panel after another, with each block of sums in registers.
+
+It is a routine of its own so that its loops have all the registers, and is specialised on how it finds the rows.
+"""
+
+import enum
+from typing import NamedTuple
+
+from tilewise.ir.builder import Term
+from tilewise.loops.matrix.lookahead import Rounds
+from tilewise.loops.matrix.walks import Walker
+from tilewise.schedule.blocking import Blocking
+from tilewise.target import LINE_BYTES
+
+DEPTH_UNROLL = 4
+"""The steps of one round."""
+
+
+class Rows(enum.Enum):
+    """How the kernel finds a row's element at some depth."""
+
+    CONTIGUOUS = enum.auto()
+    FOLLOWED = enum.auto()
+    """Contiguous, long and distant: with each panel the kernel prefetches one row of the next strip."""
+    TABULATED = enum.auto()
+    COPIED = enum.auto()
+    """It first copies them side by side."""
+
+
+class Strip(NamedTuple):
+    """One form of the kernel. If it is `listing`, each round prefetches one line from a list."""
+
+    dtype: str
+    height: int
+    rows: Rows
+    listing: bool
+
+
+class StripWriter(Walker):
+    """`strip` takes these, in order.
+
+    - The rows' operand, with the tables of its rows and depths, and the number of depths.
+    - The first panel.
+    - The result, with the tables of its rows, its columns and their gaps, and the number of columns.
+    - Whether to add to the result.
+    - A list of lines to prefetch, and its length.
+
+    `gaps` has a byte at each panel's first column, with a bit for each vector that is not contiguous in the result.
+    """
+
+    def __init__(self, strip: Strip, block: Blocking) -> None:
+        super().__init__(strip.dtype, block._replace(rows=strip.height))
+        self.strip = strip
+
+    def write(self) -> None:
+        b, block = self.b, self.block
+        source, source_rows, self.depths = self.params("source rows depths", "ptr")
+        self.deep = b.param("deep", "int64")
+        panels, result, result_rows, self.columns, self.gaps = self.params("panels result rows columns gaps", "ptr")
+        self.wide, self.adding = self.params("wide adding", "int64")
+        self.rounds = self.deep >> (DEPTH_UNROLL.bit_length() - 1)
+        self.lines = Rounds(b, b.param("lines", "ptr"), b.param("count", "int64"), self.rounds)
+        self.spilled = self.stack(block.rows * block.columns * block.itemsize)
+        self.results = [b.offset(result, self.entry(result_rows, row)) for row in range(block.rows)]
+        rows = [b.offset(source, self.entry(source_rows, row)) for row in range(block.rows)]
+        if self.strip.rows is Rows.COPIED:
+            rows = self.copied(rows, source_rows)
+        turn = b.declare(b.term(block.rows), "turn")
+        with b.loop(0, self.wide, block.columns, "j") as j:
+            self.prefetch_result(j)
+            later_row = b.offset(source, self.entry(source_rows, turn))
+            b.assign(turn, b.minimum(turn + 1, 2 * block.rows - 1))
+            self.write_back(self.sums(rows, b.offset(panels, j * self.deep * block.itemsize), later_row), j)
+
+    def copied(self, rows: list[Term], table: Term) -> list[Term]:
+        b, block = self.b, self.block
+        pitch = block.rows * block.itemsize
+        copy = self.stack(block.most_depth * pitch)
+        with b.when(self.is_dense(table, 0, block.rows)), b.loop(0, self.deep, name="k") as k:
+            b.store(copy, k * pitch, b.load(rows[0], self.entry(self.depths, k), self.dtype, block.rows))
+        with b.otherwise(), b.loop(0, self.deep, name="k") as k:
+            depth = self.entry(self.depths, k)
+            for number, row in enumerate(rows):
+                b.store(copy, k * pitch + number * block.itemsize, b.load(row, depth, self.dtype))
+        return [b.offset(copy, number * block.itemsize) for number in range(block.rows)]
+
+    def prefetch_result(self, j: Term) -> None:
+        b, block = self.b, self.block
+        step = LINE_BYTES // block.itemsize
+        for column in (*range(step - 1, block.columns - 1, step), block.columns - 1):
+            offset = self.entry(self.columns, j + column)
+            for row in self.results:
+                b.call("prefetch", b.offset(row, offset))
+
+    def sums(self, rows: list[Term], panel: Term, later_row: Term) -> list[list[Term]]:
+        """For each vector of columns, and in it for each row."""
+        b, block, dtype, kind = self.b, self.block, self.dtype, self.strip.rows
+        zero = b.term(0, dtype).broadcast(block.lanes)
+        sums = [[b.declare(zero, "acc") for _ in rows] for _ in range(block.vectors)]
+        pitch = block.itemsize * (block.rows if kind is Rows.COPIED else 1)
+
+        def step(k: Term) -> None:
+            depth = self.entry(self.depths, k) if kind is Rows.TABULATED else k * pitch
+            start = k * (block.columns * block.itemsize)
+            vectors = [
+                b.load(panel, start + v * block.lanes * block.itemsize, dtype, block.lanes)
+                for v in range(block.vectors)
+            ]
+            for number, row in enumerate(rows):
+                element = b.load(row, depth, dtype)
+                for own, vector in zip(sums, vectors, strict=True):
+                    b.assign(own[number], b.muladd(element, vector, own[number]))
+
+        lines = self.lines.take() if self.strip.listing else None
+        with b.loop(0, self.rounds, name="round") as number:
+            if lines is not None:
+                b.call("prefetch", b.load(lines, number * 8, "ptr"))
+            if kind is Rows.FOLLOWED:
+                b.call("prefetch", b.offset(later_row, number * (DEPTH_UNROLL * block.itemsize)))
+            for within in range(DEPTH_UNROLL):
+                step(number * DEPTH_UNROLL + within)
+        with b.loop(self.rounds * DEPTH_UNROLL, self.deep, name="k") as k:
+            step(k)
+        return sums
+
+    def write_back(self, sums: list[list[Term]], j: Term) -> None:
+        b, block = self.b, self.block
+        vector_bytes = block.lanes * block.itemsize
+        gaps = b.load(self.gaps, j, "uint8")
+        with b.when(gaps.ne(0), rare=True):
+            for number, total in enumerate(total for own in sums for total in own):
+                b.store(self.spilled, number * vector_bytes, total)
+            with b.loop(0, block.vectors, name="vector") as vector:
+                column, own = j + vector * block.lanes, b.offset(self.spilled, vector * (block.rows * vector_bytes))
+
+                def spilled(offset: Term | int, lanes: int) -> list[list[Term]]:
+                    places = (offset + row * vector_bytes for row in range(block.rows))
+                    return [[b.declare(b.load(own, place, self.dtype, lanes)) for place in places]]
+
+                with b.when((gaps.cast("int64") >> vector & 1).eq(0)):
+                    self.store(spilled(0, block.lanes), column)
+                with b.otherwise(), b.loop(0, b.minimum(self.wide - column, block.lanes), name="lane") as lane:
+                    self.store(spilled(lane * block.itemsize, 1), column + lane)
+        with b.otherwise():
+            self.store(sums, j)
+
+    def store(self, sums: list[list[Term]], column: Term) -> None:
+        b = self.b
+        offsets = [self.entry(self.columns, column + n * self.block.lanes) for n in range(len(sums))]
+        places = [
+            (own[number], row, offset)
+            for number, row in enumerate(self.results)
+            for own, offset in zip(sums, offsets, strict=True)
+        ]
+        # All loads come before any store, so a row that pads the strip writes what its twin does.
+        with b.when(self.adding.ne(0)):
+            for value, row, offset in places:
+                b.assign(value, value + b.load(row, offset, self.dtype, value.lanes))
+        for value, row, offset in places:
+            b.store(row, offset, value)
