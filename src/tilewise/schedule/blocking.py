@@ -12,6 +12,7 @@ MOST_COLUMNS = 1024
 """The columns whose offsets the routines tabulate at once. It is a multiple of any panel's."""
 
 
+LONG_RUN_BYTES = 1024
 _MOST_ROWS_TO_SPARE = 256
 
 
@@ -23,7 +24,7 @@ class Blocking(NamedTuple):
     rows: int
     vectors: int
     most_depth: int
-    """The rows of one block, this deep, stay in L1."""
+    """Of one sweep."""
     cached_bytes: int
     """This much of the column panels stays in L2."""
 
@@ -44,12 +45,14 @@ class Blocking(NamedTuple):
             return (strips - 1) * self.rows + 2 * last
         return strips * self.rows + last * bool(left)
 
-    def depth(self, total: int, deep_rows: bool) -> int:
+    def depth(self, total: int, row_run: int) -> int:
         """The depth of one sweep, such that all sweeps are about equal.
 
-        Rows that are not deep are copied once for all the columns in cache, of which a shorter sweep has more.
+        The processor streams long rows from L2 by itself. Others have to stay in L1 beside a panel, and cost more to
+        fetch, which a shorter sweep does for more columns at once.
         """
-        most = self.most_depth if deep_rows else self.most_depth * 4 // self.itemsize
+        streamed = row_run * self.itemsize >= LONG_RUN_BYTES
+        most = self.most_depth if streamed else self.most_depth * 3 // self.itemsize
         return -(-total // -(-total // most))
 
     def cached_columns(self, depth: int, total: int) -> int:

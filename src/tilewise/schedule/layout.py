@@ -36,7 +36,8 @@ from tilewise.graph.reducers import REDUCERS
 from tilewise.graph.scalar import formula_cost
 from tilewise.target import LINE_BYTES, Target
 
-_ALIASING_BYTES = 512
+ALIASING_BYTES = 512
+"""Rows a multiple of this apart fall into the same few sets of the cache."""
 _WIDEST_PADDED_ROW = 2**15
 """Of a value that is held whole. Those that keep their own sizes leave fewer gaps in the arena."""
 _REPACK_REUSE = 8
@@ -59,8 +60,8 @@ class MatrixAxes(ir.Node):
     columns: tuple[int, ...]
     depth: tuple[int, ...]
     left_has_columns: bool
-    deep_rows: bool = True
-    """Whether neighbours in the depth of the rows share cache lines."""
+    row_run: int = 1
+    """For how many steps of the depth a row's elements lie side by side, sharing cache lines."""
 
     def row_operand(self, contraction: Contract) -> Read:
         return contraction.right if self.left_has_columns else contraction.left
@@ -91,6 +92,16 @@ class Access(NamedTuple):
         if self.step(axis) and axis not in self.irregular:
             return 1.5
         return lanes * (1.3 if abs(self.strides[axis]) >= 64 else 0.8)
+
+    def dense_run(self, axes: Sequence[int], extents: Sequence[int]) -> int:
+        """How many steps of some axes, given outermost first, go on with the same stride of at most two elements."""
+        moving, run = [axis for axis in axes if extents[axis] > 1], 1
+        for axis in reversed(moving):
+            stride = self.strides[moving[-1]]
+            if abs(stride) > 2 * self.itemsize or self.strides[axis] != stride * run:
+                break
+            run *= extents[axis]
+        return run
 
     def is_gather(self, axis: int) -> bool:
         return self.strides[axis] not in (0, self.itemsize) or axis in self.irregular
@@ -137,8 +148,7 @@ class Layouts:
         """The strides and the size of memory for some of a computed value. Strides up to `padded_bytes` are padded."""
         strides, stride = [0] * len(extents), _itemsize(value.dtypes[part])
         for axis in reversed(self.memory_order(value)):
-            # Rows a large power of two apart would fall into the same few sets of the cache.
-            if stride <= padded_bytes and stride % _ALIASING_BYTES == 0 and extents[axis] > 1:
+            if stride <= padded_bytes and stride % ALIASING_BYTES == 0 and extents[axis] > 1:
                 stride += LINE_BYTES
             strides[axis] = stride
             stride *= extents[axis]
@@ -279,7 +289,7 @@ class _Chooser(ir.Mutator):
             _outermost_first(columns, fixed or column_access.strides, wish),
             by_depth,
             left_has_columns,
-            all(abs(row_access.strides[axis]) <= 2 * row_access.itemsize for axis in by_depth[-1:]),
+            row_access.dense_run(by_depth, node.extents),
         )
 
     def _loop_order(self, node: Map | Reduce, wish: int | None, fixed: tuple[int, ...] | None) -> LoopOrder:

@@ -170,7 +170,7 @@ class StepModel:
         batch, depth = product(extents, axes.batch), product(extents, axes.depth)
         row_blocks = block.padded_rows(product(extents, axes.rows)) / block.rows
         panels = -(-product(extents, axes.columns) // block.columns)
-        sweep, registers = block.depth(depth, axes.deep_rows), block.rows * block.vectors
+        sweep, registers = block.depth(depth, axes.row_run), block.rows * block.vectors
         sweeps = -(-depth // sweep)
         run = self._result.run_bytes(extents, 0) / block.itemsize
         write_back = 25 + registers * (1.5 + 1.5 * block.lanes * _scattered_share(run, block.lanes))
@@ -185,7 +185,7 @@ class StepModel:
         cycles = 300 + cycles * share + (share < 1) * batch * product(extents, axes.rows) ** 2
         # The rows are read once for each stretch of columns that stays in cache.
         passes = -(-panels * block.columns // block.cached_columns(sweep, panels * block.columns))
-        cycles += batch * row_blocks * passes * (sweeps * 40 + (0 if axes.deep_rows else 3 * depth))
+        cycles += batch * row_blocks * passes * (sweeps * 40 + (0 if axes.row_run > 1 else 3 * depth))
         # Both the rows and the result are prefetched, and a deep or wide product hides most of their traffic.
         exposed = 0.25 + 0.75 * min(1, 32 / min(depth, panels * block.columns))
         rows = self._sources[0].traffic(extents, passes * exposed)

@@ -15,14 +15,14 @@ from tilewise.loops.matrix.pack import SHORT_STRETCH
 from tilewise.loops.matrix.strip import Rows, Strip
 from tilewise.loops.operands import Place, place
 from tilewise.runtime.abi import WORD_BYTES
-from tilewise.schedule.blocking import blocking
+from tilewise.schedule.blocking import LONG_RUN_BYTES, blocking
+from tilewise.schedule.layout import ALIASING_BYTES
 from tilewise.schedule.plan import Buffer, Multiply, Pack, Space, Storage
 from tilewise.schedule.sizing import product
 from tilewise.schedule.triangle import computed_share
 from tilewise.target import LINE_BYTES
 
-_LONG_RUN_BYTES = 1024
-_FEW_PANELS = 2
+_SHORT_SWEEP = 64
 _MANY_ROWS = 96
 """Beside so many, the wait for each column hardly shows."""
 
@@ -46,7 +46,7 @@ class MatrixCalls:
             frame.pointer(step.destination),
             *self.walks(step, source, axes.batch, axes.columns, axes.depth),
             frame.number(sweep),
-            frame.number(sweep if _is_deep_first(step, source) else SHORT_STRETCH),
+            frame.number(sweep if source.access.dense_run(axes.depth, step.extents) > 1 else SHORT_STRETCH),
             share,
             frame.number(step.shares),
             frame.job,
@@ -90,18 +90,20 @@ class MatrixCalls:
     def rows(self, step: Multiply, source: Place) -> Rows:
         block = blocking(self.target, step.value.dtypes[0])
         panels = -(-product(step.extents, step.axes.columns) // block.columns)
-        if not _is_deep_first(step, source):
+        if source.access.dense_run(step.axes.depth, step.extents) == 1:
             # Rows that lie across the depth would thrash the cache, which a copy repays only if it is used again.
-            return Rows.COPIED if panels > _FEW_PANELS else Rows.TABULATED
+            aliased = all(source.access.strides[axis] % ALIASING_BYTES == 0 for axis in step.axes.depth[-1:])
+            stay = self.sweep(step) <= _SHORT_SWEEP and not aliased
+            return Rows.COPIED if panels > (4 if stay else 2) else Rows.TABULATED
         groups = _groups(step, step.axes.depth, source)
         if len(groups) > 1 or any(source.access.strides[group[-1]] != block.itemsize for group in groups):
             return Rows.TABULATED
-        long = product(step.extents, step.axes.depth) * block.itemsize >= _LONG_RUN_BYTES
+        long = product(step.extents, step.axes.depth) * block.itemsize >= LONG_RUN_BYTES
         return Rows.FOLLOWED if long and panels > 4 and self.is_distant(step.rows) else Rows.CONTIGUOUS
 
     def sweep(self, step: Pack | Multiply) -> int:
         block = blocking(self.target, step.value.dtypes[0])
-        return block.depth(product(step.extents, step.axes.depth), step.axes.deep_rows)
+        return block.depth(product(step.extents, step.axes.depth), step.axes.row_run)
 
     def is_distant(self, storage: Storage) -> bool:
         """Whether it is likely to have left the core's own caches."""
@@ -168,9 +170,3 @@ def _groups(step: Pack | Multiply, axes: Sequence[int], operand: Place) -> list[
     """The axes that move, with those together that one loop serves. Outermost first."""
     moving = [axis for axis in axes if step.extents[axis] > 1]
     return coalesce(moving, lengths(step.region, step.extents), [operand.access])
-
-
-def _is_deep_first(step: Pack | Multiply, operand: Place) -> bool:
-    """Whether neighbours in the depth share cache lines."""
-    moving = [abs(operand.access.strides[axis]) for axis in step.axes.depth if step.extents[axis] > 1]
-    return (moving or [0])[-1] <= 2 * operand.access.itemsize

@@ -10,7 +10,7 @@ from tilewise.ir.builder import Builder, Term
 from tilewise.loops.matrix.walks import Walker
 from tilewise.target import LINE_BYTES
 
-STRIPS_AHEAD = 2
+STRIPS_AHEAD = 3
 
 _MOST_LINES = 1024
 _LANES = 4

@@ -65,12 +65,12 @@ class StripWriter(Walker):
         rows = [b.offset(source, self.entry(source_rows, row)) for row in range(block.rows)]
         if self.strip.rows is Rows.COPIED:
             rows = self.copied(rows, source_rows)
-        turn = b.declare(b.term(block.rows), "turn")
+        turn, panel = b.declare(b.term(block.rows), "turn"), b.declare(panels, "panel")
         with b.loop(0, self.wide, block.columns, "j") as j:
             self.prefetch_result(j)
             later_row = b.offset(source, self.entry(source_rows, turn))
             b.assign(turn, b.minimum(turn + 1, 2 * block.rows - 1))
-            self.write_back(self.sums(rows, b.offset(panels, j * self.deep * block.itemsize), later_row), j)
+            self.write_back(self.sums(rows, panel, later_row), j)
 
     def copied(self, rows: list[Term], table: Term) -> list[Term]:
         b, block = self.b, self.block
@@ -93,34 +93,41 @@ class StripWriter(Walker):
                 b.call("prefetch", b.offset(row, offset))
 
     def sums(self, rows: list[Term], panel: Term, later_row: Term) -> list[list[Term]]:
-        """For each vector of columns, and in it for each row."""
+        """For each vector of columns, and in it for each row. `panel` moves on to the next."""
         b, block, dtype, kind = self.b, self.block, self.dtype, self.strip.rows
         zero = b.term(0, dtype).broadcast(block.lanes)
         sums = [[b.declare(zero, "acc") for _ in rows] for _ in range(block.vectors)]
-        pitch = block.itemsize * (block.rows if kind is Rows.COPIED else 1)
+        # Each loop has one position for all the rows, and the second goes on from the first's. LLVM would otherwise
+        # keep a pointer for each row and loop, most of them on the stack.
+        pitch = 8 if kind is Rows.TABULATED else block.itemsize * (block.rows if kind is Rows.COPIED else 1)
+        position, more = b.declare(b.term(0), "position"), b.declare(self.rounds > 0, "more")
 
-        def step(k: Term) -> None:
-            depth = self.entry(self.depths, k) if kind is Rows.TABULATED else k * pitch
-            start = k * (block.columns * block.itemsize)
-            vectors = [
-                b.load(panel, start + v * block.lanes * block.itemsize, dtype, block.lanes)
-                for v in range(block.vectors)
-            ]
-            for number, row in enumerate(rows):
-                element = b.load(row, depth, dtype)
-                for own, vector in zip(sums, vectors, strict=True):
-                    b.assign(own[number], b.muladd(element, vector, own[number]))
+        def advance(count: int, stop: Term) -> None:
+            for k in range(count):
+                depth = position + k * pitch
+                depth = b.load(self.depths, depth, "int64") if kind is Rows.TABULATED else depth
+                starts = ((k * block.vectors + v) * block.lanes * block.itemsize for v in range(block.vectors))
+                vectors = [b.load(panel, start, dtype, block.lanes) for start in starts]
+                for number, row in enumerate(rows):
+                    element = b.load(row, depth, dtype)
+                    for own, vector in zip(sums, vectors, strict=True):
+                        b.assign(own[number], b.muladd(element, vector, own[number]))
+            b.assign(panel, b.offset(panel, count * block.columns * block.itemsize))
+            b.assign(position, position + count * pitch)
+            b.assign(more, position < stop)
 
-        lines = self.lines.take() if self.strip.listing else None
-        with b.loop(0, self.rounds, name="round") as number:
-            if lines is not None:
-                b.call("prefetch", b.load(lines, number * 8, "ptr"))
+        in_rounds, end = self.rounds * (DEPTH_UNROLL * pitch), self.deep * pitch
+        line = b.declare(self.lines.take(), "line") if self.strip.listing else None
+        with b.repeat(more):
+            if line is not None:
+                b.call("prefetch", b.load(line, 0, "ptr"))
+                b.assign(line, b.offset(line, 8))
             if kind is Rows.FOLLOWED:
-                b.call("prefetch", b.offset(later_row, number * (DEPTH_UNROLL * block.itemsize)))
-            for within in range(DEPTH_UNROLL):
-                step(number * DEPTH_UNROLL + within)
-        with b.loop(self.rounds * DEPTH_UNROLL, self.deep, name="k") as k:
-            step(k)
+                b.call("prefetch", b.offset(later_row, position))
+            advance(DEPTH_UNROLL, in_rounds)
+        b.assign(more, position < end)
+        with b.repeat(more):
+            advance(1, end)
         return sums
 
     def write_back(self, sums: list[list[Term]], j: Term) -> None:

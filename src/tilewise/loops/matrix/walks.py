@@ -58,6 +58,9 @@ class Walker:
     def is_dense(self, table: Term, position: Operand, count: int) -> Term:
         """Whether `count` entries are the offsets of neighbouring elements."""
         b = self.b
+        if count.bit_count() > 1:  # LLVM would compare such a vector lane by lane.
+            most = 1 << count.bit_length() - 1
+            return self.is_dense(table, position, most) & self.is_dense(table, b.term(position) + (count - most), most)
         offsets = b.load(table, b.term(position) * 8, "int64", count)
         return ~b.any(offsets.ne(self.entry(table, position) + b.ramp(count) * self.block.itemsize))
 
