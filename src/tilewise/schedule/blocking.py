@@ -14,6 +14,8 @@ MOST_COLUMNS = 1024
 
 LONG_RUN_BYTES = 1024
 _MOST_ROWS_TO_SPARE = 256
+_SHORT_STRIP_COST = 1.15
+"""With fewer sums, the kernel waits for each."""
 
 
 class Blocking(NamedTuple):
@@ -37,13 +39,12 @@ class Blocking(NamedTuple):
         short = self.rows * 2 // 3
         return short if 0 < rows % self.rows <= short and rows < _MOST_ROWS_TO_SPARE else self.rows
 
-    def padded_rows(self, rows: int) -> int:
-        """How many rows the kernel computes for so many."""
-        strips, left = divmod(rows, self.rows)
+    def strips(self, rows: int) -> float:
+        """The time that the kernel takes for so many rows, in that of a full strip."""
+        full, left = divmod(rows, self.rows)
         last = self.last_height(rows)
-        if strips and 0 < left <= 2 * last - self.rows:
-            return (strips - 1) * self.rows + 2 * last
-        return strips * self.rows + last * bool(left)
+        share = min(1, _SHORT_STRIP_COST * last / self.rows)
+        return full - 1 + 2 * share if full and 0 < left <= 2 * last - self.rows else full + share * bool(left)
 
     def depth(self, total: int, row_run: int) -> int:
         """The depth of one sweep, such that all sweeps are about equal.

@@ -168,7 +168,7 @@ class StepModel:
     def _multiply(self, axes: MatrixAxes, extents: Shape) -> StepCost:
         block = self._block
         batch, depth = product(extents, axes.batch), product(extents, axes.depth)
-        row_blocks = block.padded_rows(product(extents, axes.rows)) / block.rows
+        row_blocks = block.strips(product(extents, axes.rows))
         panels = -(-product(extents, axes.columns) // block.columns)
         sweep, registers = block.depth(depth, axes.row_run), block.rows * block.vectors
         sweeps = -(-depth // sweep)

@@ -97,12 +97,10 @@ class StripWriter(Walker):
         b, block, dtype, kind = self.b, self.block, self.dtype, self.strip.rows
         zero = b.term(0, dtype).broadcast(block.lanes)
         sums = [[b.declare(zero, "acc") for _ in rows] for _ in range(block.vectors)]
-        # Each loop has one position for all the rows, and the second goes on from the first's. LLVM would otherwise
-        # keep a pointer for each row and loop, most of them on the stack.
         pitch = 8 if kind is Rows.TABULATED else block.itemsize * (block.rows if kind is Rows.COPIED else 1)
         position, more = b.declare(b.term(0), "position"), b.declare(self.rounds > 0, "more")
 
-        def advance(count: int, stop: Term) -> None:
+        def advance(count: int) -> None:
             for k in range(count):
                 depth = position + k * pitch
                 depth = b.load(self.depths, depth, "int64") if kind is Rows.TABULATED else depth
@@ -114,9 +112,8 @@ class StripWriter(Walker):
                         b.assign(own[number], b.muladd(element, vector, own[number]))
             b.assign(panel, b.offset(panel, count * block.columns * block.itemsize))
             b.assign(position, position + count * pitch)
-            b.assign(more, position < stop)
 
-        in_rounds, end = self.rounds * (DEPTH_UNROLL * pitch), self.deep * pitch
+        end = self.rounds * (DEPTH_UNROLL * pitch)
         line = b.declare(self.lines.take(), "line") if self.strip.listing else None
         with b.repeat(more):
             if line is not None:
@@ -124,10 +121,12 @@ class StripWriter(Walker):
                 b.assign(line, b.offset(line, 8))
             if kind is Rows.FOLLOWED:
                 b.call("prefetch", b.offset(later_row, position))
-            advance(DEPTH_UNROLL, in_rounds)
-        b.assign(more, position < end)
-        with b.repeat(more):
-            advance(1, end)
+            advance(DEPTH_UNROLL)
+            b.assign(more, position < end)
+        # For a loop over the rest, LLVM would keep a pointer to each row on the stack.
+        for count in (1 << bit for bit in range(DEPTH_UNROLL.bit_length() - 1)):
+            with b.when((self.deep & count).ne(0)):
+                advance(count)
         return sums
 
     def write_back(self, sums: list[list[Term]], j: Term) -> None:
