@@ -13,6 +13,8 @@ MOST_COLUMNS = 1024
 
 
 LONG_RUN_BYTES = 1024
+_LEAST_PANELS = 5
+"""So many have to be in cache at once to repay fetching the rows."""
 _MOST_ROWS_TO_SPARE = 256
 _SHORT_STRIP_COST = 1.15
 """With fewer sums, the kernel waits for each."""
@@ -27,6 +29,8 @@ class Blocking(NamedTuple):
     vectors: int
     most_depth: int
     """Of one sweep."""
+    short_depth: int
+    """Of a sweep whose rows stay in L1."""
     cached_bytes: int
     """This much of the column panels stays in L2."""
 
@@ -53,7 +57,7 @@ class Blocking(NamedTuple):
         fetch, which a shorter sweep does for more columns at once.
         """
         streamed = row_run * self.itemsize >= LONG_RUN_BYTES
-        most = self.most_depth if streamed else self.most_depth * 3 // self.itemsize
+        most = self.most_depth if streamed else self.short_depth
         return -(-total // -(-total // most))
 
     def cached_columns(self, depth: int, total: int) -> int:
@@ -69,5 +73,7 @@ def blocking(target: Target, dtype: str) -> Blocking:
     vectors = 4 if target.registers >= 32 else 2
     # Beside the accumulators there are the column vectors, a broadcast and, without FMA, a product.
     rows = min(6, (target.registers - vectors - 1 - (not target.fma)) // vectors)
-    most_depth = min(512, target.l1_bytes // 64)
-    return Blocking(itemsize, target.vector_bytes // itemsize, rows, vectors, most_depth, target.l2_bytes * 5 // 8)
+    cached_bytes = target.l2_bytes * 3 // 4
+    most_depth = min(1024, cached_bytes // (_LEAST_PANELS * vectors * target.vector_bytes))
+    lanes, short_bytes = target.vector_bytes // itemsize, min(target.l1_bytes, 2**15) * 3 // 64
+    return Blocking(itemsize, lanes, rows, vectors, most_depth, min(most_depth, short_bytes // itemsize), cached_bytes)

@@ -99,7 +99,7 @@ class MatrixCalls:
         if len(groups) > 1 or any(source.access.strides[group[-1]] != block.itemsize for group in groups):
             return Rows.TABULATED
         long = product(step.extents, step.axes.depth) * block.itemsize >= LONG_RUN_BYTES
-        return Rows.FOLLOWED if long and panels > 4 and self.is_distant(step.rows) else Rows.CONTIGUOUS
+        return Rows.FOLLOWED if long and panels > 3 and self.is_distant(step.rows) else Rows.CONTIGUOUS
 
     def sweep(self, step: Pack | Multiply) -> int:
         block = blocking(self.target, step.value.dtypes[0])

@@ -14,6 +14,7 @@ from tilewise.target import LINE_BYTES
 
 DEPTH_UNROLL = 4
 """The steps of one round."""
+_STEPS_AHEAD = 16
 
 
 class Rows(enum.Enum):
@@ -21,7 +22,8 @@ class Rows(enum.Enum):
 
     CONTIGUOUS = enum.auto()
     FOLLOWED = enum.auto()
-    """Contiguous, long and distant: with each panel the kernel prefetches one row of the next strip."""
+    """Contiguous, long and distant: with each panel the kernel prefetches one row of the next strip. Such rows push
+    some of the panels out of L2, so it prefetches those too."""
     TABULATED = enum.auto()
     COPIED = enum.auto()
     """It first copies them side by side."""
@@ -98,6 +100,7 @@ class StripWriter(Walker):
         zero = b.term(0, dtype).broadcast(block.lanes)
         sums = [[b.declare(zero, "acc") for _ in rows] for _ in range(block.vectors)]
         pitch = 8 if kind is Rows.TABULATED else block.itemsize * (block.rows if kind is Rows.COPIED else 1)
+        step_bytes = block.columns * block.itemsize
         position, more = b.declare(b.term(0), "position"), b.declare(self.rounds > 0, "more")
 
         def advance(count: int) -> None:
@@ -110,7 +113,7 @@ class StripWriter(Walker):
                     element = b.load(row, depth, dtype)
                     for own, vector in zip(sums, vectors, strict=True):
                         b.assign(own[number], b.muladd(element, vector, own[number]))
-            b.assign(panel, b.offset(panel, count * block.columns * block.itemsize))
+            b.assign(panel, b.offset(panel, count * step_bytes))
             b.assign(position, position + count * pitch)
 
         end = self.rounds * (DEPTH_UNROLL * pitch)
@@ -120,6 +123,8 @@ class StripWriter(Walker):
                 b.call("prefetch", b.load(line, 0, "ptr"))
                 b.assign(line, b.offset(line, 8))
             if kind is Rows.FOLLOWED:
+                for offset in range(0, DEPTH_UNROLL * step_bytes, LINE_BYTES):
+                    b.call("prefetch", b.offset(panel, _STEPS_AHEAD * step_bytes + offset))
                 b.call("prefetch", b.offset(later_row, position))
             advance(DEPTH_UNROLL)
             b.assign(more, position < end)
