@@ -37,8 +37,24 @@ def test_any_index_order_runs_on_the_kernel_without_a_copy_of_an_operand(subscri
     assert_exact(product, a, b, memory="20kB")
 
 
-def test_a_deep_product_is_as_accurate_as_blas():
-    a, b = np.abs(normal(20, 200_000, dtype="float32")), np.abs(normal(200_000, 24, dtype="float32"))
+@pytest.mark.usefixtures("each_width")
+@pytest.mark.parametrize("layout", ["contiguous", "across", "in runs"])
+def test_short_strips_and_narrow_panels_add_each_term_once(layout):
+    """Each of several sweeps adds to the result, so a block that overlapped another would show."""
+
+    def product(a, b):
+        return np.einsum("imk,mkj->ij", a, b, order="C")
+
+    for m, k, n in [(7, 1101, 68), (8, 1102, 84), (9, 1103, 33), (16, 1100, 50), (194, 700, 100), (200, 701, 9)]:
+        a = integers(2, k, m).transpose(2, 0, 1) if layout == "across" else integers(m, 2, k + (layout == "in runs"))
+        a, b = a[:, :, :k], integers(2, k, n)
+        assert steps_of(plan_of(product, a, b), Multiply)
+        assert_exact(product, a, b, threads=1)
+
+
+@pytest.mark.parametrize("depth", [1024, 200_000])
+def test_a_deep_product_is_as_accurate_as_blas(depth):
+    a, b = np.abs(normal(20, depth, dtype="float32")), np.abs(normal(depth, 24, dtype="float32"))
     assert_as_accurate(np.matmul, a, b)
 
 

@@ -16,8 +16,10 @@ LONG_RUN_BYTES = 1024
 _LEAST_PANELS = 5
 """So many have to be in cache at once to repay fetching the rows."""
 _MOST_ROWS_TO_SPARE = 256
+_MOST_PANELS_TO_SPARE = 14
+_LEAST_VECTORS = 1.5
 _SHORT_STRIP_COST = 1.15
-"""With fewer sums, the kernel waits for each."""
+"""With few sums, in either direction, the kernel waits for each."""
 
 
 class Blocking(NamedTuple):
@@ -49,6 +51,15 @@ class Blocking(NamedTuple):
         last = self.last_height(rows)
         share = min(1, _SHORT_STRIP_COST * last / self.rows)
         return full - 1 + 2 * share if full and 0 < left <= 2 * last - self.rows else full + share * bool(left)
+
+    def last_vectors(self, columns: int) -> int:
+        """Of the kernel for the last panel. As with `last_height`, a narrower one has to be worth its code."""
+        needed = (columns - 1) % self.columns // self.lanes + 1
+        return needed if columns < _MOST_PANELS_TO_SPARE * self.columns else self.vectors
+
+    def panels(self, columns: int) -> float:
+        """The time that the kernel takes for so many columns, in that of a full panel."""
+        return (columns - 1) // self.columns + min(1, max(self.last_vectors(columns), _LEAST_VECTORS) / self.vectors)
 
     def depth(self, total: int, row_run: int) -> int:
         """The depth of one sweep, such that all sweeps are about equal.

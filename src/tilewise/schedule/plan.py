@@ -92,6 +92,10 @@ class Step(ir.Node):
         raise NotImplementedError
 
 
+def _with_mirrored(reads: list[Read], numbers: tuple[int, ...]) -> list[Read]:
+    return [mirrored(read) if n in numbers else read for n, read in enumerate(reads)]
+
+
 class Clear(Step):
     """Set the initial state of a reduction. The region is in the axes of the buffers, one for each part."""
 
@@ -125,7 +129,7 @@ class Compute(Step):
 
     @property
     def reads(self) -> list[Read]:
-        return [mirrored(read) if n in self.mirrored else read for n, read in enumerate(nodes.reads(self.value))]
+        return _with_mirrored(nodes.reads(self.value), self.mirrored)
 
     @property
     def written(self) -> tuple[Storage, ...]:
@@ -152,8 +156,7 @@ class Pack(Step):
 
     @property
     def reads(self) -> list[Read]:
-        read = self.axes.column_operand(self.value)
-        return [mirrored(read) if self.mirrored else read]
+        return _with_mirrored([self.axes.column_operand(self.value)], self.mirrored)
 
     @property
     def written(self) -> tuple[Storage, ...]:
@@ -178,8 +181,7 @@ class Multiply(Step):
 
     @property
     def reads(self) -> list[Read]:
-        read = self.axes.row_operand(self.value)
-        return [mirrored(read) if self.mirrored else read]
+        return _with_mirrored([self.axes.row_operand(self.value)], self.mirrored)
 
     @property
     def written(self) -> tuple[Storage, ...]:

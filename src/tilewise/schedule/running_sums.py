@@ -2,7 +2,7 @@
 
 Generated many-body code adds dozens of products to one array. In one nest they would all have to share a tiling, and
 each partial sum that was stored would take as much of the budget as the result. So the chain is cut where it takes up
-new products, and each cut is planned as one more result. `merge_results` then gives them all the same memory: each is
+new products, and each cut is planned as one more result. `lodgers` then gives them all the same memory: each is
 read only by the next, and each element only by the one that replaces it. The arithmetic is unchanged.
 """
 
@@ -13,8 +13,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from tilewise import ir
 from tilewise.graph import index as ix
 from tilewise.graph import nodes
-from tilewise.graph.nodes import Contract, Graph, Map, Operation, Output, Read, Value
-from tilewise.schedule.plan import Buffer, Plan, Space
+from tilewise.graph.nodes import Contract, Graph, Map, Operation, Output, Value
 
 _LEAST_PRODUCTS = 5
 """A shorter sum does well in one nest."""
@@ -88,14 +87,3 @@ def _new_products(link: Map, seen: set[Value]) -> list[Contract]:
                 elif isinstance(source, Contract):
                     found.append(source)
     return found
-
-
-def merge_results(plan: Plan, ends: Sequence[int]) -> Plan:
-    """A plan for the graph without its last outputs, which lie in the results that `ends` name."""
-    if not ends:
-        return plan
-    count = len(plan.graph.outputs) - len(ends)
-    for node in ir.walk(plan.phases, enter=lambda node: not isinstance(node, Value | Read | ix.Index)):
-        if isinstance(node, Buffer) and node.space is Space.RESULT and node.position >= count:
-            node.position = ends[node.position - count]
-    return ir.replace(plan, graph=Graph(plan.graph.inputs, plan.graph.outputs[:count]))

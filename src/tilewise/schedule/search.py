@@ -30,11 +30,12 @@ from tilewise.schedule.forest import Forest, Partition
 from tilewise.schedule.fuse import fuse
 from tilewise.schedule.layout import lay_out
 from tilewise.schedule.legality import TilePolicy, analyze_legality
+from tilewise.schedule.lodgers import merge_results
 from tilewise.schedule.partition import dissolve, join, store_what_fits
 from tilewise.schedule.plan import Plan
 from tilewise.schedule.refusal import refusal
 from tilewise.schedule.rematerialise import rematerialise
-from tilewise.schedule.running_sums import cut_long_sums, merge_results
+from tilewise.schedule.running_sums import cut_long_sums
 from tilewise.schedule.tiles import Choice
 from tilewise.schedule.validate.successions import takes_turns
 from tilewise.target import Target
@@ -103,9 +104,10 @@ def _sharing_results(program: _Program, budget_bytes: int, threads: int, target:
     if (found := _fastest(cut, budget_bytes, threads, target)) is None:
         return
     yield found
-    if cut.lenders or len(found.forest.steps) > _MOST_STEPS_TO_LEND or not _is_cramped(found):
+    if cut.lenders or len(found.forest.steps) > _MOST_STEPS_TO_LEND:
         return
-    for graph, lender in itertools.islice(loans(program.simple, max(cache_bytes, budget_bytes // 2)), _MOST_LOANS):
+    offered = list(itertools.islice(loans(program.simple, max(cache_bytes, budget_bytes // 2)), _MOST_LOANS))
+    for graph, lender in offered if offered and _is_cramped(found) else ():
         borrowing = _fastest(_Program(program.source, graph, [lender]), budget_bytes, threads, target)
         if borrowing and takes_turns(borrowing.plan):
             yield borrowing

@@ -174,7 +174,8 @@ class StepModel:
         sweeps = -(-depth // sweep)
         run = self._result.run_bytes(extents, 0) / block.itemsize
         write_back = 25 + registers * (1.5 + 1.5 * block.lanes * _scattered_share(run, block.lanes))
-        cycles = batch * row_blocks * panels * (depth * registers / 2 + sweeps * write_back)
+        blocks = batch * row_blocks * block.panels(product(extents, axes.columns))
+        cycles = blocks * (depth * registers / 2 + sweeps * write_back)
         assert isinstance(self.value, Contract)
         # Only whole axes are known from their extents to be the same tile.
         spans = [

@@ -78,6 +78,7 @@ class TileSearch:
         self._skeletons: dict[Structure, Skeleton | None] = {}
         self._choices: dict[object, Choice | None] = {}
         self._best: dict[int, Choice | None] = {}
+        self._final: dict[int, Choice] = {}
         self._descents: list[_Descent] = []
 
     @functools.cached_property
@@ -98,9 +99,11 @@ class TileSearch:
         """The best, with refinements that gain too little to decide which nests there are."""
         if (best := self.best(allowance_bytes)) is None or not self.thorough or best.cycles < _NEGLIGIBLE_CYCLES:
             return best
-        if sunk := self._best_on(self._sunk_descent, allowance_bytes):
-            best = min(best, self._polish(sunk, allowance_bytes), key=_cycles)
-        return self._evened(best, allowance_bytes)
+        if allowance_bytes not in self._final:
+            if sunk := self._best_on(self._sunk_descent, allowance_bytes):
+                best = min(best, self._polish(sunk, allowance_bytes), key=_cycles)
+            self._final[allowance_bytes] = self._evened(best, allowance_bytes)
+        return self._final[allowance_bytes]
 
     def _search(self, allowance_bytes: int) -> Choice | None:
         points = sum(step.points for step in self.nest.roots + self.nest.absorbed)

@@ -15,7 +15,7 @@ from tilewise.loops.matrix.pack import SHORT_STRETCH
 from tilewise.loops.matrix.strip import Rows, Strip
 from tilewise.loops.operands import Place, place
 from tilewise.runtime.abi import WORD_BYTES
-from tilewise.schedule.blocking import LONG_RUN_BYTES, blocking
+from tilewise.schedule.blocking import LONG_RUN_BYTES, MOST_COLUMNS, blocking
 from tilewise.schedule.layout import ALIASING_BYTES
 from tilewise.schedule.plan import Buffer, Multiply, Pack, Space, Storage
 from tilewise.schedule.sizing import product
@@ -40,13 +40,15 @@ class MatrixCalls:
         frame, axes, source, sweep = self.frame, step.axes, _operand(step, step.source), self.sweep(step)
         self.packs[step.destination] = step, len(frame.unfinished)
         share: Operand = frame.variables[-2] if step.shares > 1 else 0
+        deep, wide = (source.access.dense_run(group, step.extents) > 1 for group in (axes.depth, axes.columns))
         frame.b.call(
             frame.number(MatrixRoutine("pack", step.value.dtypes[0])),
             frame.base(source.base),
             frame.pointer(step.destination),
             *self.walks(step, source, axes.batch, axes.columns, axes.depth),
             frame.number(sweep),
-            frame.number(sweep if source.access.dense_run(axes.depth, step.extents) > 1 else SHORT_STRETCH),
+            frame.number(sweep if deep or not wide else SHORT_STRETCH),
+            frame.number(MOST_COLUMNS if deep or wide else blocking(self.target, step.value.dtypes[0]).columns),
             share,
             frame.number(step.shares),
             frame.job,
@@ -60,7 +62,7 @@ class MatrixCalls:
         prefetch_rows = self.is_distant(step.rows) and rows is not Rows.FOLLOWED
         prefetch_panels = self.waits_for(step, step.columns)
         listing = prefetch_rows or prefetch_panels or self.next_packing(step) is not None
-        tall = Strip(value.dtypes[0], block.rows, rows, listing)
+        tall = Strip(value.dtypes[0], block.rows, block.last_vectors(columns), rows, listing)
         short = tall._replace(height=block.last_height(product(step.extents, axes.rows)))
         settings = Settings[int](
             sweep=sweep,
@@ -113,7 +115,7 @@ class MatrixCalls:
         return self.is_distant(columns) and product(step.extents, step.axes.rows) < _MANY_ROWS
 
     def next_packing(self, step: Multiply) -> tuple[Pack, int] | None:
-        """That which fills a step's panels again, with the number of loops around it, if it is worth prefetching for."""
+        """The step that fills these panels again and the number of loops around it, if a prefetch would pay."""
         pack, loops = self.packs.get(step.columns, (None, 0))
         if pack is None or not loops or pack.source.space is Space.THREAD or not self.waits_for(step, pack.source):
             return None

@@ -14,14 +14,16 @@ _DEPTH_PADDING = 16
 
 
 class Packer(Walker):
-    """`pack(source, panels, batch, columns, depth, sweep, stretch, share, shares)` packs one share of the columns,
-    `stretch` of the depth at a time.
+    """`pack(source, panels, batch, columns, depth, sweep, stretch, group, share, shares)` packs a share of the columns.
+
+    It takes a `group` of them through all the sweeps, `stretch` of the depth at a time. Where it has to gather single
+    elements, a small group comes back to each cache line while that is still near.
     """
 
     def write(self) -> None:
         b, block = self.b, self.block
         self.source, panels, batch, columns, depth = self.params("source panels batch columns depth", "ptr")
-        sweep, stretch, share, shares = self.params("sweep stretch share shares", "int64")
+        sweep, stretch, group, share, shares = self.params("sweep stretch group share shares", "int64")
         job = b.param("job", "ptr")
         self.columns = self.stack(8 * (MOST_COLUMNS + block.lanes))
         self.depths = self.stack(8 * (block.most_depth + _DEPTH_PADDING))
@@ -32,8 +34,8 @@ class Packer(Walker):
         with b.loop(first / each, (last + each - 1) / each, name="batch") as item:
             source = b.offset(self.source, self.offset_at(batch, item))
             start, stop = (b.minimum(b.maximum(n - item * each, 0), each) * block.columns for n in (first, last))
-            with b.loop(start, stop, MOST_COLUMNS, "columns") as j0:
-                padded = b.minimum(stop - j0, MOST_COLUMNS)
+            with b.loop(start, stop, group, "columns") as j0:
+                padded = b.minimum(stop - j0, group)
                 self.fill(self.columns, columns, j0, b.minimum(self.count(columns) - j0, padded), padded + block.lanes)
                 with b.loop(0, total_depth, sweep, "sweep") as k0:
                     leave_if_cancelled(b, job)

@@ -34,6 +34,8 @@ class Strip(NamedTuple):
 
     dtype: str
     height: int
+    last_vectors: int
+    """A last panel with no more than so many takes a narrower block."""
     rows: Rows
     listing: bool
 
@@ -68,11 +70,20 @@ class StripWriter(Walker):
         if self.strip.rows is Rows.COPIED:
             rows = self.copied(rows, source_rows)
         turn, panel = b.declare(b.term(block.rows), "turn"), b.declare(panels, "panel")
-        with b.loop(0, self.wide, block.columns, "j") as j:
-            self.prefetch_result(j)
+
+        def multiply(j: Term, vectors: int) -> None:
+            self.prefetch_result(j, vectors)
             later_row = b.offset(source, self.entry(source_rows, turn))
             b.assign(turn, b.minimum(turn + 1, 2 * block.rows - 1))
-            self.write_back(self.sums(rows, panel, later_row), j)
+            self.write_back(self.sums(rows, panel, vectors, later_row), j)
+
+        narrow = self.strip.last_vectors % block.vectors
+        with b.loop(0, self.wide - narrow * block.lanes, block.columns, "j") as j:
+            multiply(j, block.vectors)
+        if narrow:
+            last = (self.wide - 1) / block.columns * block.columns
+            with b.when(self.wide - last <= narrow * block.lanes):
+                multiply(last, narrow)
 
     def copied(self, rows: list[Term], table: Term) -> list[Term]:
         b, block = self.b, self.block
@@ -86,19 +97,19 @@ class StripWriter(Walker):
                 b.store(copy, k * pitch + number * block.itemsize, b.load(row, depth, self.dtype))
         return [b.offset(copy, number * block.itemsize) for number in range(block.rows)]
 
-    def prefetch_result(self, j: Term) -> None:
+    def prefetch_result(self, j: Term, vectors: int) -> None:
         b, block = self.b, self.block
-        step = LINE_BYTES // block.itemsize
-        for column in (*range(step - 1, block.columns - 1, step), block.columns - 1):
+        step, last = LINE_BYTES // block.itemsize, vectors * block.lanes - 1
+        for column in (*range(step - 1, last, step), last):
             offset = self.entry(self.columns, j + column)
             for row in self.results:
                 b.call("prefetch", b.offset(row, offset))
 
-    def sums(self, rows: list[Term], panel: Term, later_row: Term) -> list[list[Term]]:
+    def sums(self, rows: list[Term], panel: Term, vectors: int, later_row: Term) -> list[list[Term]]:
         """For each vector of columns, and in it for each row. `panel` moves on to the next."""
         b, block, dtype, kind = self.b, self.block, self.dtype, self.strip.rows
         zero = b.term(0, dtype).broadcast(block.lanes)
-        sums = [[b.declare(zero, "acc") for _ in rows] for _ in range(block.vectors)]
+        sums = [[b.declare(zero, "acc") for _ in rows] for _ in range(vectors)]
         pitch = 8 if kind is Rows.TABULATED else block.itemsize * (block.rows if kind is Rows.COPIED else 1)
         step_bytes = block.columns * block.itemsize
         position, more = b.declare(b.term(0), "position"), b.declare(self.rounds > 0, "more")
@@ -107,11 +118,11 @@ class StripWriter(Walker):
             for k in range(count):
                 depth = position + k * pitch
                 depth = b.load(self.depths, depth, "int64") if kind is Rows.TABULATED else depth
-                starts = ((k * block.vectors + v) * block.lanes * block.itemsize for v in range(block.vectors))
-                vectors = [b.load(panel, start, dtype, block.lanes) for start in starts]
+                starts = ((k * block.vectors + v) * block.lanes * block.itemsize for v in range(vectors))
+                loaded = [b.load(panel, start, dtype, block.lanes) for start in starts]
                 for number, row in enumerate(rows):
                     element = b.load(row, depth, dtype)
-                    for own, vector in zip(sums, vectors, strict=True):
+                    for own, vector in zip(sums, loaded, strict=True):
                         b.assign(own[number], b.muladd(element, vector, own[number]))
             b.assign(panel, b.offset(panel, count * step_bytes))
             b.assign(position, position + count * pitch)
@@ -137,11 +148,11 @@ class StripWriter(Walker):
     def write_back(self, sums: list[list[Term]], j: Term) -> None:
         b, block = self.b, self.block
         vector_bytes = block.lanes * block.itemsize
-        gaps = b.load(self.gaps, j, "uint8")
+        gaps = b.load(self.gaps, j, "uint8") & (2 ** len(sums) - 1)
         with b.when(gaps.ne(0), rare=True):
             for number, total in enumerate(total for own in sums for total in own):
                 b.store(self.spilled, number * vector_bytes, total)
-            with b.loop(0, block.vectors, name="vector") as vector:
+            with b.loop(0, len(sums), name="vector") as vector:
                 column, own = j + vector * block.lanes, b.offset(self.spilled, vector * (block.rows * vector_bytes))
 
                 def spilled(offset: Term | int, lanes: int) -> list[list[Term]]:
