@@ -45,7 +45,7 @@ def test_short_strips_and_narrow_panels_add_each_term_once(layout):
     def product(a, b):
         return np.einsum("imk,mkj->ij", a, b, order="C")
 
-    for m, k, n in [(7, 1101, 68), (8, 1102, 84), (9, 1103, 33), (16, 1100, 50), (194, 700, 100), (200, 701, 9)]:
+    for m, k, n in [(19, 1101, 68), (20, 1102, 84), (21, 1103, 33), (16, 1100, 50), (194, 700, 100), (200, 701, 17)]:
         a = integers(2, k, m).transpose(2, 0, 1) if layout == "across" else integers(m, 2, k + (layout == "in runs"))
         a, b = a[:, :, :k], integers(2, k, n)
         assert steps_of(plan_of(product, a, b), Multiply)
