@@ -74,7 +74,7 @@ class Blocking(NamedTuple):
     def cached_columns(self, depth: int, total: int) -> int:
         """The columns of one pass over the rows. A few too many for the cache cost less than a pass of their own."""
         panels, fitting = -(-total // self.columns), max(1, self.cached_bytes // (depth * self.columns * self.itemsize))
-        passes = max(1, math.ceil(panels / fitting - 0.3), -(-panels * self.columns // MOST_COLUMNS))
+        passes = max(1, math.ceil(panels / fitting - 0.15), -(-panels * self.columns // MOST_COLUMNS))
         return -(-panels // passes) * self.columns
 
 

@@ -166,17 +166,17 @@ class StepModel:
         return StepCost(cycles, [Traffic(count * block.itemsize, 0), source.traffic(extents)])
 
     def _multiply(self, axes: MatrixAxes, extents: Shape) -> StepCost:
+        assert isinstance(self.value, Contract)
         block = self._block
         batch, depth = product(extents, axes.batch), product(extents, axes.depth)
         row_blocks = block.strips(product(extents, axes.rows))
         panels = -(-product(extents, axes.columns) // block.columns)
-        sweep, registers = block.depth(depth, axes.row_run), block.rows * block.vectors
+        sweep, registers = block.depth(depth, axes.run_within(extents, self.value)), block.rows * block.vectors
         sweeps = -(-depth // sweep)
         run = self._result.run_bytes(extents, 0) / block.itemsize
         write_back = 25 + registers * (1.5 + 1.5 * block.lanes * _scattered_share(run, block.lanes))
         blocks = batch * row_blocks * block.panels(product(extents, axes.columns))
         cycles = blocks * (depth * registers / 2 + sweeps * write_back)
-        assert isinstance(self.value, Contract)
         # Only whole axes are known from their extents to be the same tile.
         spans = [
             None if extent == whole else axis

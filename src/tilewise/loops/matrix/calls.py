@@ -87,7 +87,17 @@ class MatrixCalls:
             frame.job,
         )
         if settings.symmetric:
-            frame.b.call(frame.number(MatrixRoutine("mirror", value.dtypes[0])), *written)
+            with frame.b.when(~self.adds_again(step)):
+                frame.b.call(frame.number(MatrixRoutine("mirror", value.dtypes[0])), *written)
+
+    def adds_again(self, step: Multiply) -> Term:
+        """Whether the innermost loop will go on to add further terms to the same elements."""
+        loop, kept = len(self.frame.unfinished) - 1, len(step.value.shape)
+        moved = [axis for axis, span in enumerate(step.region) if loop in span.loops]
+        in_slot = any(position // 2 == loop for index in step.slot for position in ix.positions(index))
+        if not moved or min(moved) < kept or in_slot:
+            return self.frame.b.term(False, "bool")
+        return self.frame.unfinished[loop]
 
     def rows(self, step: Multiply, source: Place) -> Rows:
         block = blocking(self.target, step.value.dtypes[0])
@@ -105,7 +115,7 @@ class MatrixCalls:
 
     def sweep(self, step: Pack | Multiply) -> int:
         block = blocking(self.target, step.value.dtypes[0])
-        return block.depth(product(step.extents, step.axes.depth), step.axes.row_run)
+        return block.depth(product(step.extents, step.axes.depth), step.axes.run_within(step.extents, step.value))
 
     def is_distant(self, storage: Storage) -> bool:
         """Whether it is likely to have left the core's own caches."""
