@@ -61,14 +61,16 @@ class Blocking(NamedTuple):
         """The time that the kernel takes for so many columns, in that of a full panel."""
         return (columns - 1) // self.columns + min(1, max(self.last_vectors(columns), _LEAST_VECTORS) / self.vectors)
 
-    def depth(self, total: int, row_run: int) -> int:
+    def depth(self, total: int, row_run: int, columns: int) -> int:
         """The depth of one sweep, such that all sweeps are about equal.
 
-        The processor streams long rows from L2 by itself. Others have to stay in L1 beside a panel, and cost more to
-        fetch, which a shorter sweep does for more columns at once.
+        The processor streams long rows from L2 by itself, so they go as deep as leaves all the columns in cache. Others
+        have to stay in L1 beside a panel.
         """
-        streamed = row_run * self.itemsize >= LONG_RUN_BYTES
-        most = self.most_depth if streamed else self.short_depth
+        most = self.short_depth
+        if row_run * self.itemsize >= LONG_RUN_BYTES:
+            fitting = self.cached_bytes // (-(-columns // self.columns) * self.columns * self.itemsize)
+            most = min(fitting, self.most_depth) if fitting >= most else self.most_depth
         return -(-total // -(-total // most))
 
     def cached_columns(self, depth: int, total: int) -> int:

@@ -171,7 +171,8 @@ class StepModel:
         batch, depth = product(extents, axes.batch), product(extents, axes.depth)
         row_blocks = block.strips(product(extents, axes.rows))
         panels = -(-product(extents, axes.columns) // block.columns)
-        sweep, registers = block.depth(depth, axes.run_within(extents, self.value)), block.rows * block.vectors
+        row_run, registers = axes.run_within(extents, self.value), block.rows * block.vectors
+        sweep = block.depth(depth, row_run, panels * block.columns)
         sweeps = -(-depth // sweep)
         run = self._result.run_bytes(extents, 0) / block.itemsize
         write_back = 25 + registers * (1.5 + 1.5 * block.lanes * _scattered_share(run, block.lanes))
@@ -189,7 +190,7 @@ class StepModel:
         cycles += batch * row_blocks * passes * (sweeps * 40 + (0 if axes.row_run > 1 else 3 * depth))
         # Both the rows and the result are prefetched, and a deep or wide product hides most of their traffic.
         exposed = 0.25 + 0.75 * min(1, 32 / min(depth, panels * block.columns))
-        rows = self._sources[0].traffic(extents, passes * exposed)
+        rows = self._sources[0].traffic(extents, passes * exposed, 1 + 256 / self._sources[0].run_bytes(extents))
         packed = Traffic(batch * depth * panels * block.columns * block.itemsize, 0)
         return StepCost(cycles, [self._result.traffic(extents, sweeps * max(exposed, 0.6)), rows, packed])
 

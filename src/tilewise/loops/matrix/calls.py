@@ -114,8 +114,9 @@ class MatrixCalls:
         return Rows.FOLLOWED if long and panels > 3 and self.is_distant(step.rows) else Rows.CONTIGUOUS
 
     def sweep(self, step: Pack | Multiply) -> int:
-        block = blocking(self.target, step.value.dtypes[0])
-        return block.depth(product(step.extents, step.axes.depth), step.axes.run_within(step.extents, step.value))
+        depth, columns = (product(step.extents, axes) for axes in (step.axes.depth, step.axes.columns))
+        run = step.axes.run_within(step.extents, step.value)
+        return blocking(self.target, step.value.dtypes[0]).depth(depth, run, columns)
 
     def is_distant(self, storage: Storage) -> bool:
         """Whether it is likely to have left the core's own caches."""
