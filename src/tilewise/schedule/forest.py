@@ -1,5 +1,6 @@
 """The steps of a graph as the search sees them, and their division into nests."""
 
+import math
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
@@ -9,14 +10,15 @@ from tilewise.schedule.arena import aligned
 from tilewise.schedule.cost import CostModel
 from tilewise.schedule.layout import LoopOrder
 from tilewise.schedule.legality import TilePolicy, analyze_legality
+from tilewise.schedule.likeness import Likeness, carried_over
 from tilewise.schedule.nest import Nest
 from tilewise.schedule.order import build_ordered_schedule
-from tilewise.schedule.tiles import TileSearch
+from tilewise.schedule.tiles import Choice, TileSearch
 
 _MOST_EFFORT = 20_000
 _FEW_ABSORBED = 3
 _THOROUGH_STEPS = 100
-"""Up to this many steps all get a full search. Beyond it only the largest do, which bounds the time to plan."""
+"""Up to this many unlike steps all get a full search. Beyond it only the largest do, which bounds the time to plan."""
 
 
 class Forest:
@@ -45,10 +47,13 @@ class Forest:
                 own = [read for read in reads if read.source is source]
                 broadcast = any(len(nodes.used_axes(read)) < len(step.extents) for read in own)
                 self.repeats[source] += min(len(own), 2) * (1 + broadcast)
-        by_work = sorted(self.steps, key=lambda step: step.points, reverse=True)
-        self._largest = set(by_work[: max(_THOROUGH_STEPS**2 // (len(by_work) + 1), _THOROUGH_STEPS // 10)])
-        least_points = sum(step.points for step in by_work) // _THOROUGH_STEPS
-        self._heavy = {step for step in by_work if step.points > least_points}
+        self.likeness = Likeness(model)
+        by_work = sorted(dict.fromkeys(self.likeness.first_step.values()), key=lambda step: step.points, reverse=True)
+        self._most_effort = _MOST_EFFORT * (2 if len(by_work) <= _THOROUGH_STEPS else 1)
+        largest = set(by_work[: max(_THOROUGH_STEPS**2 // (len(by_work) + 1), _THOROUGH_STEPS // 10)])
+        self._largest = {step for step, first in self.likeness.first_step.items() if first in largest}
+        least_points = sum(step.points for step in self.steps) // _THOROUGH_STEPS
+        self._heavy = {step for step in self.steps if step.points > least_points}
         """Each is so much of the work that its own tiles are worth a search, however long the rest has taken."""
         self._needs: dict[Nest, list[Operation]] = {}
         self._searches: dict[Nest, TileSearch] = {}
@@ -60,10 +65,25 @@ class Forest:
             self._searches[nest] = TileSearch(nest, self.model, self.threads, is_heavy or self.matters(nest))
         return self._searches[nest]
 
+    def cycles(self, nest: Nest, allowance_bytes: int) -> float:
+        """Of the fastest way found to run a nest within the allowance."""
+        choice = self.search(self.likeness.first_nest(nest)).best(allowance_bytes)
+        return math.inf if choice is None else choice.cycles
+
+    def untiled_cycles(self, nest: Nest) -> float:
+        return self.search(self.likeness.first_nest(nest)).untiled.cycles
+
+    def choice(self, nest: Nest, allowance_bytes: int) -> Choice | None:
+        """How to run a nest within the allowance."""
+        first = self.likeness.first_nest(nest)
+        if (found := self.search(first).final(allowance_bytes)) is None or first == nest:
+            return found
+        own = self.search(nest).evaluate(carried_over(found.tiling, first, nest))
+        return own if own and own.nbytes <= allowance_bytes else self.search(nest).final(allowance_bytes)
+
     def matters(self, nest: Nest) -> bool:
         """Whether a nest is worth more search than it takes to make it fit."""
-        most_effort = _MOST_EFFORT * (2 if len(self.steps) <= _THOROUGH_STEPS else 1)
-        return self.model.effort < most_effort and self.is_among_largest(nest)
+        return self.model.effort < self._most_effort and self.is_among_largest(nest)
 
     def is_among_largest(self, nest: Nest) -> bool:
         return not self._largest.isdisjoint(nest.roots + nest.absorbed)

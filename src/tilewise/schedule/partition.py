@@ -155,7 +155,7 @@ def _might_gain(forest: Forest, nests: list[Nest]) -> bool:
     if nbytes < model.target.l2_bytes / 2:
         return False
     traffic = nbytes * (FRESH_CYCLES_PER_BYTE + len(nests) * model.caches.byte_cycles(2 * nbytes))
-    serial = [forest.search(nest).untiled.cycles for nest in nests]
+    serial = [forest.untiled_cycles(nest) for nest in nests]
     repeated = (len(readers) - 1) * serial[0] * (1 if isinstance(value, Contract) else 0.3)
     return traffic - repeated > _WORTHWHILE_GAIN / 2 * sum(serial)
 
@@ -272,5 +272,4 @@ def _cycles(forest: Forest, partition: Partition, nests: list[Nest], budget_byte
 
 
 def _total_cycles(forest: Forest, allowances: dict[Nest, int]) -> float:
-    choices = (forest.search(nest).best(allowance_bytes) for nest, allowance_bytes in allowances.items())
-    return sum(np.inf if choice is None else choice.cycles for choice in choices)
+    return sum(forest.cycles(nest, allowance_bytes) for nest, allowance_bytes in allowances.items())

@@ -116,7 +116,7 @@ def _sharing_results(program: _Program, budget_bytes: int, threads: int, target:
 def _is_cramped(found: _Found) -> bool:
     """Whether storing every value would be faster, if there were room."""
     forest = found.forest
-    stored_cycles = sum(forest.search(nest).untiled.cycles for nest in forest.separate_nests(set(forest.steps)))
+    stored_cycles = sum(map(forest.untiled_cycles, forest.separate_nests(set(forest.steps))))
     return found.cycles > stored_cycles / forest.threads
 
 
@@ -178,8 +178,8 @@ def _best_partition(program: _Program, forest: Forest, budget_bytes: int) -> _Fo
             continue
         found.append(latest)
         # Storing less helps only if the tiles were short of room.
-        roomier = (forest.search(choice.skeleton.nest).best(budget_bytes) for choice in latest.choices)
-        had_room = sum(c.cycles for c in latest.choices) <= _CLOSE_TO_IDEAL * sum(c.cycles for c in roomier if c)
+        roomier = sum(forest.cycles(choice.skeleton.nest, budget_bytes) for choice in latest.choices)
+        had_room = sum(choice.cycles for choice in latest.choices) <= _CLOSE_TO_IDEAL * roomier
         if had_room or latest is not min(found, key=_cycles):
             break
     # Dissolving values one by one can miss what dissolving them all would gain, so also start from what fits in cache.
@@ -226,7 +226,7 @@ def _fit(program: _Program, forest: Forest, partition: Partition, budget_bytes: 
     for _ in range(4):
         choices = []
         for nest in partition.nests:
-            if (choice := forest.search(nest).final(budget_bytes - most_live[nest] - margin)) is None:
+            if (choice := forest.choice(nest, budget_bytes - most_live[nest] - margin)) is None:
                 return None
             choices.append(choice)
         plan = _assemble(program, forest, choices, budget_bytes)
