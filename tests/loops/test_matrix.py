@@ -6,6 +6,7 @@ import pytest
 import tilewise as tw
 from random_programs import strided
 from support import assert_as_accurate, assert_exact, integers, normal, plan_of, steps_of
+from tilewise.loops.matrix import calls
 from tilewise.schedule.plan import Multiply
 
 pytestmark = pytest.mark.filterwarnings("ignore::tilewise.RecomputeWarning")
@@ -39,8 +40,9 @@ def test_any_index_order_runs_on_the_kernel_without_a_copy_of_an_operand(subscri
 
 @pytest.mark.usefixtures("each_width")
 @pytest.mark.parametrize("layout", ["contiguous", "across", "in runs"])
-def test_short_strips_and_narrow_panels_add_each_term_once(layout):
+def test_short_strips_and_narrow_panels_add_each_term_once(layout, monkeypatch):
     """Each of several sweeps adds to the result, so a block that overlapped another would show."""
+    monkeypatch.setattr(calls, "_LEAST_POINTS_FOR_EDGES", 0)
 
     def product(a, b):
         return np.einsum("imk,mkj->ij", a, b, order="C")

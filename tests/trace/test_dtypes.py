@@ -51,6 +51,23 @@ def test_the_other_byte_order_is_read_and_written(dtype):
     agree(lambda x: (x * 2, x.T.copy(), x[1, 2], x.sum(0), x @ x.T, (x + 1).astype(x.dtype), np.ones_like(x)), x)
 
 
+@pytest.mark.parametrize(
+    "source",
+    lines("""
+        np.resize(x, (5, 20)), np.resize(x, (0, 3)), x.reshape(None) + 0
+        np.partition(x, 3), np.sort(x, axis=0)
+        np.quantile(x, 0.5, axis=0, method="lower"), np.quantile(x, 0.5, axis=0)
+        np.round(x, 1), np.round(x), np.round(x, -1)
+        np.choose((x > 0).astype(int), [x, x[::-1]])
+    """),
+)
+@pytest.mark.parametrize("dtype", [">f8", ">i4"])
+def test_results_have_the_byte_order_that_numpy_gives_them(source, dtype):
+    x, function = sample((7, 9), np.dtype(dtype)), eval(f"lambda x: [{source}]")
+    for got, wanted in zip(tw.jit(function, min_work=0)(x), function(x), strict=True):
+        np.testing.assert_array_equal(got, wanted, strict=True)
+
+
 @pytest.mark.parametrize("align", [False, True])
 @pytest.mark.parametrize(
     "source",

@@ -12,8 +12,8 @@ from typing import NamedTuple
 import numpy as np
 
 from tilewise.errors import Location
+from tilewise.graph import conditions, nodes, substitution
 from tilewise.graph import index as ix
-from tilewise.graph import nodes
 from tilewise.graph.nodes import (
     Apply,
     Element,
@@ -70,7 +70,7 @@ def stack(views: Sequence[View], location: Location | None = None) -> View:
     shape = (*views[0].shape, len(views))
     if 0 in shape:
         return View.empty(shape, views[0].dtype)
-    return tabulate(View(shape, nodes.choose(ix.axes(shape)[-1], [view.element for view in views])), location)
+    return tabulate(View(shape, conditions.choose(ix.axes(shape)[-1], [view.element for view in views])), location)
 
 
 def tabulate(view: View, location: Location | None = None) -> View:
@@ -190,11 +190,11 @@ def _tighten(
         position, inner, values = split
         axis, unit, extent = space[position]
         space[position : position + 1] = [_Piece(axis, unit * inner, extent // inner), _Piece(axis, unit, inner)]
-        elements = nodes.reindex(elements, values)
+        elements = substitution.reindex(elements, values)
     used = nodes.used_axes(*elements)
     needed = [i for i, piece in enumerate(space) if i in used or (piece.axis in keep and piece.extent > 1)]
     if len(needed) < len(space):
-        elements = nodes.reindex(elements, ix.only(needed, _extents(space)))
+        elements = substitution.reindex(elements, ix.only(needed, _extents(space)))
     return [space[i] for i in needed], elements
 
 

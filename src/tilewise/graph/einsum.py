@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from tilewise import ir
 from tilewise.errors import Location
-from tilewise.graph import build, nodes
+from tilewise.graph import build, nodes, substitution
 from tilewise.graph import index as ix
 from tilewise.graph.nodes import Apply, Element, Fold, Map, Read, Reduce
 from tilewise.graph.simplify import Rewriter
@@ -144,7 +144,7 @@ class Pairwise(Rewriter):
         views = [View(node.extents, term.element).reindex(shape, ix.only(space, node.extents)) for term in group]
         result = _sum_of_product(views, len(kept), next(iter(node.locations), None))
         variables = ix.axes(node.extents)
-        return nodes.reindex(result.element, tuple(variables[axis] for axis in kept))
+        return substitution.reindex(result.element, tuple(variables[axis] for axis in kept))
 
 
 def has_order_to_choose(graph: nodes.Graph) -> bool:

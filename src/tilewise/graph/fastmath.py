@@ -4,8 +4,9 @@ import math
 
 from tilewise import ir
 from tilewise.graph import build, nodes
-from tilewise.graph.nodes import Apply, Element, Fold, Graph, Literal, Map, Operation, Read, Reduce, opened
+from tilewise.graph.nodes import Apply, Element, Fold, Graph, Literal, Map, Operation, Read, Reduce
 from tilewise.graph.simplify import Rewriter
+from tilewise.graph.substitution import opened
 from tilewise.graph.view import View
 
 _FLOATS = ("float32", "float64")

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from tilewise import ir
 from tilewise.errors import Location
-from tilewise.graph import nodes
+from tilewise.graph import substitution
 from tilewise.graph.nodes import Graph, Input, Opaque, Output, Read, Value
 from tilewise.graph.view import View
 from tilewise.transfer import Medium, Transfer
@@ -57,4 +57,4 @@ class _Loaded(ir.Mutator):
     @ir.handles(Read)
     def read(self, node: Read, inplace: ir.InplaceMode) -> Read:
         source = self.loads.get(node.source) or self.apply(node.source)
-        return Read(source, nodes.rewritten_index(node, self), node.part)
+        return Read(source, substitution.rewritten_index(node, self), node.part)

@@ -8,10 +8,11 @@ mean is held as one of the elements and a small offset from it, so a large mean 
 import math
 
 from tilewise.graph import index as ix
-from tilewise.graph import nodes
+from tilewise.graph import nodes, substitution
 from tilewise.graph.files import is_load
-from tilewise.graph.nodes import Apply, Element, Fold, Graph, Literal, Map, Operation, Read, Reduce, Value, opened
+from tilewise.graph.nodes import Apply, Element, Fold, Graph, Literal, Map, Operation, Read, Reduce, Value
 from tilewise.graph.simplify import TINY_EXTENT, Replace
+from tilewise.graph.substitution import opened
 
 _STATE = "float64"
 """It counts exactly however long the axis is."""
@@ -53,7 +54,9 @@ def _is_mean(node: Reduce, sample: Element, mean: Element) -> bool:
                 case Read(Reduce() as source, index) if _is_sum(source) and source.reduced == node.reduced:
                     reduced = ix.axes(node.extents)[len(node.shape) :]
                     constant = all(axis < len(node.shape) for each in index for axis in ix.positions(each))
-                    return constant and opened(nodes.reindex(source.elements[0], index + reduced)) is opened(sample)
+                    return constant and opened(substitution.reindex(source.elements[0], index + reduced)) is opened(
+                        sample
+                    )
     return False
 
 

@@ -9,8 +9,8 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from collections.abc import Callable, Container, Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -21,7 +21,6 @@ from tilewise.graph.index import Index
 from tilewise.transfer import Transfer
 
 Shape = tuple[int, ...]
-T = TypeVar("T")
 
 
 class Element(ir.Node, interned=True):
@@ -342,11 +341,6 @@ def looked_up(operation: Operation) -> set[Value]:
     return {lookup.source for index in indices(operation.elements) for lookup in ix.lookups(index)}
 
 
-def rewritten_index(read: Read, mutator: ir.Mutator) -> tuple[Index, ...]:
-    """A read's index, with the maps that it looks positions up in as the mutator makes them."""
-    return mutator.apply(read.index) if any(map(ix.lookups, read.index)) else read.index
-
-
 class Bins(NamedTuple):
     """A reduction in which each of the `terms` belongs to the one place along the kept `axis` that `position` gives."""
 
@@ -383,93 +377,3 @@ def _bins(elements: tuple[Any, ...], kept: int) -> Bins | None:
 def used_axes(*elements: Element) -> frozenset[int]:
     """The positions of the iteration variables that some formulas depend on."""
     return frozenset().union(*map(ix.positions, indices(elements)))
-
-
-class _Reindex(ir.Mutator):
-    def __init__(self, values: tuple[Index, ...]) -> None:
-        super().__init__()
-        self.values = values
-
-    @ir.handles(Read)
-    def read(self, node: Read, inplace: ir.InplaceMode) -> Read:
-        return Read(node.source, tuple(ix.substitute(index, self.values) for index in node.index), node.part)
-
-    @ir.handles(Iota)
-    def iota(self, node: Iota, inplace: ir.InplaceMode) -> Iota:
-        return Iota(ix.substitute(node.index, self.values), node.dtype)
-
-
-def reindex(formulas: T, values: tuple[Index, ...]) -> T:
-    """Formulas with each iteration variable replaced by the index at its position in `values`."""
-    return _Reindex(values).apply(formulas)
-
-
-def opened(element: Element) -> Element:
-    """The formula behind a read of a map."""
-    while isinstance(element, Read) and isinstance(element.source, Map) and not ix.is_tangled(element.index):
-        element = reindex(element.source.body, element.index)
-    return element
-
-
-class _Redirect(ir.Mutator):
-    def __init__(self, moved: Callable[[Read], Read]) -> None:
-        super().__init__()
-        self.moved = moved
-
-    @ir.handles(Read)
-    def read(self, node: Read, inplace: ir.InplaceMode) -> Read:
-        read = self.moved(node)
-        return Read(self.apply(read.source), rewritten_index(read, self), read.part)
-
-
-def redirect(root: T, moved: Callable[[Read], Read]) -> T:
-    """`root` with `moved` of each read in its place, also in the values that those lead to."""
-    return _Redirect(moved).apply(root)
-
-
-class _ReplaceLeaves(ir.Mutator):
-    def __init__(self, replacements: Mapping[Any, Element]) -> None:
-        super().__init__()
-        self.replacements = replacements
-
-    @ir.handles(Read, Iota)
-    def leaf(self, node: Element, inplace: ir.InplaceMode) -> Element:
-        return self.replacements.get(node, node)
-
-
-def replace_leaves(formulas: T, replacements: Mapping[Any, Element]) -> T:
-    """Formulas with some of their reads and iotas replaced."""
-    return _ReplaceLeaves(replacements).apply(formulas)
-
-
-def choose(index: Index, choices: Sequence[Element]) -> Element:
-    """`choices[index]`."""
-    result = choices[0]
-    for position, choice in enumerate(choices[1:], start=1):
-        here = Apply("equal", (Iota(index, "int32"), Literal(position, "int32")), "bool")
-        result = Apply("where", (here, choice, result), choice.dtype)
-    return result
-
-
-def within(position: Index, extent: int) -> Element:
-    """Whether `position` lies in `range(extent)`. As an unsigned number, a negative one is beyond any extent."""
-    low, high = ix.bounds(position)
-    if high < 0 or low >= extent or (low >= 0 and high < extent):
-        return Literal(0 <= low < extent, "bool")
-    dtype = "uint32" if max(-low, high, extent) < 2**31 else "uint64"
-    return Apply("less", (Iota(position, dtype), Literal(extent, dtype)), "bool")
-
-
-def as_within(element: ir.Node) -> tuple[Index, int] | None:
-    """The position and the extent of a test that `within` made."""
-    match element:
-        case Apply("less", (Iota(position, "uint32" | "uint64"), Literal(extent))):
-            return position, int(extent)
-    return None
-
-
-def tabulate(element: Element, extents: Shape, axes: Sequence[int], locations: tuple[Location, ...]) -> Read:
-    """Compute a formula over `extents` as a map of its own, whose axes are those listed, and read that instead."""
-    shape = tuple(extents[axis] for axis in axes)
-    body = reindex(element, ix.only(axes, extents))
-    return Read(Map(shape, body, locations), tuple(ix.axis(axis, extents[axis]) for axis in axes))

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from tilewise import ir
 from tilewise.errors import Location
-from tilewise.graph import build, nodes
+from tilewise.graph import build, conditions, nodes
 from tilewise.graph import index as ix
 from tilewise.graph.nodes import Apply, Element, Iota, Literal
 from tilewise.graph.view import View
@@ -23,7 +23,7 @@ def update(old: View, box: Sequence[range], new: View, location: Location | None
         step = abs(positions.step) if len(positions) > 1 else 1
         distance = (variable - positions.start) * (1 if positions.step > 0 else -1)
         index.append(ix.clamp(distance // step, len(positions)))
-        tests += [nodes.within(distance // step, len(positions)), nodes.within(distance % step, 1)]
+        tests += [conditions.within(distance // step, len(positions)), conditions.within(distance % step, 1)]
     body = build.untangled(new, location).reindex(old.shape, index).element
     # One test inside another, so that those of the outer axes are made once for a whole row.
     for test in reversed(tests):
@@ -51,7 +51,7 @@ def concatenate(views: Sequence[View], axis: int, location: Location | None = No
         )
 
     split = first.shape[axis]
-    body = _choose(nodes.within(variables[axis], split), placed(first, 0), placed(second, split))
+    body = _choose(conditions.within(variables[axis], split), placed(first, 0), placed(second, split))
     return build.tabulate(View(shape, body), location)
 
 
@@ -66,7 +66,7 @@ def shares(elements: tuple[Element, ...], vector: int | None = None, lanes: int 
     found: dict[ir.Node, float] = dict.fromkeys(elements, 1.0)
     for node in reversed(formula):
         match node:
-            case Apply("where", args) if test := nodes.as_within(args[0]):
+            case Apply("where", args) if test := conditions.as_within(args[0]):
                 position, extent = test
                 low, high = ix.bounds(position)
                 inside, total = max(min(high + 1, extent) - max(low, 0), 0), high - low + 1

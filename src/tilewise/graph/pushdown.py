@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Collection
 
 from tilewise.graph import index as ix
-from tilewise.graph import nodes
+from tilewise.graph import nodes, substitution
 from tilewise.graph.index import Index
 from tilewise.graph.nodes import Graph, Map, Operation, Read, Reduce, Shape, Value
 
@@ -30,7 +30,7 @@ def push_slices(graph: Graph) -> Graph:
             assert isinstance(version, Operation)
             for read in nodes.reads(version):
                 readers[read.source][read] = None
-    return nodes.redirect(graph, lambda read: moved.get(read, read)) if moved else graph
+    return substitution.redirect(graph, lambda read: moved.get(read, read)) if moved else graph
 
 
 def _narrow(operation: Operation, reads: Collection[Read]) -> dict[Read, Read]:
@@ -82,7 +82,7 @@ def _own_window(read: Read) -> tuple[_Window, tuple[Index, ...]]:
 def _restrict(operation: Operation, window: _Window) -> Operation:
     shape, old = window
     if isinstance(operation, Map):
-        return Map(shape, nodes.reindex(operation.body, old), operation.locations)
+        return Map(shape, substitution.reindex(operation.body, old), operation.locations)
     assert isinstance(operation, Reduce), "slices are pushed down before contractions are found"
     reduced = ix.axes(shape + operation.reduced)[len(shape) :]
-    return Reduce(shape, operation.reduced, nodes.reindex(operation.folds, old + reduced), operation.locations)
+    return Reduce(shape, operation.reduced, substitution.reindex(operation.folds, old + reduced), operation.locations)

@@ -1,7 +1,7 @@
 """Give one pass to reductions that run over the same elements, such as a sum and a maximum. It is exact."""
 
 from tilewise.graph import index as ix
-from tilewise.graph import nodes
+from tilewise.graph import nodes, substitution
 from tilewise.graph.nodes import Graph, Map, Read, Reduce, Value
 
 _MOST_PARTS = 4
@@ -36,7 +36,7 @@ def share_passes(graph: Graph) -> Graph:
         source, first_part = moved.get(read.source, (read.source, 0))
         return Read(source, read.index, first_part + read.part)
 
-    return nodes.redirect(graph, from_shared) if moved else graph
+    return substitution.redirect(graph, from_shared) if moved else graph
 
 
 def _streamed_reads(node: Reduce) -> set[Read]:
@@ -48,6 +48,9 @@ def _streamed_reads(node: Reduce) -> set[Read]:
         found.update(level)
         level = [read for read in level if not ix.is_tangled(read.index)]
         level = [
-            nodes.reindex(inner, r.index) for r in level if isinstance(r.source, Map) for inner in nodes.reads(r.source)
+            substitution.reindex(inner, r.index)
+            for r in level
+            if isinstance(r.source, Map)
+            for inner in nodes.reads(r.source)
         ]
     return found

@@ -9,8 +9,8 @@ import math
 from collections.abc import Callable
 
 from tilewise import ir
+from tilewise.graph import conditions, nodes, substitution
 from tilewise.graph import index as ix
-from tilewise.graph import nodes
 from tilewise.graph.nodes import Apply, Contract, Element, Fold, Literal, Map, Operation, Read, Reduce, Value
 from tilewise.graph.reducers import REDUCERS
 from tilewise.graph.signs import sign
@@ -28,9 +28,9 @@ class Rewriter(ir.Mutator):
 
     @ir.handles(Read)
     def read(self, node: Read, inplace: ir.InplaceMode) -> Element:
-        source, index = self.apply(node.source), nodes.rewritten_index(node, self)
+        source, index = self.apply(node.source), substitution.rewritten_index(node, self)
         if isinstance(source, Map) and not isinstance(source.body, Apply) and source is not node.source:
-            past = nodes.reindex(source.body, index)
+            past = substitution.reindex(source.body, index)
             if not ix.is_tangled(nodes.indices((past,))):
                 return past
         return node if source is node.source and index is node.index else Read(source, index, node.part)
@@ -123,7 +123,7 @@ def unroll_tiny_reduction(node: Reduce) -> Operation | None:
     op = REDUCERS[fold.reducer].op
     assert op is not None
     points = itertools.product(*(map(ix.constant, range(extent)) for extent in node.reduced))
-    terms = [nodes.reindex(term, ix.axes(node.shape) + point) for point in points]
+    terms = [substitution.reindex(term, ix.axes(node.shape) + point) for point in points]
     # A sum starts from +0.0, as NumPy's does. That shows only if every term is -0.0, which no square is.
     first = term.source.body if isinstance(term, Read) and isinstance(term.source, Map) else term
     squares = isinstance(first, Apply) and (
@@ -144,7 +144,7 @@ def find_contraction(node: Reduce) -> Operation | None:
     """
     term = node.elements[0]
     if isinstance(term, Read) and isinstance(term.source, Map):
-        term = nodes.reindex(term.source.body, term.index)
+        term = substitution.reindex(term.source.body, term.index)
     match node.folds, term:
         case (Fold("sum"),), Apply("multiply", (Read() as left, Read() as right), "float32" | "float64"):
             pass
@@ -162,7 +162,7 @@ def find_contraction(node: Reduce) -> Operation | None:
 def _affine(read: Read, node: Reduce) -> Read:
     if all(index.is_affine for index in read.index):
         return read
-    return nodes.tabulate(read, node.extents, sorted(nodes.used_axes(read)), node.locations)
+    return substitution.tabulate(read, node.extents, sorted(nodes.used_axes(read)), node.locations)
 
 
 @rule
@@ -185,12 +185,13 @@ def unroll_tiny_result(node: Reduce) -> Operation | None:
     shape = node.shape[:axis] + node.shape[axis + 1 :]
     rest = ix.axes(shape + node.reduced)
     folds = (
-        nodes.reindex(node.folds[0], (*rest[:axis], ix.constant(k), *rest[axis:])) for k in range(node.shape[axis])
+        substitution.reindex(node.folds[0], (*rest[:axis], ix.constant(k), *rest[axis:]))
+        for k in range(node.shape[axis])
     )
     parts = Reduce(shape, node.reduced, tuple(folds), node.locations)
     variables = ix.axes(node.shape)
     choices = [Read(parts, variables[:axis] + variables[axis + 1 :], k) for k in range(node.shape[axis])]
-    return Map(node.shape, nodes.choose(variables[axis], choices), node.locations)
+    return Map(node.shape, conditions.choose(variables[axis], choices), node.locations)
 
 
 def _has_common_part(node: Reduce, axis: int) -> bool:
@@ -205,5 +206,7 @@ def _has_common_part(node: Reduce, axis: int) -> bool:
         maps = [
             (read.source, read.index) for read in own if isinstance(read.source, Map) and not ix.is_tangled(read.index)
         ]
-        reads = list({nodes.reindex(inner, index): None for source, index in maps for inner in nodes.reads(source)})
+        reads = list(
+            {substitution.reindex(inner, index): None for source, index in maps for inner in nodes.reads(source)}
+        )
     return common

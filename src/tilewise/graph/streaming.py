@@ -13,10 +13,11 @@ from typing import TypeGuard
 
 import numpy as np
 
-from tilewise.graph import build, nodes
+from tilewise.graph import build, conditions, nodes, substitution
 from tilewise.graph import index as ix
-from tilewise.graph.nodes import Apply, Element, Graph, Map, Operation, Read, Reduce, Shape, Value, opened
+from tilewise.graph.nodes import Apply, Element, Graph, Map, Operation, Read, Reduce, Shape, Value
 from tilewise.graph.simplify import Replace
+from tilewise.graph.substitution import opened
 from tilewise.graph.view import View
 
 _STRETCH = 512
@@ -138,7 +139,7 @@ class _Stream:
                     whole
                     and len(set(rows)) == len(rows)
                     and set(rows).isdisjoint(reduced)
-                    and nodes.reindex(self.top.elements[0], rows + reduced) is value
+                    and substitution.reindex(self.top.elements[0], rows + reduced) is value
                 ):
                     found.rows = rows
                     self.shifted.update(read.source for read in [element] if isinstance(read, Read))
@@ -185,7 +186,7 @@ class _Stream:
         return not self.shifted.isdisjoint(nodes.values(graph, within=set(nodes.values(graph)).difference(self.sums)))
 
     def at(self, part: View, index: tuple[ix.Index, ...]) -> Element:
-        return nodes.reindex(part.element, index + (ix.constant(0),) * (len(part.shape) - len(index)))
+        return substitution.reindex(part.element, index + (ix.constant(0),) * (len(part.shape) - len(index)))
 
     def finish(self, found: _Sum, moment: View, linear: View) -> Map:
         assert found.rows is not None
@@ -217,7 +218,7 @@ class _Stream:
             return states[0]
         *variables, which = ix.axes((*shape, 2))
         terms = tuple(
-            nodes.choose(which, [self.at(part, tuple(variables)) for part in pair])
+            conditions.choose(which, [self.at(part, tuple(variables)) for part in pair])
             for pair in zip(*states, strict=True)
         )
         return build.fold_all(reducer, shape, (2,), terms, self.location)
@@ -231,7 +232,7 @@ class _Stream:
         variables = ix.axes(kept + within)
         stretch, first, *rest = variables[len(kept) - 1 :]
         reduced = (stretch * width + first + start, *rest)
-        z = View(kept + within, nodes.reindex(self.top.elements[0], variables[:rank] + reduced))
+        z = View(kept + within, substitution.reindex(self.top.elements[0], variables[:rank] + reduced))
         top = build.fold("max", kept, within, (z.element,), location)
         # A stretch of nothing but -inf has weight zero, not NaN.
         finite = build.apply("maximum", top, build.literal(np.finfo(self.dtype).min, self.dtype), location=location)
@@ -248,7 +249,7 @@ class _Stream:
         assert found.rows is not None
         own = [row.axis.position for row in found.rows if row.axis] + found.extra
         index = tuple(variables[own.index(axis)] for axis in range(len(own))) + reduced
-        product, *others = (View(space, nodes.reindex(element, index)) for element in found.weights)
+        product, *others = (View(space, substitution.reindex(element, index)) for element in found.weights)
         for view in others:
             product = build.apply("multiply", product, view, location=self.location)
         return product.element

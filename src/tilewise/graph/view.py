@@ -11,20 +11,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tilewise.graph import index as ix
+from tilewise.graph.conditions import as_within, within
 from tilewise.graph.index import Index
-from tilewise.graph.nodes import (
-    Apply,
-    Element,
-    Literal,
-    Map,
-    Read,
-    Shape,
-    Value,
-    as_within,
-    indices,
-    reindex,
-    within,
-)
+from tilewise.graph.nodes import Apply, Element, Literal, Map, Read, Shape, Value, indices
+from tilewise.graph.substitution import reindex
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,8 +8,8 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from tilewise.graph import conditions, nodes
 from tilewise.graph import index as ix
-from tilewise.graph import nodes
 from tilewise.graph.index import Index
 from tilewise.graph.nodes import Apply, Element, Iota, Literal, Read
 from tilewise.schedule.layout import Access, access
@@ -109,7 +109,7 @@ class Operands:
             return self._number(ix.unclamped(leaf.index)[0], leaf.dtype)
         buffer, read = self._sources[leaf]
         address, clamps = ix.unclamped(ix.combine(zip(read.index, buffer.strides, strict=True)))
-        tests = tuple(dict.fromkeys(nodes.within(held.position, held.extent) for held in clamps))
+        tests = tuple(dict.fromkeys(conditions.within(held.position, held.extent) for held in clamps))
         guards, shift = self.lowered(tests) if tests else (), self._irregular(address)
         return Fetch(self._add(leaf, place(buffer, read.index, self._region)), leaf.dtype, True, shift, guards)
 

@@ -10,7 +10,7 @@ from collections.abc import Collection, Mapping
 from tilewise import ir
 from tilewise.errors import Location
 from tilewise.graph import index as ix
-from tilewise.graph import nodes
+from tilewise.graph import nodes, substitution
 from tilewise.graph.index import Index
 from tilewise.graph.nodes import Contract, Element, Graph, Map, Operation, Read, Reduce, Scan, Value
 from tilewise.graph.pieces import shares
@@ -117,8 +117,8 @@ class _Inline(ir.Mutator):
     @ir.handles(Read)
     def read(self, node: Read, inplace: ir.InplaceMode) -> Element:
         if isinstance(node.source, Map) and node.source in self.inlined:
-            return self.apply(nodes.reindex(node.source.body, node.index))
-        return Read(self.apply(node.source), nodes.rewritten_index(node, self), node.part)
+            return self.apply(substitution.reindex(node.source.body, node.index))
+        return Read(self.apply(node.source), substitution.rewritten_index(node, self), node.part)
 
     @ir.handles(Map)
     def map(self, node: Map, inplace: ir.InplaceMode) -> Map:

@@ -14,7 +14,7 @@ import numpy as np
 
 from tilewise import ir
 from tilewise.graph import index as ix
-from tilewise.graph import nodes
+from tilewise.graph import nodes, substitution
 from tilewise.graph.files import is_load
 from tilewise.graph.nodes import (
     Contract,
@@ -383,7 +383,7 @@ class _Chooser(ir.Mutator):
             ):
                 axes = [axis for axis in order.axes if each.uses(axis) and axis != order.vector] + [order.vector]
                 replacements[read] = self._copy(read, node, axes)
-        return nodes.replace_leaves(node, replacements) if replacements else node
+        return substitution.replace_leaves(node, replacements) if replacements else node
 
     def _as_array(self, element: Element, node: Operation) -> Read:
         """An operand that strides alone describe."""
@@ -392,7 +392,7 @@ class _Chooser(ir.Mutator):
         return self._copy(element, node, sorted(nodes.used_axes(element)))
 
     def _copy(self, element: Element, node: Operation, axes: list[int]) -> Read:
-        copy = nodes.tabulate(element, node.extents, axes, node.locations)
+        copy = substitution.tabulate(element, node.extents, axes, node.locations)
         vector, lanes = (len(axes) - 1, vector_lanes(self.target, [element.dtype])) if axes else (None, 1)
         self.layouts.strategies.setdefault(copy.source, LoopOrder(tuple(range(len(axes))), vector, lanes))
         return copy

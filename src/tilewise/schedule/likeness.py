@@ -21,6 +21,7 @@ class Likeness:
         firsts: dict[Hashable, Operation] = {}
         self.first_step = {step: firsts.setdefault(self._outline(step), step) for step in model.reads}
         """The first step that is like each."""
+        self.count = len(firsts)
         self._by_outline: dict[Hashable, Nest] = {}
         self._first_nest: dict[Nest, Nest] = {}
 

@@ -165,8 +165,31 @@ def _read_once_in_each_nest(forest: Forest, choices: list[Choice]) -> set[Value]
 
 
 def _best_partition(program: _Program, forest: Forest, budget_bytes: int) -> _Found | None:
-    if len(forest.steps) > _LARGE_FOREST_STEPS:
-        return _first_partition(program, forest, budget_bytes)
+    cache_bytes, likeness = forest.model.target.l3_bytes // 2, forest.likeness
+    if len(forest.steps) <= _LARGE_FOREST_STEPS:
+        found, tried = _ever_less_stored(program, forest, budget_bytes)
+    else:
+        first = _first_partition(program, forest, budget_bytes)
+        if first is None or likeness.count > _LARGE_FOREST_STEPS or _largest_stored_bytes(first) < cache_bytes // 2:
+            return first
+        found, tried = [first], []
+    # Dissolving values one by one can miss what dissolving them all would gain, so also start from what fits in cache.
+    if cache_bytes < budget_bytes // 2:
+        start = store_what_fits(forest, cache_bytes)
+        absorbed = sum(len(nest.absorbed) for nest in set(map(likeness.first_nest, start.nests)))
+        if start.stored not in tried and absorbed <= _MOST_ABSORBED_BY_CHOICE:
+            found += filter(None, [_improve_and_fit(program, forest, start, budget_bytes)])
+    return min(found, key=_cycles, default=None)
+
+
+def _largest_stored_bytes(found: _Found) -> int:
+    return max(found.forest.stored_bytes[root] for choice in found.choices for root in choice.skeleton.nest.roots)
+
+
+def _ever_less_stored(
+    program: _Program, forest: Forest, budget_bytes: int
+) -> tuple[list[_Found], list[set[Operation]]]:
+    """The plans found, and the sets of stored values that it started from."""
     found: list[_Found] = []
     tried: list[set[Operation]] = []
     for share in _STORED_SHARES:
@@ -182,12 +205,7 @@ def _best_partition(program: _Program, forest: Forest, budget_bytes: int) -> _Fo
         had_room = sum(choice.cycles for choice in latest.choices) <= _CLOSE_TO_IDEAL * roomier
         if had_room or latest is not min(found, key=_cycles):
             break
-    # Dissolving values one by one can miss what dissolving them all would gain, so also start from what fits in cache.
-    if (cache_bytes := forest.model.target.l3_bytes // 2) < budget_bytes // 2:
-        start = store_what_fits(forest, cache_bytes)
-        if start.stored not in tried and sum(len(nest.absorbed) for nest in start.nests) <= _MOST_ABSORBED_BY_CHOICE:
-            found += filter(None, [_improve_and_fit(program, forest, start, budget_bytes)])
-    return min(found, key=_cycles, default=None)
+    return found, tried
 
 
 def _first_partition(program: _Program, forest: Forest, budget_bytes: int) -> _Found | None:

@@ -18,8 +18,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from tilewise import ir
+from tilewise.graph import conditions, nodes
 from tilewise.graph import index as ix
-from tilewise.graph import nodes
 from tilewise.graph.files import transfer
 from tilewise.graph.nodes import Apply, Contract, Graph, Iota, Opaque, Operation, Read, Reduce, Scan, Value
 from tilewise.graph.pieces import shares
@@ -129,7 +129,7 @@ def _rates(operation: Operation) -> tuple[float, int]:
                 varying.add(node)
         elif isinstance(node, Apply):
             # Finding the piece that a point lies in is addressing, not arithmetic.
-            counts = node.op != "cast" and not nodes.as_within(node.args[0] if node.op == "where" else node)
+            counts = node.op != "cast" and not conditions.as_within(node.args[0] if node.op == "where" else node)
             if varying.isdisjoint(node.args):
                 once += counts
             else:

@@ -28,7 +28,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewise.graph import build, lookup, nodes, opaque, pieces
+from tilewise.graph import build, conditions, lookup, opaque, pieces
 from tilewise.graph import index as ix
 from tilewise.graph.complex import Pair
 from tilewise.graph.nodes import Apply, Iota
@@ -65,7 +65,7 @@ def _lower_update_diagonal(site: Site, old: View, new: View, axes: tuple[int, ..
     body = new.reindex(site.shape, [variables[axes.index(axis)] for axis in range(len(new.shape))]).element
     for variable, axis in zip(variables, axes, strict=True):
         if variable is not (first := variables[axes.index(axis)]):
-            body = Apply("where", (nodes.within(variable - first, 1), body, old.element), old.dtype)
+            body = Apply("where", (conditions.within(variable - first, 1), body, old.element), old.dtype)
     return build.tabulate(View(site.shape, body), site.location)
 
 

@@ -22,6 +22,8 @@ from tilewise.schedule.sizing import product
 from tilewise.schedule.triangle import computed_share
 from tilewise.target import LINE_BYTES
 
+_LEAST_POINTS_FOR_EDGES = 2**26
+"""A smaller product would never repay compiling the kernels that suit its lengths."""
 _SHORT_SWEEP = 64
 _MANY_ROWS = 96
 """Beside so many, the wait for each column hardly shows."""
@@ -62,8 +64,10 @@ class MatrixCalls:
         prefetch_rows = self.is_distant(step.rows) and rows is not Rows.FOLLOWED
         prefetch_panels = self.waits_for(step, step.columns)
         listing = prefetch_rows or prefetch_panels or self.next_packing(step) is not None
-        tall = Strip(value.dtypes[0], block.rows, block.last_vectors(columns), rows, listing)
-        short = tall._replace(height=block.last_height(product(step.extents, axes.rows)))
+        tall = short = Strip(value.dtypes[0], block.rows, block.vectors, rows, listing)
+        if value.points >= _LEAST_POINTS_FOR_EDGES:
+            tall = tall._replace(last_vectors=block.last_vectors(columns))
+            short = tall._replace(height=block.last_height(product(step.extents, axes.rows)))
         settings = Settings[int](
             sweep=sweep,
             cached_columns=block.cached_columns(sweep, columns),

@@ -27,7 +27,7 @@ def around(a: Any, decimals: Any = 0, out: Any = None) -> Any:
     if x.dtype.kind == "c":
         result = making.from_parts(around(x.real, decimals), around(x.imag, decimals))
     elif x.dtype.kind in "iu" and decimals >= 0:
-        result = np.positive(x)
+        result = np.positive(x).astype(x.dtype, copy=False)
     elif not decimals:
         result = np.rint(x)
     else:

@@ -56,8 +56,9 @@ def resize(a: Any, new_shape: Any) -> Any:
     shape, x = integers(*_fixed(new_shape)), views.ravel(a)
     if min(shape, default=0) < 0:
         raise ValueError("all elements of `new_shape` must be non-negative")
-    if not x.size:
+    if not x.size or not math.prod(shape):
         return making.filled(x._call, shape, 0, x.dtype)
+    x = x.astype(x.dtype.newbyteorder("="), copy=False)  # As `concatenate` does, which NumPy's calls.
     return making.arranged(tile(x, -(-math.prod(shape) // x.size))[: math.prod(shape)].reshape(shape))
 
 

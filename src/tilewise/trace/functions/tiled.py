@@ -102,7 +102,7 @@ def run(
     value = call.record("opaque", tuple(map(call.read, spread)), attributes, shape, dtype)
     result: Any = call.new(value, shape, dtype, layout.c_order(len(shape)))
     if not isinstance(model, tuple):
-        return result
+        return result.astype(model.dtype, copy=False)  # It may have the other byte order.
     results, start = [], 0
     for part, size in zip(parts, sizes, strict=True):
         piece = result[..., start : start + size].reshape(batch + part.shape[1:])

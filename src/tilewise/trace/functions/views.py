@@ -166,7 +166,7 @@ def rollaxis(a: Any, axis: Any, start: Any = 0) -> Lazy:
 @implements(np.reshape)
 def reshape(a: Any, /, shape: Any, order: Any = "C", *, copy: bool | None = None) -> Lazy:
     x = array(a)
-    new = layout.complete_shape(integers(shape), x.size)
+    new = x._shape if shape is None else layout.complete_shape(integers(shape), x.size)
     if order != "C":
         letter = order_letter(order, "C")
         if letter == "K":
