@@ -12,6 +12,7 @@ from tilewise.loops.matrix.mirror import Mirror
 from tilewise.loops.matrix.multiply import Multiplier
 from tilewise.loops.matrix.pack import Packer
 from tilewise.loops.matrix.strip import Strip, StripWriter
+from tilewise.loops.matrix.walks import Walker
 from tilewise.loops.passes import Simplify
 from tilewise.schedule.blocking import blocking
 from tilewise.target import Target
@@ -28,6 +29,7 @@ class MatrixRoutine(NamedTuple):
 
 def matrix_function(routine: MatrixRoutine | Strip, target: Target) -> ir.Function:
     block = blocking(target, routine.dtype)
+    writer: Walker
     if isinstance(routine, Strip):
         name, writer = "strip", StripWriter(routine, block)
     else:
