@@ -53,3 +53,15 @@ def test_a_large_result_may_outlive_the_modules():
 def test_a_result_that_cannot_be_allocated_is_a_memory_error():
     with pytest.raises(MemoryError):
         huge.empty((2**59,), np.dtype(float))
+
+
+def test_the_threads_of_a_long_call_share_out_each_page_of_its_result_once(monkeypatch):
+    supplied, supply = [], huge.supply
+    monkeypatch.setattr(huge, "supply", lambda *piece: (supplied.append(piece), supply(*piece)))
+    a = np.arange(2100.0 * 900).reshape(2100, 900) % 5
+    b = a.T + 1
+    result = tw.jit(np.matmul, strict=True, threads=2)(a, b)
+    np.testing.assert_array_equal(result[::50], a[::50] @ b)
+    starts, sizes = np.array(sorted(supplied)).T
+    assert list(starts + sizes) == [*starts[1:], result.ctypes.data + result.nbytes]
+    assert starts[0] == result.ctypes.data

@@ -1,4 +1,4 @@
-"""Allocate a large result so that it starts on a huge page.
+"""Allocate a large result so that it starts on a huge page, and have its pages supplied.
 
 Such an array is always fresh memory, and the system's time to supply it can exceed that of the work. NumPy's own starts
 16 bytes into a small page, so it has hundreds of small pages at its ends, and vectors that straddle cache lines. This
@@ -10,6 +10,7 @@ import ctypes
 import functools
 import mmap
 import sys
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,8 @@ PAGE_BYTES = 2**21
 _SET_HANDLER, _DEFAULT_HANDLER = 304, 306
 """Places in the table of NumPy's C interface, which are part of its stable ABI."""
 _CAPSULE_NAME = b"mem_handler"
+_POPULATE_WRITE = 23
+_PIECE_BYTES = 4 * PAGE_BYTES
 
 
 class _Handler(ctypes.Structure):
@@ -40,6 +43,21 @@ def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
     # A huge page for the tail would be resident as a whole.
     _madvise()(array.__array_interface__["data"][0], array.nbytes // PAGE_BYTES * PAGE_BYTES, mmap.MADV_HUGEPAGE)
     return array
+
+
+def pieces(arrays: Iterable[NDArray[Any]]) -> Iterator[tuple[int, int]]:
+    """The address and size of each piece of some fresh arrays. Threads may share the iterator."""
+    found: list[tuple[int, int]] = []
+    for array in arrays:
+        start = array.__array_interface__["data"][0]
+        if start % PAGE_BYTES == 0 and sys.platform == "linux":
+            found += [(start + n, min(_PIECE_BYTES, array.nbytes - n)) for n in range(0, array.nbytes, _PIECE_BYTES)]
+    return iter(found)
+
+
+def supply(address: int, nbytes: int) -> None:
+    """Fault pages in, and leave their contents alone. An older kernel refuses, and supplies them as they are touched."""
+    _madvise()(address, nbytes, _POPULATE_WRITE)
 
 
 def _wants_huge_pages() -> bool:

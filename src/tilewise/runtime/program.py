@@ -3,14 +3,17 @@
 import array
 import ctypes
 import functools
+import math
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Protocol
+
+import numpy as np
 
 from tilewise import host
 from tilewise.options import Options
 from tilewise.resident import give_back_freed_memory
-from tilewise.runtime import arena, arrays, pool, progress, thread_limit
+from tilewise.runtime import arena, arrays, huge, pool, progress, thread_limit
 from tilewise.runtime.abi import WORD_BYTES, Job
 from tilewise.runtime.arrays import Array
 from tilewise.runtime.callbacks import Callbacks
@@ -21,6 +24,11 @@ _DRIVE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)
 
 _WATCHED_SECONDS = 0.004
 """A call that should take longer runs in a worker while its caller waits for Ctrl-C. The estimate may be far off."""
+
+_SUPPLIED_BYTES_PER_SECOND = 10**9
+"""Threads that touch a fresh page together each clear one, as they do where tiles are columns. So if results come no
+faster than this, the threads first share out their pages. Faster ones gain more from filling each while it is in cache.
+"""
 
 _UNCLAIMED_SHARE = 256
 """An arena of less than one part in so many of the shared budget is not worth the time to count it."""
@@ -61,6 +69,9 @@ class Program:
         self._allocators = [*map(arrays.allocator, image.results)]
         self._arena_bytes = image.arena_bytes
         self._threads = image.threads
+        sizes = [math.prod(result.shape) * np.dtype(result.dtype).itemsize for result in image.results]
+        slow = self._threads > 1 and sum(sizes) < _SUPPLIED_BYTES_PER_SECOND * image.seconds
+        self._supplied = [position for position, nbytes in enumerate(sizes) if slow and nbytes >= huge.LEAST_BYTES]
         self._brief = self._threads == 1 and image.seconds <= _WATCHED_SECONDS
 
     def __call__(
@@ -96,7 +107,8 @@ class Program:
             if self._brief or (callbacks is not None and callbacks.need_caller):
                 self._drive(address + self._start * WORD_BYTES, 0)
             else:
-                _Run(self, words, (arguments, results, scratch, claim, callbacks)).finish(options)
+                fresh = huge.pieces(results[n] for n in self._supplied if n not in (destinations or ()))
+                _Run(self, words, (arguments, results, scratch, claim, callbacks), fresh).finish(options)
             if callbacks is not None:
                 callbacks.finish()
             if scratch is not None:
@@ -116,8 +128,10 @@ class Program:
 class _Run:
     """A call on the pool. Each thread holds `memory` while it works, so no interruption can free it too soon."""
 
-    def __init__(self, program: Program, words: "array.array[int]", memory: object) -> None:
-        self._program, self._words = program, words
+    def __init__(
+        self, program: Program, words: "array.array[int]", memory: object, fresh: Iterator[tuple[int, int]]
+    ) -> None:
+        self._program, self._words, self._fresh = program, words, fresh
         self._memory: object | None = memory
 
     def finish(self, options: Options | None) -> None:
@@ -137,6 +151,8 @@ class _Run:
     def _work(self, thread: int) -> None:
         if (memory := self._memory) is not None:
             try:
+                while self._memory is not None and (piece := next(self._fresh, None)):
+                    huge.supply(*piece)
                 self._program._drive(_address(self._words) + self._program._start * WORD_BYTES, thread)
             finally:
                 del memory
