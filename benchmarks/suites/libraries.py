@@ -1,17 +1,18 @@
 """Other people's code, unmodified: at least 1.5 times as fast as under NumPy, in at most a fifth of its scratch."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import asdict
 
 import numpy as np
 
 import tilewise as tw
 from benchmarks.accuracy import checked_error
+from benchmarks.alternation import wait_until_quiet
 from benchmarks.libraries import CALLS
 from benchmarks.measure import Measurement, timed
 from benchmarks.report import format_scratch, format_seconds
 from benchmarks.suites import Row, Settings, attempt, summarise_speedups
-from benchmarks.worker import run_fresh
+from benchmarks.worker import Worker
 from benchmarks.workloads import MB
 from tilewise.resident import PeakMeter
 from tilewise.trace import trees
@@ -20,7 +21,7 @@ _LEAST_SPEEDUP = 1.5
 _SCRATCH_SHARE = 1 / 5
 _LEAST_NUMPY_BYTES = 500 * MB
 _BUDGET_BYTES = round(_LEAST_NUMPY_BYTES * _SCRATCH_SHARE)
-_WARM_RUNS = 2
+_ROUNDS = 3
 CASES = CALLS
 _COLUMNS = "{:>10}{:>10}{:>8}{:>15}{:>10}{:>12}{:>9}  {}"
 HEADER = _COLUMNS.format("numpy", "tilewise", "speed", "numpy scratch", "scratch", "first call", "error", "")
@@ -35,9 +36,13 @@ def closing(rows: list[Row]) -> str:
 
 
 def _measure(case: str, settings: Settings) -> Row:
-    theirs, expected = run_fresh(settings.timeout_seconds, _run, case, settings.scale, None)
-    budget_bytes = settings.budget_bytes(_BUDGET_BYTES)
-    ours, results = run_fresh(settings.timeout_seconds, _run, case, settings.scale, budget_bytes)
+    with Worker(settings.timeout_seconds) as numpy, Worker(settings.timeout_seconds) as tilewise:
+        numpy.run(_prepare, case, settings.scale, None)
+        tilewise.run(_prepare, case, settings.scale, settings.budget_bytes(_BUDGET_BYTES))
+        for _ in range(_ROUNDS):
+            numpy.run(_take_turn)
+            tilewise.run(_take_turn)
+        (theirs, expected), (ours, results) = numpy.run(_hand_over), tilewise.run(_hand_over)
     error, speedup = checked_error(results, expected), theirs.warm_seconds / ours.warm_seconds
     cells = _COLUMNS.format(
         format_seconds(theirs.warm_seconds),
@@ -59,18 +64,38 @@ def _measure(case: str, settings: Settings) -> Row:
     return Row(case, cells, {"speedup": speedup, "error": error, "systems": systems}, failure)
 
 
-def _run(case: str, scale: float, budget_bytes: int | None) -> tuple[Measurement, list[np.ndarray]]:
-    """Under NumPy if there is no budget. A call with breaks cannot be compiled ahead, so scratch is of warm calls."""
+class _Subject:
+    """A call with breaks cannot be compiled ahead, so scratch is that of the warm calls."""
+
+    def __init__(self, call: Callable[[], object]) -> None:
+        self.call, self.first_seconds = call, timed(call)[1]
+        self.meter, self.runs, self.result = PeakMeter(), list[float](), None
+
+
+_subjects: list[_Subject] = []
+"""What a worker keeps from one request to the next."""
+
+
+def _prepare(case: str, scale: float, budget_bytes: int | None) -> None:
+    """Under NumPy if there is no budget."""
     fn, arguments, modules, branches = CALLS[case](scale)
     if budget_bytes is not None:
         fn = tw.jit(fn, memory=budget_bytes, modules=modules, strict=not branches)
-    result, first_seconds = timed(lambda: fn(*arguments))
-    del result
-    meter, runs = PeakMeter(), []
-    for _ in range(_WARM_RUNS):
-        result = None  # Or two results would be resident at once, and one would count as scratch.
-        result, seconds = timed(lambda: fn(*arguments))
-        runs.append(seconds)
-    arrays = [np.asarray(leaf) for leaf in trees.leaves(result)]
-    scratch_bytes = meter.scratch_bytes(sum(array.nbytes for array in arrays))
-    return Measurement(warm_seconds=min(runs), first_call_seconds=first_seconds, scratch_bytes=scratch_bytes), arrays
+    _subjects.append(_Subject(lambda: fn(*arguments)))
+    wait_until_quiet()
+
+
+def _take_turn() -> None:
+    subject = _subjects[-1]
+    subject.result = None  # Or two results would be resident at once, and one would count as scratch.
+    subject.result, seconds = timed(subject.call)
+    subject.runs.append(seconds)
+    wait_until_quiet()
+
+
+def _hand_over() -> tuple[Measurement, list[np.ndarray]]:
+    subject = _subjects.pop()
+    arrays = [np.asarray(leaf) for leaf in trees.leaves(subject.result)]
+    scratch_bytes = subject.meter.scratch_bytes(sum(array.nbytes for array in arrays))
+    figures = Measurement(min(subject.runs), first_call_seconds=subject.first_seconds, scratch_bytes=scratch_bytes)
+    return figures, arrays

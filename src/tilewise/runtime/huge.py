@@ -56,7 +56,7 @@ def pieces(arrays: Iterable[NDArray[Any]]) -> Iterator[tuple[int, int]]:
 
 
 def supply(address: int, nbytes: int) -> None:
-    """Fault pages in, and leave their contents alone. An older kernel refuses, and supplies them as they are touched."""
+    """Fault pages in, and leave their contents alone. An older kernel refuses, and supplies each on first touch."""
     _madvise()(address, nbytes, _POPULATE_WRITE)
 
 
