@@ -8,6 +8,8 @@ from random_programs import strided
 from support import assert_as_accurate, assert_exact, integers, normal, plan_of, steps_of
 from tilewise.loops.matrix import calls
 from tilewise.schedule.plan import Multiply
+from tilewise.schedule.sizing import Tiling
+from tilewise.schedule.tiles import TileSearch
 
 pytestmark = pytest.mark.filterwarnings("ignore::tilewise.RecomputeWarning")
 
@@ -72,3 +74,16 @@ def test_a_symmetric_step_computes_one_triangle_and_mirrors_it(subscripts, shape
     x = integers(*shape, bound=1)
     assert tw.jit(gram, threads=1).explain(x).recompute < 0.75
     assert_exact(gram, x, threads=1)
+
+
+def test_the_bits_of_a_product_do_not_depend_on_the_tiles_of_its_columns(monkeypatch):
+    """Or one that is computed twice, in different tiles, would not equal itself."""
+    monkeypatch.setenv("TILEWISE_CACHE_SIZE", "0")
+    a, b, bits = normal(40, 900), normal(900, 230), set()
+    for columns in (24, 56, 120, 229):
+        tiling = Tiling({0: columns}, threads=1)
+        monkeypatch.setattr(TileSearch, "final", lambda search, _, tiling=tiling: search.evaluate(tiling))
+        product = tw.jit(lambda a, b: a @ b, strict=True, memory=10**8 + columns)
+        assert steps_of(product.explain(a, b).plans[0], Multiply)[0].extents == (40, columns, 900)
+        bits.add(product(a, b).tobytes())
+    assert len(bits) == 1

@@ -6,19 +6,21 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tilewise.graph.nodes import Contract, Shape
+from tilewise.schedule.layout import MatrixAxes
 from tilewise.target import Target
 
 MOST_COLUMNS = 1024
 """The columns whose offsets the routines tabulate at once. It is a multiple of any panel's."""
 
-
 LONG_RUN_BYTES = 1024
+"""The processor's own prefetching catches on to a run of this length."""
+
 _LEAST_PANELS = 5
 """So many have to be in cache at once to repay fetching the rows."""
-_MOST_ROWS_TO_SPARE = 256
-_MOST_PANELS_TO_SPARE = 14
-_LEAST_VECTORS = 1.5
-_SHORT_STRIP_COST = 1.15
+_MOST_ROWS_TO_SPARE, _MOST_PANELS_TO_SPARE = 256, 14
+"""Beyond these, a kernel for the edge spares under about 2% of the work."""
+_SHORT_STRIP_COST, _LEAST_VECTORS = 1.15, 1.5
 """With few sums, in either direction, the kernel waits for each."""
 
 
@@ -61,15 +63,18 @@ class Blocking(NamedTuple):
         """The time that the kernel takes for so many columns, in that of a full panel."""
         return (columns - 1) // self.columns + min(1, max(self.last_vectors(columns), _LEAST_VECTORS) / self.vectors)
 
-    def depth(self, total: int, row_run: int, columns: int) -> int:
-        """The depth of one sweep, such that all sweeps are about equal.
+    def sweep(self, value: Contract, axes: MatrixAxes, extents: Shape) -> int:
+        """The depth of one sweep of a tile, such that all are about equal.
 
-        The processor streams long rows from L2 by itself, so they go as deep as leaves all the columns in cache. Others
-        have to stay in L1 beside a panel.
+        The processor streams long rows from L2 by itself, so they go deep, unless a little less leaves all the columns
+        in cache. Other rows have to stay in L1 beside a panel. The sweeps set the order of the sums, so of the tile
+        only its depth may count.
         """
-        most = self.short_depth
-        if row_run * self.itemsize >= LONG_RUN_BYTES:
-            fitting = self.cached_bytes // (-(-columns // self.columns) * self.columns * self.itemsize)
+        total, most = math.prod(extents[axis] for axis in axes.depth), self.short_depth
+        cut = (extents[axis] for axis in axes.depth[-1:] if extents[axis] < value.extents[axis])
+        if min([axes.row_run, *cut]) * self.itemsize >= LONG_RUN_BYTES:
+            panels = -(-math.prod(value.shape[axis] for axis in axes.columns) // self.columns)
+            fitting = self.cached_bytes // (panels * self.columns * self.itemsize)
             most = min(fitting, self.most_depth) if fitting >= most else self.most_depth
         return -(-total // -(-total // most))
 

@@ -63,11 +63,6 @@ class MatrixAxes(ir.Node):
     row_run: int = 1
     """For how many steps of the depth a row's elements lie side by side, sharing cache lines."""
 
-    def run_within(self, extents: Shape, contraction: Contract) -> int:
-        """What a tile leaves of `row_run`."""
-        cut = (extents[axis] for axis in self.depth[-1:] if extents[axis] < contraction.extents[axis])
-        return min([self.row_run, *cut])
-
     def row_operand(self, contraction: Contract) -> Read:
         return contraction.right if self.left_has_columns else contraction.left
 

@@ -171,8 +171,7 @@ class StepModel:
         batch, depth = product(extents, axes.batch), product(extents, axes.depth)
         row_blocks = block.strips(product(extents, axes.rows))
         panels = -(-product(extents, axes.columns) // block.columns)
-        row_run, registers = axes.run_within(extents, self.value), block.rows * block.vectors
-        sweep = block.depth(depth, row_run, panels * block.columns)
+        sweep, registers = block.sweep(self.value, axes, extents), block.rows * block.vectors
         sweeps = -(-depth // sweep)
         run = self._result.run_bytes(extents, 0) / block.itemsize
         write_back = 25 + registers * (1.5 + 1.5 * block.lanes * _scattered_share(run, block.lanes))

@@ -21,7 +21,7 @@ _WRITERS = {"pack": Packer, "multiply": Multiplier, "mirror": Mirror}
 
 
 class MatrixRoutine(NamedTuple):
-    """One of the three, by name, for one dtype."""
+    """One of the three, by name, for one dtype. `multiply` calls the kernel, whose forms are `Strip`s."""
 
     name: str
     dtype: str

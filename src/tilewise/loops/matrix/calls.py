@@ -25,6 +25,7 @@ from tilewise.target import LINE_BYTES
 _LEAST_POINTS_FOR_EDGES = 2**26
 """A smaller product would never repay compiling the kernels that suit its lengths."""
 _SHORT_SWEEP = 64
+"""So many lines stay in L1, unless they alias."""
 _MANY_ROWS = 96
 """Beside so many, the wait for each column hardly shows."""
 
@@ -109,8 +110,9 @@ class MatrixCalls:
         if source.access.dense_run(step.axes.depth, step.extents) == 1:
             # Rows that lie across the depth would thrash the cache, which a copy repays only if it is used again.
             aliased = all(source.access.strides[axis] % ALIASING_BYTES == 0 for axis in step.axes.depth[-1:])
-            stay = self.sweep(step) <= _SHORT_SWEEP and not aliased
-            return Rows.COPIED if panels > (4 if stay else 2) else Rows.TABULATED
+            sweep = self.sweep(step)
+            stay = sweep <= _SHORT_SWEEP and not aliased
+            return Rows.COPIED if panels > (4 if stay else 2) and sweep <= block.short_depth else Rows.TABULATED
         groups = _groups(step, step.axes.depth, source)
         if len(groups) > 1 or any(source.access.strides[group[-1]] != block.itemsize for group in groups):
             return Rows.TABULATED
@@ -118,9 +120,7 @@ class MatrixCalls:
         return Rows.FOLLOWED if long and panels > 3 and self.is_distant(step.rows) else Rows.CONTIGUOUS
 
     def sweep(self, step: Pack | Multiply) -> int:
-        depth, columns = (product(step.extents, axes) for axes in (step.axes.depth, step.axes.columns))
-        run = step.axes.run_within(step.extents, step.value)
-        return blocking(self.target, step.value.dtypes[0]).depth(depth, run, columns)
+        return blocking(self.target, step.value.dtypes[0]).sweep(step.value, step.axes, step.extents)
 
     def is_distant(self, storage: Storage) -> bool:
         """Whether it is likely to have left the core's own caches."""

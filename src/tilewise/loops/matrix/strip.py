@@ -26,7 +26,7 @@ class Rows(enum.Enum):
     some of the panels out of L2, so it prefetches those too."""
     TABULATED = enum.auto()
     COPIED = enum.auto()
-    """It first copies them side by side."""
+    """It first copies them side by side, at most `Blocking.short_depth` deep."""
 
 
 class Strip(NamedTuple):
@@ -88,7 +88,7 @@ class StripWriter(Walker):
     def copied(self, rows: list[Term], table: Term) -> list[Term]:
         b, block = self.b, self.block
         pitch = block.rows * block.itemsize
-        copy = self.stack(block.most_depth * pitch)
+        copy = self.stack(block.short_depth * pitch)
         with b.when(self.is_dense(table, 0, block.rows)), b.loop(0, self.deep, name="k") as k:
             b.store(copy, k * pitch, b.load(rows[0], self.entry(self.depths, k), self.dtype, block.rows))
         with b.otherwise(), b.loop(0, self.deep, name="k") as k:

@@ -1,8 +1,8 @@
 """Walks, and the tables of offsets that the matrix routines make of them.
 
 A walk is a group of axes. In memory it has the number of axes and the number of elements, then each axis's extent and
-stride, innermost first. Tables are padded by repeating their last entry, so no routine needs a narrower version for an
-edge.
+stride, innermost first. Tables are padded by repeating their last entry, so a routine is right at any edge, and a
+narrower version is only for speed.
 """
 
 from tilewise.ir.builder import Builder, Operand, Term
