@@ -8,9 +8,11 @@ one is an ordinary array too, which owns its memory: NumPy lets a context choose
 import contextvars
 import ctypes
 import functools
+import itertools
 import mmap
 import sys
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -24,7 +26,8 @@ PAGE_BYTES = 2**21
 _SET_HANDLER, _DEFAULT_HANDLER = 304, 306
 """Places in the table of NumPy's C interface, which are part of its stable ABI."""
 _CAPSULE_NAME = b"mem_handler"
-_POPULATE_WRITE = 23
+_HUGE_PAGES, _POPULATE_WRITE = 14, 23
+_MODE = Path("/sys/kernel/mm/transparent_hugepage/enabled")
 _PIECE_BYTES = 4 * PAGE_BYTES
 
 
@@ -37,27 +40,38 @@ class _Handler(ctypes.Structure):
 
 
 def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
-    if (context := _aligning_context()) is None or not _wants_huge_pages():
+    if not _only_on_request() or (context := _aligning_context()) is None or not _wants_huge_pages():
         return np.empty(shape, dtype)
     array = context.copy().run(np.empty, shape, dtype)
     # A huge page for the tail would be resident as a whole.
-    _madvise()(array.__array_interface__["data"][0], array.nbytes // PAGE_BYTES * PAGE_BYTES, mmap.MADV_HUGEPAGE)
+    _madvise()(array.__array_interface__["data"][0], array.nbytes // PAGE_BYTES * PAGE_BYTES, _HUGE_PAGES)
     return array
 
 
 def pieces(arrays: Iterable[NDArray[Any]]) -> Iterator[tuple[int, int]]:
     """The address and size of each piece of some fresh arrays. Threads may share the iterator."""
     found: list[tuple[int, int]] = []
-    for array in arrays:
+    for array in arrays if sys.platform == "linux" else ():
         start = array.__array_interface__["data"][0]
-        if start % PAGE_BYTES == 0 and sys.platform == "linux":
-            found += [(start + n, min(_PIECE_BYTES, array.nbytes - n)) for n in range(0, array.nbytes, _PIECE_BYTES)]
+        # Pieces meet where huge pages do, so that no two threads ask for the same one.
+        cuts = range(start - start % PAGE_BYTES + _PIECE_BYTES, start + array.nbytes, _PIECE_BYTES)
+        edges = [start - start % mmap.PAGESIZE, *cuts, start + array.nbytes]
+        found += [(first, stop - first) for first, stop in itertools.pairwise(edges)]
     return iter(found)
 
 
 def supply(address: int, nbytes: int) -> None:
     """Fault pages in, and leave their contents alone. An older kernel refuses, and supplies each on first touch."""
     _madvise()(address, nbytes, _POPULATE_WRITE)
+
+
+@functools.cache
+def _only_on_request() -> bool:
+    """A system that gives huge pages unasked would make the room around an aligned array resident too."""
+    try:
+        return b"[madvise]" in _MODE.read_bytes()
+    except OSError:
+        return False
 
 
 def _wants_huge_pages() -> bool:
