@@ -12,6 +12,7 @@ from typing import NamedTuple
 from tilewise.errors import Location
 from tilewise.graph import build
 from tilewise.graph import complex as cx
+from tilewise.graph import index as ix
 from tilewise.graph.complex import Pair
 from tilewise.graph.einsum import Labels, einsum, pairing
 from tilewise.graph.nodes import Apply
@@ -82,11 +83,19 @@ def _product(plain: _Term, expanded: _Term, kept: Labels, location: Location | N
         views, labels = [real.real, _stored(z, location)], [real_labels, (*z_labels, _WRITTEN)]
         return Pair.of(einsum(views, labels, (*kept, _WRITTEN), location), z.conjugated)
 
-    times_one = [b.real, _signed(b.stored, b.conjugated)]
-    times_i = [_signed(b.stored, a.conjugated == b.conjugated), _signed(b.real, a.conjugated)]
-    # One axis of four fills more of a vector than two axes of two would.
-    views = [_stored(a, location), build.stack(times_one + times_i, location).reshape((*b.shape, 2, 2))]
+    views = [_stored(a, location), _expanded(b, a.conjugated, location)]
     return Pair.of(einsum(views, [(*a_labels, _READ), (*b_labels, _READ, _WRITTEN)], (*kept, _WRITTEN), location))
+
+
+def _expanded(b: Pair, other_is_conjugated: bool, location: Location | None) -> View:
+    """`B2`, whose two rows share an element, and so are overlapping windows on three."""
+    *rest, row, column = ix.axes((*b.shape, 2, 2))
+    times_one = [b.real, _signed(b.stored, b.conjugated)]
+    if other_is_conjugated:
+        three, place = [*times_one, _signed(b.real, True)], row + column
+    else:
+        three, place = [_signed(b.stored, not b.conjugated), *times_one], column - row + 1
+    return build.stack(three, location).reindex((*b.shape, 2, 2), [*rest, place])
 
 
 def _signed(view: View, negate: bool) -> View:

@@ -367,14 +367,21 @@ class _Writer:
             return b.load(
                 base, offset + b.ramp(self.lanes) * (stride if stride is not None else 0), dtype, self.lanes, mask
             )
-        if step and point.mask is None:
+        if step and (point.valid is None or self.target.masks):
             # Two vectors that overlap in one element cover every other element, and none beyond the last.
-            first = b.load(base, offset - last * size if step < 0 else offset, dtype, self.lanes)
-            second = first if step < 0 else b.load(base, offset + last * size, dtype, self.lanes)
+            starts = [-last] if step < 0 else [0, last]
+            loaded = [b.load(base, offset + n * size, dtype, self.lanes, self.reach(point, n, step)) for n in starts]
             picks = [last - lane if step < 0 else 2 * lane + (2 * lane > last) for lane in range(self.lanes)]
-            return b.shuffle(first, second, picks)
+            return b.shuffle(loaded[0], loaded[-1], picks)
         lanes = [b.load(base, each, dtype) for each in self.lane_offsets(offset, stride, point)]
         return b.op("vector", *lanes, ty=PrimType(dtype, self.lanes))
+
+    def reach(self, point: _Point, start: int, step: int) -> Term | None:
+        """Which elements from `start` on come no later than the last valid lane, if lanes are `step` apart."""
+        if point.valid is None:
+            return None
+        places, end = self.b.ramp(self.lanes, "int32") + start, (point.valid.cast("int32") - 1) * step
+        return places <= end if step > 0 else places >= end
 
     def store(self, number: int, term: Term, point: _Point) -> None:
         b, base = self.b, self.bases[number]

@@ -15,6 +15,7 @@ import weakref
 from collections import deque
 
 from tilewise.runtime import locks
+from tilewise.runtime.huge import PAGE_BYTES
 from tilewise.units import format_bytes
 
 KEPT_BYTES = 4 * 2**20
@@ -28,11 +29,14 @@ class Arena:
 
     def __init__(self, nbytes: int) -> None:
         self.small = nbytes <= KEPT_BYTES
-        self._memory = _map(max(nbytes, KEPT_BYTES), "scratch")
+        # Linux starts a mapping on a huge page if its length is a multiple of one.
+        self._memory = _map(max(nbytes + -nbytes % PAGE_BYTES, KEPT_BYTES), "scratch")
         self.address = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
-        # A huge page is resident as a whole, so the small arena, which is seldom used to its end, must not have any.
+        self.huge_bytes = nbytes - nbytes % PAGE_BYTES
+        """Tiles on huge pages spread evenly over the caches. But one is resident as a whole, so it must all be used."""
         with contextlib.suppress(AttributeError, OSError):
-            self._memory.madvise(mmap.MADV_NOHUGEPAGE if self.small else mmap.MADV_HUGEPAGE)
+            self._memory.madvise(mmap.MADV_NOHUGEPAGE)
+            self._memory.madvise(mmap.MADV_HUGEPAGE, 0, self.huge_bytes)
 
     def give_back(self) -> None:
         if self.small:
@@ -45,12 +49,11 @@ _kept: deque[Arena] = deque(maxlen=1)
 
 
 def take(nbytes: int) -> Arena:
-    if nbytes > KEPT_BYTES:
-        _kept.clear()
     try:
-        return _kept.pop() if nbytes <= KEPT_BYTES else Arena(nbytes)
+        kept = _kept.pop()
     except IndexError:
         return Arena(nbytes)
+    return kept if nbytes <= KEPT_BYTES and nbytes < kept.huge_bytes + PAGE_BYTES else Arena(nbytes)
 
 
 def pages(nbytes: int) -> mmap.mmap:

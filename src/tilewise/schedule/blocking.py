@@ -16,10 +16,10 @@ MOST_COLUMNS = 1024
 LONG_RUN_BYTES = 1024
 """The processor's own prefetching catches on to a run of this length."""
 
-_LEAST_PANELS = 5
-"""So many have to be in cache at once to repay fetching the rows."""
-_MOST_ROWS_TO_SPARE, _MOST_PANELS_TO_SPARE = 256, 14
-"""Beyond these, a kernel for the edge spares under about 2% of the work."""
+_LEAST_PANELS, _LEAST_WIDTH_BYTES = 3, 320
+"""So much of the columns has to be in cache at once to repay fetching the rows."""
+_MOST_ROWS_TO_SPARE, _MOST_COLUMNS_FOR_EACH_SPARED = 256, 150
+"""Beyond these, a kernel for the edge spares under about 1% of the work."""
 _SHORT_STRIP_COST, _LEAST_VECTORS = 1.15, 1.5
 """With few sums, in either direction, the kernel waits for each."""
 
@@ -57,7 +57,8 @@ class Blocking(NamedTuple):
     def last_vectors(self, columns: int) -> int:
         """Of the kernel for the last panel. As with `last_height`, a narrower one has to be worth its code."""
         needed = (columns - 1) % self.columns // self.lanes + 1
-        return needed if columns < _MOST_PANELS_TO_SPARE * self.columns else self.vectors
+        spared = (self.vectors - needed) * self.lanes
+        return needed if columns < _MOST_COLUMNS_FOR_EACH_SPARED * spared else self.vectors
 
     def panels(self, columns: int) -> float:
         """The time that the kernel takes for so many columns, in that of a full panel."""
@@ -92,6 +93,6 @@ def blocking(target: Target, dtype: str) -> Blocking:
     # Beside the accumulators there are the column vectors, a broadcast and, without FMA, a product.
     rows = min(6, (target.registers - vectors - 1 - (not target.fma)) // vectors)
     cached_bytes = target.l2_bytes * 3 // 4
-    most_depth = min(1024, cached_bytes // (_LEAST_PANELS * vectors * target.vector_bytes))
+    most_depth = min(1024, cached_bytes // max(_LEAST_PANELS * vectors * target.vector_bytes, _LEAST_WIDTH_BYTES))
     lanes, short_bytes = target.vector_bytes // itemsize, min(target.l1_bytes, 2**15) * 3 // 64
     return Blocking(itemsize, lanes, rows, vectors, most_depth, min(most_depth, short_bytes // itemsize), cached_bytes)

@@ -40,6 +40,7 @@ ALIASING_BYTES = 512
 """Rows a multiple of this apart fall into the same few sets of the cache."""
 _WIDEST_PADDED_ROW = 2**15
 """Of a value that is held whole. Those that keep their own sizes leave fewer gaps in the arena."""
+_LONG_LOOP = 512
 _REPACK_REUSE = 8
 """A strided operand is repacked if each of its elements is read at least this often."""
 
@@ -343,7 +344,12 @@ class _Chooser(ir.Mutator):
             return (*rest, *reversed(innermost))
 
         if vector in kept:
-            return LoopOrder(order(kept, run(vector)) + order(reduced, []), vector, lanes)
+            innermost = run(vector)
+            # Along an axis that no read uses, as in a stack, the same operands serve again while they are in cache.
+            if not fixed and any(extents[a] > 1 and not any(each.uses(a) for each in accesses) for a in kept):
+                while math.prod(extents[axis] for axis in innermost[:-1]) >= _LONG_LOOP:
+                    innermost.pop()
+            return LoopOrder(order(kept, innermost) + order(reduced, []), vector, lanes)
         return LoopOrder(order(kept, [] if wish is None else [wish]) + order(reduced, run(vector)), vector, lanes)
 
     def _sequential_order(

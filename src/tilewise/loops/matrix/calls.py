@@ -43,7 +43,10 @@ class MatrixCalls:
         frame, axes, source, sweep = self.frame, step.axes, _operand(step, step.source), self.sweep(step)
         self.packs[step.destination] = step, len(frame.unfinished)
         share: Operand = frame.variables[-2] if step.shares > 1 else 0
-        deep, wide = (source.access.dense_run(group, step.extents) > 1 for group in (axes.depth, axes.columns))
+        paired = [step.extents[axis] for axis in axes.columns[-1:]] == [2]
+        groups = (axes.depth, axes.columns, axes.columns[: len(axes.columns) - paired])
+        deep, *runs = (source.access.dense_run(group, step.extents) > 1 for group in groups)
+        wide = any(runs)
         frame.b.call(
             frame.number(MatrixRoutine("pack", step.value.dtypes[0])),
             frame.base(source.base),
@@ -62,16 +65,18 @@ class MatrixCalls:
         block, source = blocking(self.target, value.dtypes[0]), _operand(step, step.rows)
         result = place(step.results[0], ix.axes(value.shape), step.region, step.slot)
         columns, rows = product(step.extents, axes.columns), self.rows(step, source)
-        prefetch_rows = self.is_distant(step.rows) and rows is not Rows.FOLLOWED
+        cached_columns = block.cached_columns(sweep, columns)
+        followed = self.followed(step, cached_columns) if rows is Rows.CONTIGUOUS else 0
+        prefetch_rows = self.is_distant(step.rows) and not followed
         prefetch_panels = self.waits_for(step, step.columns)
         listing = prefetch_rows or prefetch_panels or self.next_packing(step) is not None
-        tall = short = Strip(value.dtypes[0], block.rows, block.vectors, rows, listing)
+        tall = short = Strip(value.dtypes[0], block.rows, block.vectors, rows, listing, followed)
         if value.points >= _LEAST_POINTS_FOR_EDGES:
-            tall = tall._replace(last_vectors=block.last_vectors(columns))
+            tall = tall._replace(last_vectors=self.last_vectors(step))
             short = tall._replace(height=block.last_height(product(step.extents, axes.rows)))
         settings = Settings[int](
             sweep=sweep,
-            cached_columns=block.cached_columns(sweep, columns),
+            cached_columns=cached_columns,
             short_height=short.height,
             prefetch_rows=prefetch_rows,
             prefetch_panels=prefetch_panels,
@@ -95,6 +100,12 @@ class MatrixCalls:
             with frame.b.when(~self.adds_again(step)):
                 frame.b.call(frame.number(MatrixRoutine("mirror", value.dtypes[0])), *written)
 
+    def last_vectors(self, step: Multiply) -> int:
+        """For the last panel of every tile, or if those are full, for that of the last tile."""
+        block, axes = blocking(self.target, step.value.dtypes[0]), step.axes.columns
+        columns = product(step.extents, axes)
+        return block.last_vectors(columns if columns % block.columns else product(step.value.shape, axes))
+
     def adds_again(self, step: Multiply) -> Term:
         """Whether the innermost loop will go on to add further terms to the same elements."""
         loop, kept = len(self.frame.unfinished) - 1, len(step.value.shape)
@@ -116,8 +127,14 @@ class MatrixCalls:
         groups = _groups(step, step.axes.depth, source)
         if len(groups) > 1 or any(source.access.strides[group[-1]] != block.itemsize for group in groups):
             return Rows.TABULATED
+        return Rows.CONTIGUOUS
+
+    def followed(self, step: Multiply, cached_columns: int) -> int:
+        """How many contiguous rows to prefetch with each panel. That spares making a list of their lines."""
+        block = blocking(self.target, step.value.dtypes[0])
         long = product(step.extents, step.axes.depth) * block.itemsize >= LONG_RUN_BYTES
-        return Rows.FOLLOWED if long and panels > 3 and self.is_distant(step.rows) else Rows.CONTIGUOUS
+        panels = cached_columns // block.columns
+        return -(-block.rows // panels) if long and panels > 1 and self.is_distant(step.rows) else 0
 
     def sweep(self, step: Pack | Multiply) -> int:
         return blocking(self.target, step.value.dtypes[0]).sweep(step.value, step.axes, step.extents)

@@ -68,24 +68,46 @@ class Packer(Walker):
 
     def strip(self, source: Term, target: Term, column: Term, start: Term, stop: Term) -> None:
         """Copy one vector's worth of columns, from depth `start` to `stop`."""
-        b, lanes, dtype = self.b, self.block.lanes, self.dtype
-        pitch = self.block.columns * self.block.itemsize
-        with b.when(self.is_dense(self.columns, column, lanes)):
+        b = self.b
+        with b.when(self.is_dense(self.columns, column, self.block.lanes)):
             self.run(source, target, column, start, stop, 1)
         with b.otherwise():
-            columns = [b.offset(source, self.entry(self.columns, column + lane)) for lane in range(lanes)]
-            with b.loop(start, stop, lanes, "k") as k0:
-                later = b.offset(source, self.entry(self.depths, k0))
-                for lane in range(lanes, 2 * lanes):
-                    b.call("prefetch", b.offset(later, self.entry(self.columns, column + lane)))
-                with b.when((k0 + lanes <= stop) & self.is_dense(self.depths, k0, lanes)):
-                    depth = self.entry(self.depths, k0)
-                    for n, vector in enumerate(self.transposed([b.load(c, depth, dtype, lanes) for c in columns])):
-                        b.store(target, (k0 + n) * pitch, vector)
-                with b.otherwise(), b.loop(k0, b.minimum(k0 + lanes, stop), name="k") as row:
-                    depth = self.entry(self.depths, row)
-                    elements = [b.load(c, depth, dtype) for c in columns]
-                    b.store(target, row * pitch, b.op("vector", *elements, ty=PrimType(dtype, lanes)))
+            with b.when(self.alternates(column)):
+                self.interleave(source, target, column, start, stop)
+            with b.otherwise():
+                self.gather(source, target, column, start, stop)
+
+    def alternates(self, column: Term) -> Term:
+        """Whether a vector's columns come in turns from two dense runs, as the parts of complex numbers do."""
+        b, lanes = self.b, self.block.lanes
+        offsets = b.load(self.columns, column * 8, "int64", lanes)
+        firsts = b.shuffle(offsets, offsets, [lane % 2 for lane in range(lanes)])
+        return ~b.any(offsets.ne(firsts + (b.ramp(lanes) >> 1) * self.block.itemsize))
+
+    def interleave(self, source: Term, target: Term, column: Term, start: Term, stop: Term) -> None:
+        b, block, half = self.b, self.block, self.block.lanes // 2
+        runs = [b.offset(source, self.entry(self.columns, column + n)) for n in (0, 1)]
+        with b.loop(start, stop, name="k") as k:
+            even, odd = (b.load(run, self.entry(self.depths, k), self.dtype, half) for run in runs)
+            vector = b.shuffle(even, odd, [lane // 2 + lane % 2 * half for lane in range(block.lanes)])
+            b.store(target, k * (block.columns * block.itemsize), vector)
+
+    def gather(self, source: Term, target: Term, column: Term, start: Term, stop: Term) -> None:
+        b, lanes, dtype = self.b, self.block.lanes, self.dtype
+        pitch = self.block.columns * self.block.itemsize
+        columns = [b.offset(source, self.entry(self.columns, column + lane)) for lane in range(lanes)]
+        with b.loop(start, stop, lanes, "k") as k0:
+            later = b.offset(source, self.entry(self.depths, k0))
+            for lane in range(lanes, 2 * lanes):
+                b.call("prefetch", b.offset(later, self.entry(self.columns, column + lane)))
+            with b.when((k0 + lanes <= stop) & self.is_dense(self.depths, k0, lanes)):
+                depth = self.entry(self.depths, k0)
+                for n, vector in enumerate(self.transposed([b.load(c, depth, dtype, lanes) for c in columns])):
+                    b.store(target, (k0 + n) * pitch, vector)
+            with b.otherwise(), b.loop(k0, b.minimum(k0 + lanes, stop), name="k") as row:
+                depth = self.entry(self.depths, row)
+                elements = [b.load(c, depth, dtype) for c in columns]
+                b.store(target, row * pitch, b.op("vector", *elements, ty=PrimType(dtype, lanes)))
 
     def transposed(self, vectors: list[Term]) -> list[Term]:
         """Swap the off-diagonal blocks of each size in turn."""

@@ -21,9 +21,6 @@ class Rows(enum.Enum):
     """How the kernel finds a row's element at some depth."""
 
     CONTIGUOUS = enum.auto()
-    FOLLOWED = enum.auto()
-    """Contiguous, long and distant: with each panel the kernel prefetches one row of the next strip. Such rows push
-    some of the panels out of L2, so it prefetches those too."""
     TABULATED = enum.auto()
     COPIED = enum.auto()
     """It first copies them side by side, at most `Blocking.short_depth` deep."""
@@ -38,6 +35,9 @@ class Strip(NamedTuple):
     """A last panel with no more than so many takes a narrower block."""
     rows: Rows
     listing: bool
+    followed: int = 0
+    """With each panel it prefetches so many rows of the next strip, which are contiguous, long and distant. Such rows
+    push some of the panels out of L2, so it prefetches those too."""
 
 
 class StripWriter(Walker):
@@ -73,9 +73,9 @@ class StripWriter(Walker):
 
         def multiply(j: Term, vectors: int) -> None:
             self.prefetch_result(j, vectors)
-            later_row = b.offset(source, self.entry(source_rows, turn))
-            b.assign(turn, b.minimum(turn + 1, 2 * block.rows - 1))
-            self.write_back(self.sums(rows, panel, vectors, later_row), j)
+            later_rows = [b.offset(source, self.entry(source_rows, turn + n)) for n in range(self.strip.followed)]
+            b.assign(turn, b.minimum(turn + len(later_rows), 2 * block.rows - len(later_rows)))
+            self.write_back(self.sums(rows, panel, vectors, later_rows), j)
 
         narrow = self.strip.last_vectors % block.vectors
         with b.loop(0, self.wide - narrow * block.lanes, block.columns, "j") as j:
@@ -105,7 +105,7 @@ class StripWriter(Walker):
             for row in self.results:
                 b.call("prefetch", b.offset(row, offset))
 
-    def sums(self, rows: list[Term], panel: Term, vectors: int, later_row: Term) -> list[list[Term]]:
+    def sums(self, rows: list[Term], panel: Term, vectors: int, later_rows: list[Term]) -> list[list[Term]]:
         """For each vector of columns, and in it for each row. `panel` moves on to the next."""
         b, block, dtype, kind = self.b, self.block, self.dtype, self.strip.rows
         zero = b.term(0, dtype).broadcast(block.lanes)
@@ -133,10 +133,10 @@ class StripWriter(Walker):
             if line is not None:
                 b.call("prefetch", b.load(line, 0, "ptr"))
                 b.assign(line, b.offset(line, 8))
-            if kind is Rows.FOLLOWED:
-                for offset in range(0, DEPTH_UNROLL * step_bytes, LINE_BYTES):
-                    b.call("prefetch", b.offset(panel, _STEPS_AHEAD * step_bytes + offset))
-                b.call("prefetch", b.offset(later_row, position))
+            for offset in range(0, DEPTH_UNROLL * step_bytes, LINE_BYTES) if later_rows else ():
+                b.call("prefetch", b.offset(panel, _STEPS_AHEAD * step_bytes + offset))
+            for row in later_rows:
+                b.call("prefetch", b.offset(row, position))
             advance(DEPTH_UNROLL)
             b.assign(more, position < end)
         # For a loop over the rest, LLVM would keep a pointer to each row on the stack.
