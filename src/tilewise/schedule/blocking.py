@@ -16,8 +16,9 @@ MOST_COLUMNS = 1024
 LONG_RUN_BYTES = 1024
 """The processor's own prefetching catches on to a run of this length."""
 
-_LEAST_PANELS, _LEAST_WIDTH_BYTES = 3, 320
+_LEAST_PANELS, _LEAST_WIDTH_BYTES = 2, 320
 """So much of the columns has to be in cache at once to repay fetching the rows."""
+_AMPLE_PANEL_BYTES = 384 * 2**10
 _MOST_ROWS_TO_SPARE, _MOST_COLUMNS_FOR_EACH_SPARED = 256, 150
 """Beyond these, a kernel for the edge spares under about 1% of the work."""
 _SHORT_STRIP_COST, _LEAST_VECTORS = 1.15, 1.5
@@ -92,7 +93,8 @@ def blocking(target: Target, dtype: str) -> Blocking:
     vectors = 4 if target.registers >= 32 else 2
     # Beside the accumulators there are the column vectors, a broadcast and, without FMA, a product.
     rows = min(6, (target.registers - vectors - 1 - (not target.fma)) // vectors)
-    cached_bytes = target.l2_bytes * 3 // 4
+    # The rows that stream through the cache push panels out long before these fill it.
+    cached_bytes = min(target.l2_bytes * 3 // 4, max(target.l2_bytes * 3 // 8, _AMPLE_PANEL_BYTES))
     most_depth = min(1024, cached_bytes // max(_LEAST_PANELS * vectors * target.vector_bytes, _LEAST_WIDTH_BYTES))
     lanes, short_bytes = target.vector_bytes // itemsize, min(target.l1_bytes, 2**15) * 3 // 64
     return Blocking(itemsize, lanes, rows, vectors, most_depth, min(most_depth, short_bytes // itemsize), cached_bytes)
