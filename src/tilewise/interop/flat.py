@@ -80,7 +80,9 @@ def stretches(offset_bytes: int, strides: Shape, tile: Any, gap_bytes: int, verb
 
 
 def read(descriptor: int, offset_bytes: int, strides: Shape, tile: Array) -> None:
-    for start, span_bytes, own, part, is_verbatim in stretches(offset_bytes, strides, tile, PAGE_BYTES, True):
+    is_whole = tile.flags.c_contiguous and tile.strides == strides
+    whole = [Stretch(offset_bytes, tile.nbytes, strides, tile, True)] if is_whole else None
+    for start, span_bytes, own, part, is_verbatim in whole or stretches(offset_bytes, strides, tile, PAGE_BYTES, True):
         buffer = part if is_verbatim else np.empty(span_bytes, np.uint8)
         done = os.preadv(descriptor, [buffer.data], start)
         while done < span_bytes:
@@ -109,7 +111,17 @@ def expect(descriptor: int, offset_bytes: int, strides: Shape, shape: Sequence[i
         span_bytes += stride * (extent - 1)
     if math.prod(extent for _, extent in axes) <= _MOST_HINTS:
         for steps in itertools.product(*(range(0, stride * extent, stride) for stride, extent in axes)):
-            os.posix_fadvise(descriptor, offset_bytes + sum(steps), span_bytes, os.POSIX_FADV_WILLNEED)
+            start = offset_bytes + sum(steps)
+            if span_bytes < BOUNCE_BYTES or not _is_cached(descriptor, start + span_bytes - 1):
+                os.posix_fadvise(descriptor, start, span_bytes, os.POSIX_FADV_WILLNEED)
+
+
+def _is_cached(descriptor: int, offset_bytes: int) -> bool:
+    """A hint looks up every page, which takes a fifth as long as reading those that are in memory already."""
+    try:
+        return bool(os.preadv(descriptor, [bytearray(1)], offset_bytes, os.RWF_NOWAIT))
+    except (AttributeError, OSError, NotImplementedError):
+        return False
 
 
 def _bytes_of(array: Array) -> memoryview:

@@ -21,6 +21,7 @@ _LEAST_PANELS, _LEAST_WIDTH_BYTES = 2, 320
 _AMPLE_PANEL_BYTES = 384 * 2**10
 _MOST_ROWS_TO_SPARE, _MOST_COLUMNS_FOR_EACH_SPARED = 256, 150
 """Beyond these, a kernel for the edge spares under about 1% of the work."""
+_MOST_PANELS_TO_FIT = 16
 _SHORT_STRIP_COST, _LEAST_VECTORS = 1.15, 1.5
 """With few sums, in either direction, the kernel waits for each."""
 
@@ -60,6 +61,10 @@ class Blocking(NamedTuple):
         needed = (columns - 1) % self.columns // self.lanes + 1
         spared = (self.vectors - needed) * self.lanes
         return needed if columns < _MOST_COLUMNS_FOR_EACH_SPARED * spared else self.vectors
+
+    def fits_diagonal(self, columns: int) -> bool:
+        """Whether a triangle is so small that a kernel of each width is worth its code."""
+        return columns < _MOST_PANELS_TO_FIT * self.columns
 
     def panels(self, columns: int) -> float:
         """The time that the kernel takes for so many columns, in that of a full panel."""

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tilewise import ir
+from tilewise.graph.files import is_load
 from tilewise.graph.nodes import Contract, Opaque, Operation, Read, Value, bins
 from tilewise.graph.symmetry import mirror, mirrored
 from tilewise.schedule import regions
@@ -241,8 +242,17 @@ class Skeleton:
         work.sources = [None] * len(reads)
         for number, read in enumerate(reads):
             if (requests := self._requests.get(read.source)) is not None:
-                region = in_whole_chunks(read.source, regions.needed(read, work.region))
+                points = self._outside_stretches(work) if is_load(read.source) else work.region
+                region = in_whole_chunks(read.source, regions.needed(read, points))
                 requests.append(_Request(region, work, number, read))
+
+    def _outside_stretches(self, work: Work) -> Region:
+        """A root's own loops over its terms keep panels in cache. Files are read outside them, in the shared tiles."""
+        if work.value not in self.nest.roots:
+            return work.region
+        own = (s for s in work.scope.path if isinstance(s.key, tuple) and s.key[1] >= len(work.value.shape))
+        outer = {regions.tile(scope.depth, scope.extent): scope.span for scope in own}
+        return tuple(outer.get(span) or span for span in work.region)
 
     def _serve(self, value: Operation) -> None:
         """Make as few instances of `value` as cover what its readers asked for."""

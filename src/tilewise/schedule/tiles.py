@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from tilewise.graph import index as ix
 from tilewise.graph import nodes
+from tilewise.graph.files import is_load
 from tilewise.graph.nodes import Contract, Opaque, Operation
 from tilewise.graph.symmetry import mirror
 from tilewise.schedule import grain
@@ -22,10 +23,12 @@ from tilewise.schedule.nest import Key, Nest, Skeleton, Store, Structure, TooMan
 from tilewise.schedule.sizing import Sizing, Tiling, product
 
 _NEGLIGIBLE_CYCLES = 50_000
+_LONG_CYCLES = 3e8
 _LARGEST_ORBIT = 3
 _MANY_INSTANCES = 10
 _MANY_ROUNDS = 16
 _REFRESH_PERIOD = 4
+_STRETCH = 192
 _TASKS_PER_THREAD = 6
 
 _Move = frozenset[Key] | None
@@ -102,8 +105,21 @@ class TileSearch:
         if allowance_bytes not in self._final:
             if sunk := self._best_on(self._sunk_descent, allowance_bytes):
                 best = min(best, self._polish(sunk, allowance_bytes), key=_cycles)
+            best = min([best, *self._in_stretches(best, allowance_bytes)], key=_cycles)
             self._final[allowance_bytes] = self._evened(best, allowance_bytes)
         return self._final[allowance_bytes]
+
+    def _in_stretches(self, best: Choice, allowance_bytes: int) -> Iterator[Choice]:
+        """A tile of a file may be far larger than the cache. A product then packs it a stretch of the depth at a time."""
+        for root in self.nest.roots:
+            axes = self.model.layouts.strategies[root]
+            if isinstance(axes, MatrixAxes) and any(is_load(read.source) for read in self.model.reads[root]):
+                sizes = {**best.tiling.sizes, (root, axes.depth[0]): _STRETCH}
+                option = (
+                    self.evaluate(best.tiling._replace(sizes=sizes)) if root.extents[axes.depth[0]] > _STRETCH else None
+                )
+                if option is not None and option.nbytes <= allowance_bytes:
+                    yield self._polish(option, allowance_bytes)
 
     def _search(self, allowance_bytes: int) -> Choice | None:
         points = sum(step.points for step in self.nest.roots + self.nest.absorbed)
@@ -331,7 +347,8 @@ class TileSearch:
         enough = [axis for axis in reduced if trips[axis] * tasks >= 4 * tiling.threads]
         others = sorted((axis for axis in reduced if axis not in enough), key=trips.__getitem__, reverse=True)
         large = any(root.size * root.element_bytes > self.model.target.l1_bytes for root in nest.roots)
-        counts = sorted({-(-tiling.threads * many // tasks) for many in ((1, 4) if large else (2, 16))} - {1})
+        each = ((1, 4) if large else (2, 16)) + (32,) * (choice.cycles > _LONG_CYCLES)
+        counts = sorted({-(-tiling.threads * many // tasks) for many in each} - {1})
         # With several roots, another axis may have smaller partial results.
         for axis in (enough + others)[: len(nest.roots)]:
             options = (self.evaluate(tiling._replace(split=axis, parts=parts)) for parts in counts)

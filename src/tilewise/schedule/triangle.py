@@ -27,4 +27,6 @@ def computed_share(
         return 1
     if any(spans[axis] != spans[order[axis]] for axis in axes.rows):
         return 1
-    return min(1, 0.5 + (block.rows + block.columns) / (2 * product(extents, axes.rows)))
+    side = product(extents, axes.rows)
+    step = block.lanes if block.fits_diagonal(side) else block.columns
+    return min(1, 0.5 + (block.rows + step) / (2 * side))

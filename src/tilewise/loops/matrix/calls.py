@@ -67,12 +67,12 @@ class MatrixCalls:
         columns, rows = product(step.extents, axes.columns), self.rows(step, source)
         cached_columns = block.cached_columns(sweep, columns)
         followed = self.followed(step, cached_columns) if rows is Rows.CONTIGUOUS else 0
-        prefetch_rows = self.is_distant(step.rows) and not followed
+        prefetch_rows = self.is_distant(step.rows) and not followed and not self.has_just_packed_rows(step)
         prefetch_panels = self.waits_for(step, step.columns)
         listing = prefetch_rows or prefetch_panels or self.next_packing(step) is not None
-        tall = short = Strip(value.dtypes[0], block.rows, block.vectors, rows, listing, followed)
+        tall = short = Strip(value.dtypes[0], block.rows, (), rows, listing, followed)
         if value.points >= _LEAST_POINTS_FOR_EDGES:
-            tall = tall._replace(last_vectors=self.last_vectors(step))
+            tall = tall._replace(narrow=self.narrow(step))
             short = tall._replace(height=block.last_height(product(step.extents, axes.rows)))
         settings = Settings[int](
             sweep=sweep,
@@ -81,7 +81,7 @@ class MatrixCalls:
             prefetch_rows=prefetch_rows,
             prefetch_panels=prefetch_panels,
             accumulate=step.accumulate,
-            symmetric=computed_share(value, axes, step.region, step.extents, block) < 1,
+            symmetric=self.share(step) < 1,
         )
         written = (frame.base(result.base), *self.walks(step, result, axes.batch, axes.rows, axes.columns))
         frame.b.call(
@@ -100,11 +100,18 @@ class MatrixCalls:
             with frame.b.when(~self.adds_again(step)):
                 frame.b.call(frame.number(MatrixRoutine("mirror", value.dtypes[0])), *written)
 
-    def last_vectors(self, step: Multiply) -> int:
-        """For the last panel of every tile, or if those are full, for that of the last tile."""
+    def share(self, step: Multiply) -> float:
+        block = blocking(self.target, step.value.dtypes[0])
+        return computed_share(step.value, step.axes, step.region, step.extents, block)
+
+    def narrow(self, step: Multiply) -> tuple[int, ...]:
+        """The blocks for a triangle's edge, or for the last panel of every tile, or else for that of the last tile."""
         block, axes = blocking(self.target, step.value.dtypes[0]), step.axes.columns
         columns = product(step.extents, axes)
-        return block.last_vectors(columns if columns % block.columns else product(step.value.shape, axes))
+        if self.share(step) < 1 and block.fits_diagonal(columns):
+            return tuple(range(1, block.vectors))
+        vectors = block.last_vectors(columns if columns % block.columns else product(step.value.shape, axes))
+        return (vectors,) if vectors < block.vectors else ()
 
     def adds_again(self, step: Multiply) -> Term:
         """Whether the innermost loop will go on to add further terms to the same elements."""
@@ -117,7 +124,7 @@ class MatrixCalls:
 
     def rows(self, step: Multiply, source: Place) -> Rows:
         block = blocking(self.target, step.value.dtypes[0])
-        panels = -(-product(step.extents, step.axes.columns) // block.columns)
+        panels = block.panels(product(step.extents, step.axes.columns)) * self.share(step)
         if source.access.dense_run(step.axes.depth, step.extents) == 1:
             # Rows that lie across the depth would thrash the cache, which a copy repays only if it is used again.
             aliased = all(source.access.strides[axis] % ALIASING_BYTES == 0 for axis in step.axes.depth[-1:])
@@ -143,8 +150,12 @@ class MatrixCalls:
         """Whether it is likely to have left the core's own caches."""
         return storage.nbytes > self.target.l2_bytes // 2
 
+    def has_just_packed_rows(self, step: Multiply) -> bool:
+        """A triangle's rows are its columns, which packing has brought near if they are few."""
+        return self.share(step) < 1 and not self.is_distant(step.columns)
+
     def waits_for(self, step: Multiply, columns: Storage) -> bool:
-        return self.is_distant(columns) and product(step.extents, step.axes.rows) < _MANY_ROWS
+        return self.is_distant(columns) and product(step.extents, step.axes.rows) * self.share(step) < _MANY_ROWS
 
     def next_packing(self, step: Multiply) -> tuple[Pack, int] | None:
         """The step that fills these panels again and the number of loops around it, if a prefetch would pay."""

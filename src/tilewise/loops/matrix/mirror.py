@@ -1,4 +1,4 @@
-"""Complete a symmetric product, of which the matrix kernel has computed the upper triangle."""
+"""Complete a symmetric product, of which the matrix kernel has computed the lower triangle."""
 
 from tilewise.ir.builder import Term
 from tilewise.loops.matrix.walks import Walker
@@ -15,7 +15,7 @@ class Mirror(Walker):
             self.mirror(self.b.offset(result, self.offset_at(batch, item)), rows, columns, self.count(rows))
 
     def mirror(self, result: Term, rows: Term, columns: Term, count: Term) -> None:
-        """Copy the upper triangle to the lower, in squares that stay in cache."""
+        """Copy the lower triangle to the upper, in squares that stay in cache."""
         b, side = self.b, _SIDE
         rows_i, columns_i, rows_j, columns_j = (self.stack(8 * side) for _ in range(4))
         with b.loop(0, count, side, "i0") as i0:
@@ -29,4 +29,4 @@ class Mirror(Walker):
                 with b.loop(0, high) as i:
                     row, column = b.offset(result, self.entry(rows_i, i)), b.offset(result, self.entry(columns_i, i))
                     with b.loop(0, b.minimum(i0 + i - j0, wide), name="j") as j:
-                        b.store(row, self.entry(columns_j, j), b.load(column, self.entry(rows_j, j), self.dtype))
+                        b.store(column, self.entry(rows_j, j), b.load(row, self.entry(columns_j, j), self.dtype))

@@ -26,7 +26,7 @@ class Settings(NamedTuple, Generic[T]):
     prefetch_panels: T
     accumulate: T
     symmetric: T
-    """The blocks below the diagonal are left to `mirror`."""
+    """The blocks above the diagonal are left to `mirror`."""
 
 
 class Multiplier(Walker):
@@ -74,15 +74,15 @@ class Multiplier(Walker):
                     self.deep = b.minimum(total_depth - k0, sweep)
                     self.tabulate_depths(depth, k0)
                     self.adding = settings.accumulate + k0
-                    rows = b.select(settings.symmetric > 0, j0 + self.wide, total_rows)
+                    first_row = j0 * settings.symmetric
                     # The next pass is over the next sweep, or else the next columns, or else the next of the batch.
                     k1 = b.select(k0 + sweep < total_depth, k0 + sweep, 0)
                     j1 = b.select(k1 > 0, j0, b.select(j0 + cached < total_columns, j0 + cached, 0))
                     following = item + (k1 + j1).eq(0).cast("int64")
                     start, nbytes = packed(following, j1, k1)
                     wanted = b.select(following < self.count(source_batch), nbytes * settings.prefetch_panels, 0)
-                    self.lookahead.set_panels(start, wanted, rows / block.rows)
-                    self.all_rows(packed(item, j0, k0)[0], j0, rows)
+                    self.lookahead.set_panels(start, wanted, (total_rows - first_row) / block.rows)
+                    self.all_rows(packed(item, j0, k0)[0], first_row, total_rows)
 
     def tabulate_columns(self, columns: Term, first: Term) -> None:
         b, block = self.b, self.block
@@ -98,13 +98,13 @@ class Multiplier(Walker):
         self.source = b.offset(self.batch_source, start)
         self.fill(self.depths, depth, first, self.deep, base=-start)
 
-    def all_rows(self, packed: Term, first_column: Term, count: Term) -> None:
+    def all_rows(self, packed: Term, first_row: Term, count: Term) -> None:
         """One sweep of the depth, for the columns that are in cache."""
         b, block, lookahead = self.b, self.block, self.lookahead
         at_once, ahead = _TABULATED_STRIPS * block.rows, STRIPS_AHEAD * block.rows
         lookahead.set_depths(self.depths, self.deep * self.settings.prefetch_rows)
-        first = b.declare(b.term(0), "first")
-        more, self.is_first = b.declare(count > 0, "more"), b.declare(b.term(True, "bool"), "is_first")
+        first = b.declare(first_row, "first")
+        more, self.is_first = b.declare(first < count, "more"), b.declare(b.term(True, "bool"), "is_first")
         with b.repeat(more):
             leave_if_cancelled(b, self.job)
             high, known = b.minimum(count - first, at_once), b.minimum(count - first, at_once + ahead + block.rows)
@@ -113,19 +113,20 @@ class Multiplier(Walker):
             lookahead.set_rows(self.source_rows, fetched := known * self.settings.prefetch_rows)
             i, within = b.declare(b.term(0), "i"), b.declare(b.term(True, "bool"), "within")
             with b.repeat(within):
-                b.assign(i, i + self.strip(packed, first + i - first_column, i, count - first - i, fetched))
+                b.assign(i, i + self.strip(packed, first + i - first_row, i, count - first - i, fetched))
                 b.assign(within, i < high)
             b.assign(first, first + i)
             b.assign(more, first < count)
 
     def strip(self, packed: Term, below: Term, i: Term, left: Term, fetched: Term) -> Term:
-        """Multiply the rows from `i` of the tables, which is so far `below` the first column. Return how many."""
+        """Multiply the rows from `i` of the tables, which is so far `below` the pass's first. Return how many."""
         b, block, lookahead, short = self.b, self.block, self.lookahead, self.settings.short_height
         is_short = (left <= short) | ((left > block.rows) & (left <= 2 * short))
         height = b.select(is_short, short, block.rows)
-        j = b.maximum(below, 0) * self.settings.symmetric / block.columns * block.columns
+        to_diagonal = b.minimum(self.round_up(below + height, block.lanes), self.wide)
+        wide = b.select(self.settings.symmetric > 0, to_diagonal, self.wide)
         rounds = self.deep >> (DEPTH_UNROLL.bit_length() - 1)
-        room = (self.wide - j + (block.columns - 1)) / block.columns * rounds
+        room = (wide + (block.columns - 1)) / block.columns * rounds
         later = i + STRIPS_AHEAD * block.rows
         start = b.select(self.is_first, block.rows, later)
         lookahead.start_strip(self.source, start, b.minimum(later + height, fetched), rounds, room)
@@ -136,12 +137,12 @@ class Multiplier(Walker):
             b.offset(self.source_rows, i * 8),
             self.depths,
             self.deep,
-            b.offset(packed, j * self.deep * block.itemsize),
+            packed,
             self.result,
             b.offset(self.result_rows, i * 8),
-            b.offset(self.columns, j * 8),
-            b.offset(self.gaps, j),
-            self.wide - j,
+            self.columns,
+            self.gaps,
+            wide,
             self.adding,
             lookahead.lines,
             lookahead.count,

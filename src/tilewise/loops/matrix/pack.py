@@ -36,7 +36,8 @@ class Packer(Walker):
             start, stop = (b.minimum(b.maximum(n - item * each, 0), each) * block.columns for n in (first, last))
             with b.loop(start, stop, group, "columns") as j0:
                 padded = b.minimum(stop - j0, group)
-                self.fill(self.columns, columns, j0, b.minimum(self.count(columns) - j0, padded), padded + block.lanes)
+                self.wide = b.minimum(self.count(columns) - j0, padded)
+                self.fill(self.columns, columns, j0, self.wide, padded + block.lanes)
                 with b.loop(0, total_depth, sweep, "sweep") as k0:
                     leave_if_cancelled(b, job)
                     deep = b.minimum(total_depth - k0, sweep)
@@ -72,10 +73,29 @@ class Packer(Walker):
         with b.when(self.is_dense(self.columns, column, self.block.lanes)):
             self.run(source, target, column, start, stop, 1)
         with b.otherwise():
-            with b.when(self.alternates(column)):
-                self.interleave(source, target, column, start, stop)
+            with b.when(self.ends_densely(column)):
+                self.edge(source, target, column, start, stop)
             with b.otherwise():
-                self.gather(source, target, column, start, stop)
+                with b.when(self.alternates(column)):
+                    self.interleave(source, target, column, start, stop)
+                with b.otherwise():
+                    self.gather(source, target, column, start, stop)
+
+    def ends_densely(self, column: Term) -> Term:
+        """Whether those of a vector's columns that exist, if any, are neighbours."""
+        b, lanes = self.b, self.block.lanes
+        wanted = self.entry(self.columns, column) + b.ramp(lanes) * self.block.itemsize
+        return ~b.any(b.load(self.columns, column * 8, "int64", lanes).ne(wanted) & self.existing(column))
+
+    def existing(self, column: Term) -> Term:
+        return self.b.ramp(self.block.lanes, "int32") < (self.wide - column).cast("int32")
+
+    def edge(self, source: Term, target: Term, column: Term, start: Term, stop: Term) -> None:
+        b, block = self.b, self.block
+        first, mask = b.offset(source, self.entry(self.columns, column)), self.existing(column)
+        with b.loop(start, stop, name="k") as k:
+            vector = b.load(first, self.entry(self.depths, k), self.dtype, block.lanes, mask)
+            b.store(target, k * (block.columns * block.itemsize), vector)
 
     def alternates(self, column: Term) -> Term:
         """Whether a vector's columns come in turns from two dense runs, as the parts of complex numbers do."""

@@ -4,6 +4,7 @@ It is a routine of its own so that its loops have all the registers, and is spec
 """
 
 import enum
+import itertools
 from typing import NamedTuple
 
 from tilewise.ir.builder import Term
@@ -31,8 +32,8 @@ class Strip(NamedTuple):
 
     dtype: str
     height: int
-    last_vectors: int
-    """A last panel with no more than so many takes a narrower block."""
+    narrow: tuple[int, ...]
+    """The vectors of the narrower blocks that it has for a last panel, in rising order."""
     rows: Rows
     listing: bool
     followed: int = 0
@@ -77,13 +78,13 @@ class StripWriter(Walker):
             b.assign(turn, b.minimum(turn + len(later_rows), 2 * block.rows - len(later_rows)))
             self.write_back(self.sums(rows, panel, vectors, later_rows), j)
 
-        narrow = self.strip.last_vectors % block.vectors
-        with b.loop(0, self.wide - narrow * block.lanes, block.columns, "j") as j:
+        widths = (0, *self.strip.narrow)
+        with b.loop(0, self.wide - widths[-1] * block.lanes, block.columns, "j") as j:
             multiply(j, block.vectors)
-        if narrow:
-            last = (self.wide - 1) / block.columns * block.columns
-            with b.when(self.wide - last <= narrow * block.lanes):
-                multiply(last, narrow)
+        last = (self.wide - 1) / block.columns * block.columns
+        for fewer, vectors in itertools.pairwise(widths):
+            with b.when((self.wide - last > fewer * block.lanes) & (self.wide - last <= vectors * block.lanes)):
+                multiply(last, vectors)
 
     def copied(self, rows: list[Term], table: Term) -> list[Term]:
         b, block = self.b, self.block
