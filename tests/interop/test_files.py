@@ -12,7 +12,7 @@ from stores import FORMATS, READ_ONLY_WAYS, WAYS, store
 from support import integers, normal, steps_of
 from tilewise.graph.files import transfer
 from tilewise.runtime.image import Image
-from tilewise.schedule.plan import Compute
+from tilewise.schedule.plan import Compute, Pack
 from tilewise.trace import cache, formats
 
 pytestmark = pytest.mark.filterwarnings("ignore::tilewise.RecomputeWarning")
@@ -363,6 +363,19 @@ def test_the_bytes_reported_are_the_bytes_read(tmp_path, monkeypatch):
     jitted = tw.jit(lambda x: np.abs(x - x.mean()).max(), memory="3MB", strict=True)
     jitted(x)
     assert sum(counts) == jitted.explain(x).read_bytes == 2 * x.nbytes
+
+
+@pytest.mark.parametrize("other", [False, True])
+def test_a_product_packs_a_large_chunk_in_stretches_and_reads_it_once(tmp_path, other):
+    values = integers(45_011, 100, bound=1)
+    with h5py.File(tmp_path / "x", "w") as file:
+        x = file.create_dataset("x", data=values, chunks=(20_000, 100))
+        y = values[::-1, :70] if other else None
+        product = tw.jit(lambda x, y: x.T @ (x if y is None else y), memory="200MB", threads=2, strict=True)
+        report = product.explain(x, y)
+        assert report.read_bytes == values.nbytes
+        assert all(step.extents[-1] < 20_000 for step in steps_of(report.plans[0], Pack))
+        np.testing.assert_array_equal(product(x, y), values.T @ (values if y is None else y))
 
 
 def test_a_thread_announces_its_next_tile_before_it_reads_this_one(tmp_path, monkeypatch):

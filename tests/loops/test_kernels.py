@@ -9,9 +9,11 @@ import numpy as np
 import pytest
 
 import tilewise as tw
-from support import assert_as_accurate, assert_exact, integers, normal
+from support import assert_as_accurate, assert_exact, integers, normal, plan_of, steps_of
 from tilewise import images
 from tilewise.graph.scalar import DTYPES, OPS
+from tilewise.loops.kernel import invocation
+from tilewise.schedule.plan import Compute
 
 EXACT = [
     *("add", "subtract", "multiply", "divide", "negative", "positive", "absolute", "fabs", "square", "reciprocal"),
@@ -116,6 +118,26 @@ def test_no_load_reaches_past_either_end_of_an_argument():
 
     for at_end, dtype in itertools.product((False, True), ("float32", "float64")):
         assert_exact(program, *(guarded(integers(37, 43, dtype=dtype, seed=seed), at_end) for seed in (0, 1)))
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
+@pytest.mark.usefixtures("each_width")
+def test_the_last_lanes_of_a_reversed_or_alternate_read_end_with_the_argument():
+    function = tw.jit(lambda x: (x[::2] * 2, x[::-1] * 3), strict=True)
+    for at_end, length in itertools.product((False, True), range(131, 165, 2)):
+        x = guarded(integers(length, dtype="float32"), at_end)
+        for ours, theirs in zip(function(x), (x[::2] * 2, x[::-1] * 3), strict=True):
+            np.testing.assert_array_equal(ours, theirs)
+
+
+def test_a_loop_prefetches_each_large_stream_once_and_no_small_one():
+    def leading(length):
+        x = tw.spec((length,), "float64")
+        plan = plan_of(lambda x, y: x[2:] + x[1:-1] + x[:-2] * y[2:], x, x)
+        (step,) = steps_of(plan, Compute)
+        return sum(address.leads for address in invocation(step, plan.target).kernel.addresses)
+
+    assert (leading(10**9), leading(10**3)) == (2, 0)
 
 
 def test_a_new_length_needs_a_new_plan_but_no_new_code(monkeypatch):

@@ -76,6 +76,29 @@ def test_a_symmetric_step_computes_one_triangle_and_mirrors_it(subscripts, shape
     assert_exact(gram, x, threads=1)
 
 
+@pytest.mark.usefixtures("each_width")
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_small_triangle_takes_a_kernel_of_each_width_along_its_diagonal(dtype, monkeypatch):
+    monkeypatch.setattr(calls, "_LEAST_POINTS_FOR_EDGES", 0)
+    for depth, side in [(700, 100), (1300, 67), (450, 131)]:
+        x = integers(depth, side, dtype=dtype, bound=1)
+        assert_exact(lambda x: x.T @ x, x, threads=1)
+
+
+@pytest.mark.usefixtures("each_width")
+def test_distant_rows_are_followed_past_the_end_of_neither_table(monkeypatch):
+    monkeypatch.setattr(calls.MatrixCalls, "is_distant", lambda *_: True)
+    for m, n in [(197, 33), (13, 70), (211, 130)]:
+        assert_exact(np.matmul, integers(m, 300), integers(300, n), threads=1)
+
+
+@pytest.mark.usefixtures("each_width")
+def test_columns_that_repeat_or_alternate_are_packed_as_they_are():
+    a, wide = integers(20, 50), integers(50, 2, 37)
+    assert_exact(np.matmul, a, np.broadcast_to(wide[:, 0, :1], (50, 37)))
+    assert_exact(lambda a, b: np.einsum("ik,kcj->ijc", a, b, order="C"), a, wide)
+
+
 def test_the_bits_of_a_product_do_not_depend_on_the_tiles_of_its_columns(monkeypatch):
     """Or one that is computed twice, in different tiles, would not equal itself."""
     monkeypatch.setenv("TILEWISE_CACHE_SIZE", "0")

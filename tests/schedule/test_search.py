@@ -25,7 +25,7 @@ def recompute(function, *args, memory):
 
 def test_a_large_budget_stores_what_a_small_one_computes_again():
     def normalised(x):
-        e = np.exp(np.sin(x) * np.cos(x))
+        e = np.exp(np.arcsinh(x) * np.arctanh(x))
         return np.max(e / e.sum() - x)
 
     assert recompute(normalised, *specs((10**6,)), memory="100MB") == pytest.approx(1, abs=0.01)

@@ -21,7 +21,7 @@ from tilewise.ir.builder import Builder, Operand, Term
 from tilewise.loops.branches import Arm, by_arm
 from tilewise.loops.division import divided, worth_multiplying
 from tilewise.loops.driver import leave_if_cancelled
-from tilewise.loops.kernel import Kernel
+from tilewise.loops.kernel import PREFETCH_BYTES, Kernel
 from tilewise.loops.operands import Division, Fetch
 from tilewise.loops.passes import Hoist, Simplify, Unroll
 from tilewise.loops.vector_math import ExpandMath
@@ -362,6 +362,8 @@ class _Writer:
             return b.load(base, offset, dtype)
         mask = functools.reduce(lambda so_far, each: each if so_far is None else so_far & each, masks, point.mask)
         if step == 1 and offset.lanes == 1:
+            if self.kernel.addresses[number].leads and point.mask is None:
+                b.call("prefetch", b.offset(base, offset + PREFETCH_BYTES))
             return b.load(base, offset, dtype, self.lanes, mask)
         if masks or offset.lanes > 1 or stride is None:
             return b.load(

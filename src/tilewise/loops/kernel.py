@@ -16,10 +16,14 @@ from tilewise.graph.nodes import Element, Fold, Iota, Literal, Map, Opaque, Redu
 from tilewise.graph.reducers import REDUCERS
 from tilewise.graph.scalar import formula_cost
 from tilewise.loops.operands import Base, Operands, Place, place
-from tilewise.schedule.layout import Access, LoopOrder, vector_lanes
+from tilewise.schedule.layout import Access, LoopOrder, contiguous_run, vector_lanes
 from tilewise.schedule.plan import Buffer, Clear, Compute
 from tilewise.schedule.regions import Region
+from tilewise.schedule.sizing import product
 from tilewise.target import Target
+
+PREFETCH_BYTES = 1536
+"""How far ahead of itself a loop fetches from memory. The processor's own prefetching stops at each page."""
 
 _TERMS_PER_BLOCK = 64
 """A float accumulator takes about this many terms before it is added to a compensated total."""
@@ -33,11 +37,13 @@ _INSTRUCTIONS_PER_POLL = 2**24
 class Address(ir.Node, interned=True):
     """A base, plus for each axis its counter times the stride argument with that number.
 
-    With lanes `step` elements apart, the vector axis has no stride argument.
+    With lanes `step` elements apart, the vector axis has no stride argument. If it `leads`, it is the first to reach
+    each line of an array that no cache holds.
     """
 
     strides: tuple[int | None, ...]
     step: int
+    leads: bool = False
 
 
 class Choice(ir.Node, interned=True):
@@ -160,7 +166,7 @@ def invocation(step: Compute | Clear, target: Target) -> Invocation:
             else None
             for axis, stride in enumerate(strides)
         )
-        return Address(tuple(arguments), apart)
+        return Address(tuple(arguments), apart, apart == 1 and _leads(each, operands.places, step.extents, target))
 
     running = isinstance(value, Scan)
     # A tile with few terms needs no blocks, unless a step with other tiles must give the same bits.
@@ -182,6 +188,19 @@ def invocation(step: Compute | Clear, target: Target) -> Invocation:
     )
     extents = [[sizes[axis] for axis in group] for group in groups]
     return Invocation(kernel, extents, [each.base for each in places], [stride for _, stride in numbers])
+
+
+def _leads(place: Place, operands: list[Place], extents: Shape, target: Target) -> bool:
+    """Not if the step reads each line many times, or reads a little further on as well, as a stencil does."""
+    (buffer, offset), access = place
+    if buffer is None or buffer.nbytes < target.l3_bytes // 2 or place not in operands:
+        return False
+    used = [axis for axis in range(len(extents)) if access.uses(axis)]
+    run = contiguous_run(access.strides.index(access.itemsize), used, extents, [access])
+    if product(extents, run) * access.itemsize < PREFETCH_BYTES or math.prod(extents) > 2 * product(extents, used):
+        return False
+    gaps = (other.base.offset - offset for other in operands if (other.base.buffer, other.access) == (buffer, access))
+    return not any(0 < gap.offset <= 2 * PREFETCH_BYTES and not gap.terms for gap in gaps)
 
 
 def _folds(value: Map | Reduce | Scan, binning: nodes.Bins | None) -> tuple[Fold, ...]:

@@ -109,7 +109,8 @@ class Packer(Walker):
         runs = [b.offset(source, self.entry(self.columns, column + n)) for n in (0, 1)]
         with b.loop(start, stop, name="k") as k:
             even, odd = (b.load(run, self.entry(self.depths, k), self.dtype, half) for run in runs)
-            vector = b.shuffle(even, odd, [lane // 2 + lane % 2 * half for lane in range(block.lanes)])
+            picks = [lane // 2 + lane % 2 * half for lane in range(block.lanes)]
+            vector = b.shuffle(even, odd, picks) if half > 1 else b.op("vector", even, odd, ty=PrimType(self.dtype, 2))
             b.store(target, k * (block.columns * block.itemsize), vector)
 
     def gather(self, source: Term, target: Term, column: Term, start: Term, stop: Term) -> None:
