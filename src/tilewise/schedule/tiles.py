@@ -110,14 +110,14 @@ class TileSearch:
         return self._final[allowance_bytes]
 
     def _in_stretches(self, best: Choice, allowance_bytes: int) -> Iterator[Choice]:
-        """A tile of a file may be far larger than the cache. A product then packs it a stretch of the depth at a time."""
+        """A tile of a file may be far larger than the cache, so a product packs a stretch of its depth at a time."""
         for root in self.nest.roots:
             axes = self.model.layouts.strategies[root]
-            if isinstance(axes, MatrixAxes) and any(is_load(read.source) for read in self.model.reads[root]):
+            if not isinstance(axes, MatrixAxes) or root.extents[axes.depth[0]] <= _STRETCH:
+                continue
+            if any(is_load(read.source) for read in self.model.reads[root]):
                 sizes = {**best.tiling.sizes, (root, axes.depth[0]): _STRETCH}
-                option = (
-                    self.evaluate(best.tiling._replace(sizes=sizes)) if root.extents[axes.depth[0]] > _STRETCH else None
-                )
+                option = self.evaluate(best.tiling._replace(sizes=sizes))
                 if option is not None and option.nbytes <= allowance_bytes:
                     yield self._polish(option, allowance_bytes)
 
