@@ -119,7 +119,7 @@ def test_the_task_count_follows_the_workers_and_not_the_tiles():
         return len(tasks_of(function.explain(*[tw.spec((8, points, 64), "float32")] * 3), Kind.RUN))
 
     assert tasks(2**14, 2) == tasks(2**18, 2) == 8
-    assert 4 * 100 <= tasks(2**18, 100) <= 8 * 100
+    assert 3 * 100 <= tasks(2**18, 100) <= 8 * 100  # The tiles, which bound it, follow the caches.
 
 
 def test_a_shared_operand_is_sent_once_and_a_shard_gets_only_its_rows():

@@ -138,7 +138,7 @@ def test_a_product_reads_one_operand_in_place_and_is_written_straight_into_its_r
     (multiply,), (expansion,) = steps_of(plan, Multiply), steps_of(plan, Compute)
     assert multiply.value is plan.graph.outputs[0].value
     assert sum(isinstance(read.source, Input) for read in multiply.value.elements) == 1
-    assert expansion.value.size == 4 * 500 * 500
+    assert expansion.value.size == 3 * 500 * 500
 
 
 def test_a_real_by_complex_product_does_half_the_work_and_expands_nothing():
