@@ -110,3 +110,18 @@ def test_the_bits_of_a_product_do_not_depend_on_the_tiles_of_its_columns(monkeyp
         assert steps_of(product.explain(a, b).plans[0], Multiply)[0].extents == (40, columns, 900)
         bits.add(product(a, b).tobytes())
     assert len(bits) == 1
+
+
+@pytest.mark.usefixtures("each_width")
+def test_thin_products_that_prefetch_several_lines_a_round_are_exact(monkeypatch):
+    monkeypatch.setenv("TILEWISE_CACHE_SIZE", "0")
+    monkeypatch.setattr(calls, "_LEAST_POINTS_FOR_EDGES", 0)
+    monkeypatch.setattr(calls.MatrixCalls, "is_distant", lambda *_: True)
+    counts, listed = [], calls.MatrixCalls.listed
+    monkeypatch.setattr(calls.MatrixCalls, "listed", lambda *given: counts.append(listed(*given)) or counts[-1])
+    for subscripts in ("abk,kj->ajb", "kba,jk->abj", "jk,akb->jab"):
+        for sizes in [(23, 19, 9, 301), (7, 61, 13, 1030), (41, 11, 7, 37)]:
+            extents = dict(zip("abjk", sizes, strict=True))
+            a, b = (integers(*(extents[c] for c in term)) for term in subscripts.split("->")[0].split(","))
+            assert_exact(lambda a, b, text=subscripts: np.einsum(text, a, b, order="C"), a, b, threads=1)
+    assert max(counts) > 1

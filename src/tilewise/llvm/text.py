@@ -37,6 +37,8 @@ _EFFECTS = {
     "fetch_add": "atomicrmw add {0}, {1} acq_rel",
     "load_acquire": "load atomic i64, {0} acquire, align 8",
 }
+_LOCALITIES = {"prefetch": "3", "prefetch_l2": "2"}
+"""L2 can wait for far more lines at once than L1 can, so it suits whatever comes from memory."""
 
 
 def module_text(functions: Sequence[ir.Function], fma: bool, definitions: Mapping[str, str] | None = None) -> str:
@@ -180,8 +182,8 @@ class _FunctionWriter:
             return ""
         if callee == "stack":
             return self.allocate(f"[{self.value(args[0])} x i8], align 64")
-        if callee == "prefetch":
-            hints = [("i32", "0"), ("i32", "3"), ("i32", "1")]
+        if callee in _LOCALITIES:
+            hints = [("i32", "0"), ("i32", _LOCALITIES[callee]), ("i32", "1")]
             return self.call("void", "llvm.prefetch.p0", [("ptr", self.value(args[0])), *hints])
         return self.emit(_EFFECTS[callee].format(*operands))
 

@@ -10,9 +10,10 @@ from tilewise.ir.builder import Operand, Term
 from tilewise.loops.frame import Frame
 from tilewise.loops.kernel import coalesce, lengths
 from tilewise.loops.matrix import MatrixRoutine
+from tilewise.loops.matrix.lookahead import MOST_LINES_A_ROUND
 from tilewise.loops.matrix.multiply import Settings
 from tilewise.loops.matrix.pack import SHORT_STRETCH
-from tilewise.loops.matrix.strip import Rows, Strip
+from tilewise.loops.matrix.strip import DEPTH_UNROLL, Rows, Strip
 from tilewise.loops.operands import Place, place
 from tilewise.runtime.abi import WORD_BYTES
 from tilewise.schedule.blocking import LONG_RUN_BYTES, MOST_COLUMNS, blocking
@@ -69,8 +70,8 @@ class MatrixCalls:
         followed = self.followed(step, cached_columns) if rows is Rows.CONTIGUOUS else 0
         prefetch_rows = self.is_distant(step.rows) and not followed and not self.has_just_packed_rows(step)
         prefetch_panels = self.waits_for(step, step.columns)
-        listing = prefetch_rows or prefetch_panels or self.next_packing(step) is not None
-        tall = short = Strip(value.dtypes[0], block.rows, (), rows, listing, followed)
+        listed = self.listed(step, cached_columns, prefetch_rows, prefetch_panels + bool(self.next_packing(step)))
+        tall = short = Strip(value.dtypes[0], block.rows, (), rows, listed, followed)
         if value.points >= _LEAST_POINTS_FOR_EDGES:
             tall = tall._replace(narrow=self.narrow(step))
             short = tall._replace(height=block.last_height(product(step.extents, axes.rows)))
@@ -78,6 +79,7 @@ class MatrixCalls:
             sweep=sweep,
             cached_columns=cached_columns,
             short_height=short.height,
+            listed=listed,
             prefetch_rows=prefetch_rows,
             prefetch_panels=prefetch_panels,
             accumulate=step.accumulate,
@@ -142,6 +144,14 @@ class MatrixCalls:
         long = product(step.extents, step.axes.depth) * block.itemsize >= LONG_RUN_BYTES
         panels = cached_columns // block.columns
         return -(-block.rows // panels) if long and panels > 1 and self.is_distant(step.rows) else 0
+
+    def listed(self, step: Multiply, cached_columns: int, rows: bool, columns: int) -> int:
+        """The lines to prefetch in each round, to keep up with the `rows`, and with so many streams of `columns`."""
+        block = blocking(self.target, step.value.dtypes[0])
+        strips = max(1, product(step.extents, step.axes.rows) * self.share(step) / block.rows)
+        elements = rows * block.rows * block.columns / cached_columns + columns * block.columns / strips
+        lines = math.ceil(elements * DEPTH_UNROLL * block.itemsize / LINE_BYTES)
+        return min(lines, MOST_LINES_A_ROUND if step.value.points >= _LEAST_POINTS_FOR_EDGES else 1)
 
     def sweep(self, step: Pack | Multiply) -> int:
         return blocking(self.target, step.value.dtypes[0]).sweep(step.value, step.axes, step.extents)

@@ -1,6 +1,6 @@
 """The cache lines that the matrix kernel prefetches as it works.
 
-In each round the kernel takes one address from a list, which is about as fast as memory can answer. The list is made
+In each round the kernel takes a few addresses from a list, as many as its arithmetic uses up. The list is made
 anew for each strip of rows. It has the lines of a later strip, each once. In the room that is left it has a share of
 the panels that come next, and of what the next packing will read. So memory is busy while the arithmetic runs, however
 the operands are strided.
@@ -11,6 +11,8 @@ from tilewise.loops.matrix.walks import Walker
 from tilewise.target import LINE_BYTES
 
 STRIPS_AHEAD = 3
+
+MOST_LINES_A_ROUND = 4
 
 _MOST_LINES = 1024
 _LANES = 4
@@ -23,7 +25,7 @@ class Lookahead:
         self.w, self.b = walker, walker.b
         self.upcoming, self.upcoming_walk, self.upcoming_count = upcoming
         b, most_depth = self.b, walker.block.most_depth
-        self.lines = walker.stack(8 * (_MOST_LINES + most_depth + most_rounds + 2 * _LANES))
+        self.lines = walker.stack(8 * (_MOST_LINES + most_depth + MOST_LINES_A_ROUND * most_rounds + 2 * _LANES))
         self.depth_lines, self.row_lines = walker.stack(8 * (most_depth + _LANES)), walker.stack(8 * most_rows)
         self.lines_before = walker.stack(8 * max(most_depth + 1, most_rows + 1))
         self.count = b.declare(b.term(-1))
@@ -64,15 +66,15 @@ class Lookahead:
         b.store(self.lines_before, count * 8, found)
         return found + 0
 
-    def start_strip(self, source: Term, first: Term, last: Term, rounds: Term, room: Term) -> None:
-        """List the rows from `first` up to `last`, for kernels that each have `rounds`, and together `room`."""
+    def start_strip(self, source: Term, first: Term, last: Term, each: Term, room: Term) -> None:
+        """List the rows from `first` up to `last`, for panels that take `each` lines, and together `room`."""
         b = self.b
         # A list that is empty already has its padding.
         has_more = (first < last) | (self.panel_lines > 0) | (self.fetched < self.upcoming_count)
         with b.when(has_more | self.count.ne(0)):
             self._make_list(source, first, last, room)
             # Any other address might cost a walk of the page tables.
-            with b.loop(self.count, self.count + rounds, _LANES) as n:
+            with b.loop(self.count, self.count + each, _LANES) as n:
                 b.store(self.lines, n * 8, self.lines.cast("int64").broadcast(_LANES))
 
     def _make_list(self, source: Term, first: Term, last: Term, room: Term) -> None:
@@ -83,9 +85,9 @@ class Lookahead:
             with b.loop(0, self.depth_count, _LANES) as n:
                 b.store(self.lines, (count + n) * 8, b.load(self.depth_lines, n * 8, "int64", _LANES) + start)
             b.assign(count, b.minimum(count + self.depth_count, _MOST_LINES))
-        # With more lines than rounds, memory is what the product waits for anyway.
+        # With more lines than room, memory is what the product waits for anyway.
         with b.loop(room, count) as n:
-            b.call("prefetch", b.load(self.lines, n * 8, "ptr"))
+            b.call("prefetch_l2", b.load(self.lines, n * 8, "ptr"))
         room = b.minimum(room, _MOST_LINES)
         more = b.maximum(b.minimum(room - count, b.minimum(self.panel_lines, self.panel_quota)), 0)
         with b.loop(0, more, _LANES) as n:

@@ -15,13 +15,15 @@ T = TypeVar("T")
 
 
 class Settings(NamedTuple, Generic[T]):
-    """A record of numbers, of which all but the first three are 0 or 1."""
+    """A record of numbers, of which all but the first four are 0 or 1."""
 
     sweep: T
     """The depth of one sweep."""
     cached_columns: T
     short_height: T
     """Of the kernel for the last rows."""
+    listed: T
+    """As in the kernels."""
     prefetch_rows: T
     prefetch_panels: T
     accumulate: T
@@ -125,11 +127,11 @@ class Multiplier(Walker):
         height = b.select(is_short, short, block.rows)
         to_diagonal = b.minimum(self.round_up(below + height, block.lanes), self.wide)
         wide = b.select(self.settings.symmetric > 0, to_diagonal, self.wide)
-        rounds = self.deep >> (DEPTH_UNROLL.bit_length() - 1)
-        room = (wide + (block.columns - 1)) / block.columns * rounds
+        each = (self.deep >> (DEPTH_UNROLL.bit_length() - 1)) * self.settings.listed
+        room = (wide + (block.columns - 1)) / block.columns * each
         later = i + STRIPS_AHEAD * block.rows
         start = b.select(self.is_first, block.rows, later)
-        lookahead.start_strip(self.source, start, b.minimum(later + height, fetched), rounds, room)
+        lookahead.start_strip(self.source, start, b.minimum(later + height, fetched), each, room)
         b.assign(self.is_first, False)
         b.call(
             b.select(is_short, self.short, self.tall),

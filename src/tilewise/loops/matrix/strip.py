@@ -28,14 +28,14 @@ class Rows(enum.Enum):
 
 
 class Strip(NamedTuple):
-    """One form of the kernel. If it is `listing`, each round prefetches one line from a list."""
+    """One form of the kernel. Each round prefetches `listed` lines from a list."""
 
     dtype: str
     height: int
     narrow: tuple[int, ...]
     """The vectors of the narrower blocks that it has for a last panel, in rising order."""
     rows: Rows
-    listing: bool
+    listed: int
     followed: int = 0
     """With each panel it prefetches so many rows of the next strip, which are contiguous, long and distant. Such rows
     push some of the panels out of L2, so it prefetches those too."""
@@ -64,7 +64,7 @@ class StripWriter(Walker):
         panels, result, result_rows, self.columns, self.gaps = self.params("panels result rows columns gaps", "ptr")
         self.wide, self.adding = self.params("wide adding", "int64")
         self.rounds = self.deep >> (DEPTH_UNROLL.bit_length() - 1)
-        self.lines = Rounds(b, b.param("lines", "ptr"), b.param("count", "int64"), self.rounds)
+        self.lines = Rounds(b, b.param("lines", "ptr"), b.param("count", "int64"), self.rounds * self.strip.listed)
         self.spilled = self.stack(block.rows * block.columns * block.itemsize)
         self.results = [b.offset(result, self.entry(result_rows, row)) for row in range(block.rows)]
         rows = [b.offset(source, self.entry(source_rows, row)) for row in range(block.rows)]
@@ -129,11 +129,12 @@ class StripWriter(Walker):
             b.assign(position, position + count * pitch)
 
         end = self.rounds * (DEPTH_UNROLL * pitch)
-        line = b.declare(self.lines.take(), "line") if self.strip.listing else None
+        line = b.declare(self.lines.take(), "line") if self.strip.listed else None
         with b.repeat(more):
             if line is not None:
-                b.call("prefetch", b.load(line, 0, "ptr"))
-                b.assign(line, b.offset(line, 8))
+                for number in range(self.strip.listed):
+                    b.call("prefetch_l2", b.load(line, number * 8, "ptr"))
+                b.assign(line, b.offset(line, self.strip.listed * 8))
             for offset in range(0, DEPTH_UNROLL * step_bytes, LINE_BYTES) if later_rows else ():
                 b.call("prefetch", b.offset(panel, _STEPS_AHEAD * step_bytes + offset))
             for row in later_rows:
