@@ -33,6 +33,14 @@ class Target:
         """Whether a store of some lanes is as fast as one of all. AVX2 has the instruction, but AMD's is slow."""
         return self.level == "avx512"
 
+    @property
+    def spare_loads(self) -> bool:
+        """Whether the matrix kernel has room to prefetch each line that it loads.
+
+        A vector of AVX-512 is a whole line, and on Skylake a prefetch for each costs a tenth of the speed.
+        """
+        return self.vector_bytes < LINE_BYTES or self.name.startswith("znver")
+
 
 LEVELS = {
     target.level: target

@@ -92,6 +92,17 @@ def test_distant_rows_are_followed_past_the_end_of_neither_table(monkeypatch):
         assert_exact(np.matmul, integers(m, 300), integers(300, n), threads=1)
 
 
+@pytest.mark.parametrize(("cpu", "expected"), [("haswell", True), ("znver4", True), ("skylake-avx512", False)])
+def test_the_kernel_prefetches_its_panel_only_where_there_are_loads_to_spare(monkeypatch, cpu, expected):
+    monkeypatch.setenv("TILEWISE_CPU", cpu)
+    monkeypatch.setenv("TILEWISE_CACHE_SIZE", "0")
+    monkeypatch.setattr(calls.MatrixCalls, "is_distant", lambda *_: True)
+    strips, strip = [], calls.Strip
+    monkeypatch.setattr(calls, "Strip", lambda *fields: strips.append(strip(*fields)) or strips[-1])
+    assert_exact(np.matmul, integers(1199, 300), integers(300, 130), threads=1)
+    assert {(each.followed > 0, each.prefetches_panel) for each in strips} == {(True, expected)}
+
+
 @pytest.mark.usefixtures("each_width")
 def test_columns_that_repeat_or_alternate_are_packed_as_they_are():
     a, wide = integers(20, 50), integers(50, 2, 37)

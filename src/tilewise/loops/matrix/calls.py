@@ -71,7 +71,8 @@ class MatrixCalls:
         prefetch_rows = self.is_distant(step.rows) and not followed and not self.has_just_packed_rows(step)
         prefetch_panels = self.waits_for(step, step.columns)
         listed = self.listed(step, cached_columns, prefetch_rows, prefetch_panels + bool(self.next_packing(step)))
-        tall = short = Strip(value.dtypes[0], block.rows, (), rows, listed, followed)
+        own_panel = followed > 0 and self.target.spare_loads
+        tall = short = Strip(value.dtypes[0], block.rows, (), rows, listed, followed, own_panel)
         if value.points >= _LEAST_POINTS_FOR_EDGES:
             tall = tall._replace(narrow=self.narrow(step))
             short = tall._replace(height=block.last_height(product(step.extents, axes.rows)))

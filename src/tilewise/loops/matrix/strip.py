@@ -37,8 +37,9 @@ class Strip(NamedTuple):
     rows: Rows
     listed: int
     followed: int = 0
-    """With each panel it prefetches so many rows of the next strip, which are contiguous, long and distant. Such rows
-    push some of the panels out of L2, so it prefetches those too."""
+    """With each panel it prefetches so many rows of the next strip, which are contiguous, long and distant."""
+    prefetches_panel: bool = False
+    """Rows that it follows push some of the panels out of L2."""
 
 
 class StripWriter(Walker):
@@ -135,7 +136,7 @@ class StripWriter(Walker):
                 for number in range(self.strip.listed):
                     b.call("prefetch_l2", b.load(line, number * 8, "ptr"))
                 b.assign(line, b.offset(line, self.strip.listed * 8))
-            for offset in range(0, DEPTH_UNROLL * step_bytes, LINE_BYTES) if later_rows else ():
+            for offset in range(0, DEPTH_UNROLL * step_bytes, LINE_BYTES) if self.strip.prefetches_panel else ():
                 b.call("prefetch", b.offset(panel, _STEPS_AHEAD * step_bytes + offset))
             for row in later_rows:
                 b.call("prefetch", b.offset(row, position))
