@@ -1,6 +1,7 @@
 """Fixtures for the tests and for the examples in docstrings."""
 
 import os
+import signal
 
 import pytest
 
@@ -13,6 +14,8 @@ os.environ["TILEWISE_CACHE_SIZE"] = "0"
 def pytest_configure(config):
     # Many tests put one function through many shapes and dtypes on purpose.
     config.addinivalue_line("filterwarnings", "ignore::tilewise.errors.RecompileWarning")
+    # A script's background job inherits an ignored SIGINT, and calls that tests end with Ctrl-C would run for hours.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(items):
