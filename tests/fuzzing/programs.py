@@ -399,6 +399,7 @@ class _Writer:
         y = self.pick([self.fitting(f"{target}[{key}]"), "2"])
         forms = [f"{target}[{key}] = {y} + 0", f"{target}[{key}] += {y}", f"np.add.at({target}, np.s_[{key}], {y} + 0)"]
         form = self.pick([*forms, *forms, f"np.maximum.at({target}, np.s_[{key}], {y} + 0)"])
+        guard += f" and {target}.flags.writeable"  # NumPy's `at` ignores the flag, and ours raises.
         return form, f"{guard} and whole({target}, {y}) and fits({y}, {target}.dtype)"
 
     def special_write(self):

@@ -165,6 +165,14 @@ def test_a_feed_too_large_to_copy_is_locked_until_the_call_ends():
     assert table.all()
 
 
+@pytest.mark.parametrize("ufunc", [np.add, np.maximum])
+def test_at_refuses_a_read_only_view_although_numpy_writes_to_it(ufunc):
+    x = np.zeros((3, 3))
+    with pytest.raises(ValueError, match="read-only"):
+        tw.jit(lambda x: ufunc.at(np.diag(x), [0, 2], 1), strict=True)(x)
+    assert not x.any()
+
+
 def test_memory_that_is_handed_out_is_locked_if_its_readers_cannot_be_saved():
     @tw.jit(memory="1MB")
     def meddle(x):
