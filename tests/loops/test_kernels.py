@@ -122,11 +122,14 @@ def test_no_load_reaches_past_either_end_of_an_argument():
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
 @pytest.mark.usefixtures("each_width")
-def test_the_last_lanes_of_a_reversed_or_alternate_read_end_with_the_argument():
-    function = tw.jit(lambda x: (x[::2] * 2, x[::-1] * 3), strict=True)
+def test_the_last_lanes_of_a_reversed_or_stepping_read_end_with_the_argument():
+    def reads(x):
+        return x[::2] * 2, x[::-1] * 3, x[(len(x) - 1) % 3 :: 3] * 4, x[(len(x) - 1) % 4 :: 4] * 5
+
+    function = tw.jit(reads, strict=True)
     for at_end, length in itertools.product((False, True), range(131, 165, 2)):
         x = guarded(integers(length, dtype="float32"), at_end)
-        for ours, theirs in zip(function(x), (x[::2] * 2, x[::-1] * 3), strict=True):
+        for ours, theirs in zip(function(x), reads(x), strict=True):
             np.testing.assert_array_equal(ours, theirs)
 
 

@@ -136,3 +136,14 @@ def test_thin_products_that_prefetch_several_lines_a_round_are_exact(monkeypatch
             a, b = (integers(*(extents[c] for c in term)) for term in subscripts.split("->")[0].split(","))
             assert_exact(lambda a, b, text=subscripts: np.einsum(text, a, b, order="C"), a, b, threads=1)
     assert max(counts) > 1
+
+
+@pytest.mark.parametrize("rows", [7, 24])
+def test_a_large_operand_of_few_rows_is_read_where_it_lies_and_not_packed(rows):
+    def layer(x, weights):
+        return np.maximum(x @ weights.T, 0)
+
+    x, weights = integers(rows, 1100, dtype="float32"), integers(515, 1100, dtype="float32")
+    (step,) = steps_of(plan_of(layer, x, weights), Multiply)
+    assert step.rows.value.shape == weights.shape
+    assert_exact(layer, x, weights)

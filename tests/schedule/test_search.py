@@ -174,7 +174,7 @@ def test_a_product_of_a_symmetric_one_reads_each_of_its_tiles_both_ways_round(re
     def ladder(b, t):
         return np.einsum(f"acbd,ncd->{result}", np.einsum("qac,qbd->acbd", b, b), t).copy()
 
-    b, t = integers(150, 47, 47, bound=1), integers(17, 47, 47, bound=1)
+    b, t = integers(150, 31, 31, bound=1), integers(17, 31, 31, bound=1)
     assert any(step.mirrored for step in steps_of(plan_of(ladder, b, t, memory="4MB"), reader))
     assert recompute(ladder, b, t, memory="4MB") < 0.75
     assert_exact(ladder, b, t, memory="4MB", threads=2)

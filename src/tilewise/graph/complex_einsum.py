@@ -3,10 +3,11 @@
 `C = A B` is `C[i, j, c] = sum over k, p of A[i, k, p] * B2[k, j, p, c]`, where `B2[k, j]` is the matrix
 `[[re, im], [-im, re]]` of `B[k, j]`. So `A` is read where it lies and `C` comes out interleaved, for the four real
 multiply-adds that a complex one needs anyway. Conjugation of either operand only changes signs in `B2`.
+A product that is too thin for that kernel is an ordinary sum of complex products.
 """
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 from tilewise.errors import Location
@@ -16,6 +17,7 @@ from tilewise.graph import index as ix
 from tilewise.graph.complex import Pair
 from tilewise.graph.einsum import Labels, einsum, pairing
 from tilewise.graph.nodes import Apply
+from tilewise.graph.simplify import suits_matrix_kernel
 from tilewise.graph.view import View
 
 _READ, _WRITTEN = object(), object()
@@ -56,7 +58,7 @@ def complex_einsum(
             kept, last = (kept, kept[-1] if kept else None) if terms or group else (list(result), innermost)
             if _expands_left(left, right, last, math.prod(extents[label] for label in kept)):
                 left, right = right, left
-            group.append(_Term(_product(left, right, kept, location), kept))
+            group.append(_Term(_product(left, right, kept, extents, location), kept))
         terms += group
     return terms[0].value
 
@@ -70,21 +72,33 @@ def _expands_left(left: _Term, right: _Term, innermost: Hashable, result_size: i
     return in_left
 
 
-def _product(plain: _Term, expanded: _Term, kept: Labels, location: Location | None) -> Pair:
+def _product(
+    plain: _Term, expanded: _Term, kept: Labels, extents: Mapping[Hashable, int], location: Location | None
+) -> Pair:
     (a, a_labels), (b, b_labels) = plain, expanded
     if a.is_real and b.is_real:
         return Pair.from_real(einsum([a.real, b.real], [a_labels, b_labels], kept, location))
     if {*a_labels, *b_labels} == set(kept):
-        product = cx.apply("multiply", _aligned(plain, kept), _aligned(expanded, kept), location=location)
-        assert isinstance(product, Pair)
-        return product
+        return _elementwise(plain, expanded, kept, location)
     if a.is_real or b.is_real:
         (real, real_labels), (z, z_labels) = (plain, expanded) if a.is_real else (expanded, plain)
         views, labels = [real.real, _stored(z, location)], [real_labels, (*z_labels, _WRITTEN)]
         return Pair.of(einsum(views, labels, (*kept, _WRITTEN), location), z.conjugated)
 
+    groups = ({*a_labels} - {*b_labels}, {*b_labels} - {*a_labels}, {*a_labels, *b_labels} - {*kept})
+    rows, columns, depth = (math.prod(extents[label] for label in group) for group in groups)
+    if not suits_matrix_kernel(rows, 2 * columns, 2 * depth):
+        return _elementwise(plain, expanded, kept, location)
     views = [_stored(a, location), _expanded(b, a.conjugated, location)]
     return Pair.of(einsum(views, [(*a_labels, _READ), (*b_labels, _READ, _WRITTEN)], (*kept, _WRITTEN), location))
+
+
+def _elementwise(left: _Term, right: _Term, kept: Labels, location: Location | None) -> Pair:
+    """For a fused loop, which reads both operands where they lie."""
+    labels = (*kept, *(label for label in dict.fromkeys((*left.labels, *right.labels)) if label not in kept))
+    product = cx.apply("multiply", _aligned(left, labels), _aligned(right, labels), location=location)
+    assert isinstance(product, Pair)
+    return cx.total(product, range(len(kept), len(labels)), location) if len(labels) > len(kept) else product
 
 
 def _expanded(b: Pair, other_is_conjugated: bool, location: Location | None) -> View:

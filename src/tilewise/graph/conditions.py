@@ -32,3 +32,12 @@ def as_within(element: ir.Node) -> tuple[Index, int] | None:
         case Apply("less", (Iota(position, "uint32" | "uint64"), Literal(extent))):
             return position, int(extent)
     return None
+
+
+def outcome(test: Element) -> bool | None:
+    """Of a test that `choose` or `within` made, if its position is a constant."""
+    match test:
+        case Apply("equal", (Iota(position, "int32"), Literal(wanted))) if not position.terms:
+            return position.offset == wanted
+    found = as_within(test)
+    return None if found is None or found[0].terms else 0 <= found[0].offset < found[1]

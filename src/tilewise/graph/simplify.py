@@ -18,7 +18,7 @@ from tilewise.graph.signs import sign
 TINY_EXTENT = 4
 """Axes up to this long, such as the coordinates of a point, are unrolled."""
 
-_THINNEST_MATRIX = 10
+_THINNEST_MATRIX, _THINNEST_DEEP_MATRIX, _DEEP = 10, 6, 1024
 _SMALLEST_PRODUCT = 8192
 _DEEPEST_SHARING = 6
 
@@ -153,10 +153,16 @@ def find_contraction(node: Reduce) -> Operation | None:
     rows, columns = nodes.used_axes(left), nodes.used_axes(right)
     if not rows & columns >= set(range(len(node.shape), len(node.extents))):
         return None
-    sides = [math.prod(node.extents[axis] for axis in axes) for axes in (rows - columns, columns - rows)]
-    if min(sides) < _THINNEST_MATRIX or math.prod(sides) * math.prod(node.reduced) < _SMALLEST_PRODUCT:
+    height, width = (math.prod(node.extents[axis] for axis in axes) for axes in (rows - columns, columns - rows))
+    if not suits_matrix_kernel(height, width, math.prod(node.reduced)):
         return None
     return Contract(node.shape, node.reduced, _affine(left, node), _affine(right, node), node.locations)
+
+
+def suits_matrix_kernel(rows: int, columns: int, depth: int) -> bool:
+    is_deep = depth >= _DEEP and max(rows, columns) >= _DEEP // 4
+    is_thick = min(rows, columns) >= (_THINNEST_DEEP_MATRIX if is_deep else _THINNEST_MATRIX)
+    return is_thick and depth > TINY_EXTENT and rows * columns * depth >= _SMALLEST_PRODUCT
 
 
 def _affine(read: Read, node: Reduce) -> Read:

@@ -142,8 +142,22 @@ class _Writer:
             self.store_all(state, point)
 
     def store_all(self, state: State, point: _Point) -> None:
+        if self.kernel.interleaves and point.valid is None:
+            lanes, count, itemsize = self.lanes, len(state), np.dtype(state[0].dtype).itemsize
+            offset, vectors = self.offset(self.first_result, itemsize, point)[0], [t.broadcast(lanes) for t in state]
+            for first in range(0, count * lanes, lanes):
+                picks = [n % count * lanes + n // count for n in range(first, first + lanes)]
+                self.b.store(self.bases[self.first_result], offset + first * itemsize, self.picked(vectors, picks))
+            return
         for number, term in enumerate(state):
             self.store(self.first_result + number, term, point)
+
+    def picked(self, vectors: Sequence[Term], picks: list[int]) -> Term:
+        """The lanes at `picks`, counted through up to four vectors."""
+        if len(vectors) > 2:
+            both = list(range(2 * self.lanes))
+            vectors = [self.b.shuffle(vectors[0], vectors[1], both), self.b.shuffle(vectors[2], vectors[-1], both)]
+        return self.b.shuffle(vectors[0], vectors[-1], picks)
 
     def by_fold(self, state: Sequence[Term]) -> list[tuple[Fold, State]]:
         parts = iter(state)
@@ -370,11 +384,12 @@ class _Writer:
                 base, offset + b.ramp(self.lanes) * (stride if stride is not None else 0), dtype, self.lanes, mask
             )
         if step and (point.valid is None or self.target.masks):
-            # Two vectors that overlap in one element cover every other element, and none beyond the last.
-            starts = [-last] if step < 0 else [0, last]
+            # The last vector overlaps the one before it, so that it ends with the last lane's element.
+            overlap = max(step - 1, 0)
+            starts = [-last] if step < 0 else [*range(0, overlap * self.lanes, self.lanes), overlap * last]
             loaded = [b.load(base, offset + n * size, dtype, self.lanes, self.reach(point, n, step)) for n in starts]
-            picks = [last - lane if step < 0 else 2 * lane + (2 * lane > last) for lane in range(self.lanes)]
-            return b.shuffle(loaded[0], loaded[-1], picks)
+            places = [lane * step + (last if step < 0 else 0) for lane in range(self.lanes)]
+            return self.picked(loaded, [n + overlap * (n >= overlap * self.lanes) for n in places])
         lanes = [b.load(base, each, dtype) for each in self.lane_offsets(offset, stride, point)]
         return b.op("vector", *lanes, ty=PrimType(dtype, self.lanes))
 

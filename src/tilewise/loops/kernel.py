@@ -5,17 +5,18 @@ specialised on its formula, on which strides are zero, and on whether whole vect
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from tilewise import ir
 from tilewise.graph import index as ix
-from tilewise.graph import nodes
+from tilewise.graph import nodes, strands, substitution
 from tilewise.graph.index import Index
-from tilewise.graph.nodes import Element, Fold, Iota, Literal, Map, Opaque, Reduce, Scan, Shape
+from tilewise.graph.nodes import Element, Fold, Iota, Literal, Map, Opaque, Read, Reduce, Scan, Shape
 from tilewise.graph.reducers import REDUCERS
 from tilewise.graph.scalar import formula_cost
 from tilewise.loops.operands import Base, Operands, Place, place
+from tilewise.schedule import regions
 from tilewise.schedule.layout import Access, LoopOrder, contiguous_run, vector_lanes
 from tilewise.schedule.plan import Buffer, Clear, Compute
 from tilewise.schedule.regions import Region
@@ -61,7 +62,7 @@ class Kernel(ir.Node, interned=True):
     unrolled `copies` times, and the innermost other kept axis `block` times. Float sums move into their totals
     after each `flush[1]` iterations of axis `flush[0]`. A `running` kernel stores its state after every term.
     One that may run for long takes the job too, and sees whether it is cancelled after about `poll[1]` points, in the
-    loop over axis `poll[0]`.
+    loop over axis `poll[0]`. If it `interleaves`, its results are neighbours, which together leave no gaps.
     """
 
     kept: int
@@ -77,6 +78,7 @@ class Kernel(ir.Node, interned=True):
     running: bool = False
     choice: Choice | None = None
     poll: tuple[int, int] | None = None
+    interleaves: bool = False
 
     @property
     def terms(self) -> tuple[Element, ...]:
@@ -117,7 +119,7 @@ def invocation(step: Compute | Clear, target: Target) -> Invocation:
     value, rank = step.value, len(step.region)
     sizes = lengths(step.region, step.extents)
     slot: tuple[Index, ...]
-    binning, choice = None, None
+    binning, choice, woven = None, None, None
     if isinstance(step, Clear):
         whole, kept, slot, accumulate, repeated = step.results[0].value.shape, rank, (), False, False
         folds: tuple[Fold, ...] = (Fold("", _initial_state(step)),)
@@ -126,9 +128,12 @@ def invocation(step: Compute | Clear, target: Target) -> Invocation:
         whole, kept, order = value.extents, len(value.shape), step.order
         slot, accumulate, repeated = step.slot, step.accumulate, step.repeated
         sources = dict(zip(nodes.reads(value), zip(step.sources, step.reads, strict=True), strict=True))
-        operands, binning = Operands(step.region, sources), nodes.bins(value)
         assert not isinstance(step.value, Opaque)
-        folds = _folds(step.value, binning)
+        folds = _folds(step.value, binning := nodes.bins(value))
+        if order.woven is not None and step.region[order.woven] is regions.whole(whole[order.woven]):
+            woven = order.woven
+            folds, sources = (Fold("", strands.formulas(value, woven)),), _of_strands(sources, whole)
+        operands = Operands(step.region, sources)
         if binning is not None:
             own = binning.position - ix.axis(binning.axis, whole[binning.axis])
             strides = (ix.constant(buffer.strides[len(slot) + binning.axis]) for buffer in step.results)
@@ -139,17 +144,21 @@ def invocation(step: Compute | Clear, target: Target) -> Invocation:
             )
     terms = iter(operands.lowered(tuple(term for fold in folds for term in fold.terms)))
     lowered = tuple(Fold(fold.reducer, tuple(next(terms) for _ in fold.terms)) for fold in folds)
-    places = [*operands.places, *(place(b, ix.axes(whole)[:kept], step.region, slot) for b in step.results)]
+    written = [ix.axes(whole)[:kept]] if woven is None else strands.fixings(whole)
+    places = [*operands.places, *(place(b, index, step.region, slot) for b in step.results for index in written)]
     accesses = [each.access for each in places]
 
     # Which axes merge depends on the buffers. That must not change the order of a sum that is computed twice.
     looped = [a for a in order.axes if step.extents[a] > 1 or a == order.vector or (repeated and a >= kept)]
+    # A tile that has only some of the strands takes them one after another.
+    looped = sorted((a for a in looped if a != woven), key=lambda a: a != order.woven)
     reduced = [value.axis] if isinstance(value, Scan) else [axis for axis in looped if axis >= kept]
     if binning is not None:
         # The terms are visited like the points of a map, with any vector innermost, and each finds its own bin.
         looped, reduced = sorted((a for a in looped if a != binning.axis), key=lambda a: a == order.vector), []
     outer = coalesce([axis for axis in looped if axis not in reduced], sizes, accesses)
     inner = [[axis] for axis in reduced] if repeated else coalesce(reduced, sizes, accesses)
+    order = ir.replace(order, axes=tuple(a for a in order.axes if a != order.woven))
     shaping = _Shaping(folds, order, whole, rank if binning else kept, accesses[: len(operands.places)], target)
     outer, copies, block = shaping.unroll(outer, inner)
     groups = outer + inner
@@ -185,9 +194,23 @@ def invocation(step: Compute | Clear, target: Target) -> Invocation:
         running,
         choice,
         shaping.poll([math.prod(step.extents[axis] for axis in group) for group in groups], vector, copies),
+        woven is not None and _are_neighbours(step.results[0], order),
     )
     extents = [[sizes[axis] for axis in group] for group in groups]
     return Invocation(kernel, extents, [each.base for each in places], [stride for _, stride in numbers])
+
+
+def _of_strands(sources: Mapping[Read, tuple[Buffer, Read]], shape: Shape) -> dict[Read, tuple[Buffer, Read]]:
+    return {
+        substitution.reindex(read, variables): (buffer, substitution.reindex(actual, variables))
+        for variables in strands.fixings(shape)
+        for read, (buffer, actual) in sources.items()
+    }
+
+
+def _are_neighbours(result: Buffer, order: LoopOrder) -> bool:
+    assert order.vector is not None
+    return (result.strides[order.vector], result.strides[-1]) == (result.extents[-1] * result.itemsize, result.itemsize)
 
 
 def _leads(place: Place, operands: list[Place], extents: Shape, target: Target) -> bool:
@@ -246,8 +269,9 @@ class _Shaping(NamedTuple):
             for each in self.operands
             if each.is_gather(vector) and (vector in each.irregular or not each.step(vector))
         )
-        size = formula_cost(terms) + len(self.operands) + gathers
-        room = self.target.registers // 2 // len(terms) if self.folds[0].reducer else 4
+        shuffles = sum(2 * each.step(vector) for each in self.operands if each.step(vector) > 2)
+        size = formula_cost(terms) + len(self.operands) + gathers + shuffles
+        room = self.target.registers // 2 // len(terms) if self.folds[0].reducer else max(1, 4 // len(terms))
         # The processor cannot see past one long formula to the next, so it waits unless several are interleaved.
         is_long, is_heavy = size >= _UNROLLED_INSTRUCTIONS / 2, size * math.prod(self.whole) >= _HEAVY_INSTRUCTIONS
         least = 4 if is_long and is_heavy else 1 + (size < _UNROLLED_INSTRUCTIONS)

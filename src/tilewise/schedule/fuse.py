@@ -16,6 +16,7 @@ from tilewise.graph.nodes import Contract, Element, Graph, Map, Operation, Read,
 from tilewise.graph.pieces import shares
 from tilewise.graph.results import assign_results
 from tilewise.graph.scalar import formula_cost
+from tilewise.graph.strands import is_stack, tiny_axis
 
 _CHEAP_COST = 2
 """A map this cheap costs less to repeat than to write to a tile and read back."""
@@ -41,6 +42,7 @@ def fuse(graph: Graph, budget_bytes: int = 0, inline: Collection[Value] = ()) ->
     products: dict[Operation, int] = defaultdict(int)
     locations: dict[Operation, set[Location]] = defaultdict(set)
     inlined: set[Value] = set()
+    stacking: set[Operation] = set()
     for operation in reversed(operations):
         own = sites[operation]
         steps |= nodes.looked_up(operation)
@@ -62,10 +64,18 @@ def fuse(graph: Graph, budget_bytes: int = 0, inline: Collection[Value] = ()) ->
             sizes[step] += size
             products[step] += sum(isinstance(r.source, Contract) and r.source.size >= step.size for r in reads)
             locations[step].update(operation.locations)
+            if tiny_axis(step) is not None and index[-1:] == ix.axes(step.shape)[-1:] and is_stack(operation):
+                stacking.add(step)
             for read in reads:
-                site, theirs = (step, tuple(ix.substitute(i, index) for i in read.index)), sites[read.source]
-                theirs[site] = max(theirs.get(site, 0), share * needed.get(read, 1))
+                at, part, theirs = _composed(read, index), share * needed.get(read, 1), sites[read.source]
+                if step in stacking and not any(tiny_axis(step) in ix.positions(i) for i in at):
+                    part = min(part, 1 / step.shape[-1])  # It will be woven, and its strands share this.
+                theirs[step, at] = max(theirs.get((step, at), 0), part)
     return assign_results(_Inline(inlined, locations).apply(graph))
+
+
+def _composed(read: Read, index: tuple[Index, ...]) -> tuple[Index, ...]:
+    return tuple(ix.substitute(i, index) for i in read.index)
 
 
 def _takes(step: Operation, cost: float) -> bool:

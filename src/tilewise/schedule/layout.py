@@ -34,6 +34,7 @@ from tilewise.graph.nodes import (
 from tilewise.graph.pieces import shares
 from tilewise.graph.reducers import REDUCERS
 from tilewise.graph.scalar import formula_cost
+from tilewise.graph.strands import formulas, tiny_axis
 from tilewise.target import LINE_BYTES, Target
 
 ALIASING_BYTES = 512
@@ -41,16 +42,24 @@ ALIASING_BYTES = 512
 _WIDEST_PADDED_ROW = 2**15
 """Of a value that is held whole. Those that keep their own sizes leave fewer gaps in the arena."""
 _LONG_LOOP = 512
+_PACKED_FOR_EACH_TURNED = 4
+"""Packing so many elements costs about as much as writing or reading one across its layout."""
+_LARGEST_WEAVE = 600
+"""In instructions."""
 _REPACK_REUSE = 8
 """A strided operand is repacked if each of its elements is read at least this often."""
 
 
 class LoopOrder(ir.Node):
-    """A fused loop's axes, outermost first and the kept before the reduced. `vector` is the last of its kind."""
+    """A fused loop's axes, outermost first and the kept before the reduced. `vector` is the last of its kind.
+
+    The `woven` axis has no loop (see `graph.strands`), and is among the axes for its place in memory.
+    """
 
     axes: tuple[int, ...]
     vector: int | None
     lanes: int
+    woven: int | None = None
 
 
 class MatrixAxes(ir.Node):
@@ -84,14 +93,14 @@ class Access(NamedTuple):
     def step(self, axis: int) -> int:
         """How many elements apart the lanes are, if they can be shuffled out of whole vectors. Otherwise 0."""
         step, rest = divmod(self.strides[axis], self.itemsize)
-        return step if step in (1, -1, 2) and not rest else 0
+        return step if step in (1, -1, 2, 3, 4) and not rest else 0
 
     def load_cycles(self, axis: int, lanes: int) -> float:
         """For one vector along the axis, from the first cache level."""
         if not self.is_gather(axis):
             return 0.5 if self.uses(axis) else 0.25
         if self.step(axis) and axis not in self.irregular:
-            return 1.5
+            return 0.75 * max(self.step(axis), 2)
         return lanes * (1.3 if abs(self.strides[axis]) >= 64 else 0.8)
 
     def dense_run(self, axes: Sequence[int], extents: Sequence[int]) -> int:
@@ -267,6 +276,8 @@ class _Chooser(ir.Mutator):
         lefts = [axis for axis in lefts if axis not in rights]
         if wish in lefts + rights:
             left_has_columns = wish in lefts
+            wished, other, access = (lefts, rights, left) if left_has_columns else (rights, lefts, right)
+            left_has_columns ^= self._is_better_unpacked(node, access, wished, other)
         else:
             # Columns are packed a vector at a time if they are contiguous.
             left_dense, right_dense = (
@@ -293,64 +304,24 @@ class _Chooser(ir.Mutator):
             row_access.dense_run(by_depth, node.extents),
         )
 
+    def _is_better_unpacked(self, node: Contract, operand: Access, own: list[int], others: list[int]) -> bool:
+        """Whether packing an operand would cost more than a result that lies the wrong way for its readers."""
+        depth = _outermost_first(range(len(node.shape), len(node.extents)), operand.strides)
+        wide, high, deep = (math.prod(node.extents[axis] for axis in axes) for axes in (own, others, depth))
+        if operand.dense_run(depth, node.extents) * operand.itemsize < 4 * LINE_BYTES:
+            return False
+        return (wide - high) * deep > _PACKED_FOR_EACH_TURNED * wide * high
+
     def _loop_order(self, node: Map | Reduce, wish: int | None, fixed: tuple[int, ...] | None) -> LoopOrder:
-        extents, kept = node.extents, range(len(node.shape))
-        if not extents:
+        if not node.extents:
             return LoopOrder((), None, 1)
-        reduced = range(len(node.shape), len(extents))
-        reads = nodes.reads(node)
-        accesses = [self.layouts.access(read, len(extents)) for read in reads]
-        dtypes = [element.dtype for element in nodes.formula(node.elements) if isinstance(element, Element)]
-        lanes = vector_lanes(self.target, dtypes)
-        cost, has_pieces = formula_cost(node.elements), bool(shares(node.elements))
-        terms = math.prod(extents[len(kept) :])
-        merges = sum(REDUCERS[fold.reducer].cost for fold in node.folds) if isinstance(node, Reduce) else 0
-        result = [Access(fixed + (0,) * len(reduced), frozenset(), 0)] if fixed else []
-
-        def run(axis: int) -> list[int]:
-            return contiguous_run(axis, kept if axis in kept else reduced, extents, accesses + result)
-
-        def load_cycles(each: Access, axis: int) -> float:
-            cycles, reuse = each.load_cycles(axis, lanes), _reuse(each, extents)
-            return 0.5 + cycles / reuse if each.is_gather(axis) and reuse >= _REPACK_REUSE else cycles
-
-        def cycles_per_point(axis: int) -> float:
-            length = math.prod(extents[a] for a in run(axis))
-            needed = shares(node.elements, axis, lanes) if has_pieces else {}
-            per_vector = ((formula_cost(node.elements, needed) if has_pieces else cost) + merges) / 2.5
-            per_vector += sum(
-                load_cycles(each, axis) * needed.get(r, 1) for each, r in zip(accesses, reads, strict=True)
-            )
-            if axis in reduced:
-                finish = 10.0 + 6 * merges
-            else:
-                finish = 1 / lanes if wish in (None, axis) else 1.5 if fixed else 0.8
-            return per_vector * (-(-length // lanes) + 0.5) / length + finish / terms
-
-        vector = min(reversed(range(len(extents))), key=cycles_per_point)
-
-        # A short run fills a narrower vector, where a full one would be masked every time.
-        length = math.prod(extents[axis] for axis in run(vector))
-        lanes = min(lanes, max(2, 1 << (length - 1).bit_length()))
-
-        gathers = [each for each in accesses if abs(each.strides[vector]) >= LINE_BYTES and _reuse(each, extents) == 1]
-        across = {axis for each in gathers for axis, stride in enumerate(each.strides) if stride == each.itemsize}
-
-        def order(axes: range, innermost: list[int]) -> tuple[int, ...]:
-            guide = next((each.strides for each in result + accesses if all(map(each.uses, axes))), None)
-            rest = [axis for axis in axes if axis not in innermost]
-            # The next rows of a gather use the rest of its cache lines, if they come soon enough.
-            rest = sorted(_outermost_first(rest, guide) if guide else rest, key=across.__contains__)
-            return (*rest, *reversed(innermost))
-
-        if vector in kept:
-            innermost = run(vector)
-            # Along an axis that no read uses, as in a stack, the same operands serve again while they are in cache.
-            if not fixed and any(extents[a] > 1 and not any(each.uses(a) for each in accesses) for a in kept):
-                while math.prod(extents[axis] for axis in innermost[:-1]) >= _LONG_LOOP:
-                    innermost.pop()
-            return LoopOrder(order(kept, innermost) + order(reduced, []), vector, lanes)
-        return LoopOrder(order(kept, [] if wish is None else [wish]) + order(reduced, run(vector)), vector, lanes)
+        forms = [_Loop(node, self.layouts, self.target, wish, fixed, woven=None)]
+        if isinstance(node, Map) and (axis := tiny_axis(node)) is not None:
+            woven = _Loop(node, self.layouts, self.target, wish, fixed, axis)
+            forms += [woven] * (woven.cost <= _LARGEST_WEAVE)
+        options = [(form, axis) for form in forms for axis in reversed(range(len(node.extents))) if axis != form.woven]
+        form, vector = min(options, key=lambda option: option[0].cycles_per_point(option[1]))
+        return form.order(vector)
 
     def _sequential_order(
         self, node: Operation, own: int, serial: set[int], fixed: tuple[int, ...] | None
@@ -397,6 +368,87 @@ class _Chooser(ir.Mutator):
         vector, lanes = (len(axes) - 1, vector_lanes(self.target, [element.dtype])) if axes else (None, 1)
         self.layouts.strategies.setdefault(copy.source, LoopOrder(tuple(range(len(axes))), vector, lanes))
         return copy
+
+
+class _Loop:
+    """A fused loop, which may have its vector on any axis but the `woven` one."""
+
+    def __init__(
+        self,
+        node: Map | Reduce,
+        layouts: Layouts,
+        target: Target,
+        wish: int | None,
+        fixed: tuple[int, ...] | None,
+        woven: int | None,
+    ) -> None:
+        self.node, self.wish, self.fixed, self.woven = node, wish, fixed, woven
+        self.elements = formulas(node, woven)
+        self.strands = 1 if woven is None else node.shape[woven]
+        self.kept = [axis for axis in range(len(node.shape)) if axis != woven]
+        self.reduced = list(range(len(node.shape), len(node.extents)))
+        self.extents = [1 if axis == woven else extent for axis, extent in enumerate(node.extents)]
+        formula = list(nodes.formula(self.elements))
+        self.reads = [each for each in formula if isinstance(each, Read)]
+        self.accesses = [layouts.access(read, len(self.extents)) for read in self.reads]
+        self.result = [Access(fixed + (0,) * len(self.reduced), frozenset(), 0)] if fixed else []
+        self.lanes = vector_lanes(target, [each.dtype for each in formula if isinstance(each, Element)])
+        self.cost, self.has_pieces = formula_cost(self.elements), bool(shares(self.elements))
+        self.merges = sum(REDUCERS[fold.reducer].cost for fold in node.folds) if isinstance(node, Reduce) else 0
+
+    def run(self, axis: int) -> list[int]:
+        same_kind = self.kept if axis in self.kept else self.reduced
+        return contiguous_run(axis, same_kind, self.extents, self.accesses + self.result)
+
+    def length(self, axes: Sequence[int]) -> int:
+        return math.prod(self.extents[axis] for axis in axes)
+
+    def cycles_per_point(self, axis: int) -> float:
+        length, lanes = self.length(self.run(axis)), self.lanes
+        needed = shares(self.elements, axis, lanes) if self.has_pieces else {}
+        per_vector = ((formula_cost(self.elements, needed) if needed else self.cost) + self.merges) / 2.5
+        for each, read in zip(self.accesses, self.reads, strict=True):
+            cycles, reuse = each.load_cycles(axis, lanes), _reuse(each, self.extents)
+            repacked = each.is_gather(axis) and reuse >= _REPACK_REUSE
+            per_vector += (0.5 + cycles / reuse if repacked else cycles) * needed.get(read, 1)
+        looping = per_vector * (-(-length // lanes) + 0.5) / (length * self.strands)
+        return looping + self.finish_cycles(axis) / self.length(self.reduced)
+
+    def finish_cycles(self, axis: int) -> float:
+        """For each element of the result: to store it, and for its readers to load it."""
+        if axis in self.reduced:
+            return 10.0 + 6 * self.merges
+        if self.wish in (None, axis):
+            return 1 / self.lanes
+        if self.wish == self.woven and (not self.fixed or self.fixed[axis] == self.fixed[-1] * self.strands):
+            return 2 / self.lanes
+        return 1.5 if self.fixed else 0.8
+
+    def order(self, vector: int) -> LoopOrder:
+        extents, accesses, kept, innermost = self.extents, self.accesses, self.kept, self.run(vector)
+        # A short run fills a narrower vector, where a full one would be masked every time.
+        lanes = min(self.lanes, max(2, 1 << (self.length(innermost) - 1).bit_length()))
+        gathers = [each for each in accesses if abs(each.strides[vector]) >= LINE_BYTES and _reuse(each, extents) == 1]
+        across = {axis for each in gathers for axis, stride in enumerate(each.strides) if stride == each.itemsize}
+
+        def ordered(axes: list[int], innermost: list[int]) -> tuple[int, ...]:
+            guide = next((each.strides for each in self.result + accesses if all(map(each.uses, axes))), None)
+            rest = [axis for axis in axes if axis not in innermost]
+            # The next rows of a gather use the rest of its cache lines, if they come soon enough.
+            rest = sorted(_outermost_first(rest, guide) if guide else rest, key=across.__contains__)
+            return (*rest, *reversed(innermost))
+
+        if vector not in kept:
+            wished = [] if self.wish is None else [self.wish]
+            return LoopOrder(ordered(kept, wished) + ordered(self.reduced, innermost), vector, lanes)
+        # Along an axis that no read uses, as in a stack, the same operands serve again while they are in cache.
+        if not self.fixed and any(extents[a] > 1 and not any(each.uses(a) for each in accesses) for a in kept):
+            while self.length(innermost[:-1]) >= _LONG_LOOP:
+                innermost.pop()
+        axes = ordered(kept, innermost) + ordered(self.reduced, [])
+        if self.woven is not None:
+            axes = (*axes, self.woven) if self.wish == self.woven else (self.woven, *axes)
+        return LoopOrder(axes, vector, lanes, self.woven)
 
 
 def _reuse(each: Access, extents: Sequence[int]) -> int:

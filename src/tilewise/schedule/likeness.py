@@ -43,7 +43,7 @@ class Likeness:
         strategy = layouts.strategies[step]
         order: Hashable
         if isinstance(strategy, LoopOrder):
-            order = (strategy.axes, strategy.vector, strategy.lanes, formula_cost(step.elements))
+            order = (strategy.axes, strategy.vector, strategy.lanes, strategy.woven, formula_cost(step.elements))
         else:
             order = (strategy.batch, strategy.rows, strategy.columns, strategy.depth, strategy.left_has_columns)
         reads = tuple(

@@ -26,7 +26,8 @@ def _span(span: Span) -> str:
 
 
 def _order(order: LoopOrder) -> str:
-    return " ".join(f"i{axis}x{order.lanes}" if axis == order.vector else f"i{axis}" for axis in order.axes) or "()"
+    marks = {order.vector: f"x{order.lanes}", order.woven: ":woven"}
+    return " ".join(f"i{axis}{marks.get(axis, '')}" for axis in order.axes) or "()"
 
 
 def _folded(phase: Phase) -> list[str]:

@@ -14,6 +14,7 @@ from tilewise.graph.nodes import Contract, Opaque, Operation, Read, Reduce, Shap
 from tilewise.graph.pieces import shares
 from tilewise.graph.reducers import REDUCERS
 from tilewise.graph.scalar import formula_cost
+from tilewise.graph.strands import formulas
 from tilewise.schedule.blocking import blocking
 from tilewise.schedule.layout import Access, Layouts, LoopOrder, MatrixAxes, contiguous_run
 from tilewise.schedule.nest import Kind
@@ -114,13 +115,11 @@ class StepModel:
             for read, walk in zip(reads, walks, strict=True):
                 self._weights[walks.index(walk)] = min(self._weights[walks.index(walk)] + needed.get(read, 1), 1)
             merges = sum(REDUCERS[fold.reducer].cost for fold in value.folds) if isinstance(value, Reduce) else 0
-            self._vector_cycles = (formula_cost(value.elements, needed) + merges) / _INSTRUCTIONS_PER_CYCLE + 0.2
+            self._vector_cycles = _vector_cycles(value, order, layouts, merges)
             self._run: list[int] = []
             self._finish_cycles = 1.0
             if (vector := order.vector) is not None:
-                for read, each in zip(reads, accesses, strict=True):
-                    self._vector_cycles += each.load_cycles(vector, order.lanes) * needed.get(read, 1) * 0.8
-                same_kind = [axis for axis in order.axes if (axis < self._kept) == (vector < self._kept)]
+                same_kind = [a for a in order.axes if (a < self._kept) == (vector < self._kept) and a != order.woven]
                 self._run = contiguous_run(vector, same_kind, self._whole, accesses)
                 self._finish_cycles = (1 + merges) / order.lanes if vector < self._kept else 15 + 6 * merges
 
@@ -217,7 +216,7 @@ class StepModel:
         for weight, stream in zip(self._weights, self._sources, strict=True):
             count, slowdown = product(extents, stream.axes), 1.0
             if order.vector in stream.axes and order.vector is not None:
-                if stream.axes[0] != order.vector:
+                if stream.axes[stream.axes[0] == order.woven] != order.vector:
                     # A gather uses the rest of each cache line in later rows, if the line is still there.
                     cycles += count * 32 * (byte_cycles(length * 128) - byte_cycles(0))
                 elif order.vector < kept and length > 4 * order.lanes:
@@ -228,6 +227,18 @@ class StepModel:
                     cycles += (points - count) * stream.itemsize / 3 * byte_cycles(2 * count * stream.itemsize)
             traffic.append(stream.traffic(extents, weight, slowdown) if weight else _NO_TRAFFIC)
         return StepCost(cycles, traffic)
+
+
+def _vector_cycles(value: Operation, order: LoopOrder, layouts: Layouts, merges: float) -> float:
+    """For one vector of points, with its operands in the first cache level."""
+    elements, vector = formulas(value, order.woven), order.vector
+    needed = shares(elements, vector, order.lanes)
+    cycles = (formula_cost(elements, needed) + merges) / _INSTRUCTIONS_PER_CYCLE + 0.2
+    for read in nodes.formula(elements):
+        if isinstance(read, Read) and vector is not None:
+            each = layouts.access(read, len(value.extents))
+            cycles += each.load_cycles(vector, order.lanes) * needed.get(read, 1) * 0.8
+    return cycles if order.woven is None else cycles / value.shape[order.woven]
 
 
 def _scattered_share(run: float, lanes: int) -> float:

@@ -23,6 +23,7 @@ from tilewise.graph import index as ix
 from tilewise.graph.files import transfer
 from tilewise.graph.nodes import Apply, Contract, Graph, Iota, Opaque, Operation, Read, Reduce, Scan, Value
 from tilewise.graph.pieces import shares
+from tilewise.graph.strands import formulas
 from tilewise.schedule.blocking import blocking
 from tilewise.schedule.plan import Compute, Multiply, Partials, Plan
 from tilewise.schedule.regions import Region, Span
@@ -92,7 +93,7 @@ def _count(plan: Plan) -> Work:
                 passes = points / step.value.size * moved.medium.passes(step.value.shape, step.extents)
                 work.file_bytes[step.value] += round(passes * moved.medium.pass_bytes)
             if step.value not in rates:
-                rates[step.value] = _rates(step.value)
+                rates[step.value] = _rates(step.value, step.order.woven if isinstance(step, Compute) else None)
             each, once = rates[step.value]
             if isinstance(step, Multiply):
                 block = blocking(plan.target, step.value.dtypes[0])
@@ -113,7 +114,7 @@ def operation_flops(operation: Operation) -> int:
     return round(each * operation.points) + once
 
 
-def _rates(operation: Operation) -> tuple[float, int]:
+def _rates(operation: Operation, woven: int | None = None) -> tuple[float, int]:
     """The flops at each point of the iteration space, and those that depend on no axis."""
     if isinstance(operation, Contract):
         return 2, 0
@@ -122,8 +123,9 @@ def _rates(operation: Operation) -> tuple[float, int]:
     varying: set[ir.Node] = set()
     each: float = len(operation.folds) if isinstance(operation, Reduce) and operation.reduced else 0
     each += isinstance(operation, Scan)
-    once, needed = 0, shares(operation.elements)
-    for node in nodes.formula(operation.elements):
+    elements = formulas(operation, woven)
+    once, needed = 0, shares(elements)
+    for node in nodes.formula(elements):
         if isinstance(node, Read | Iota):
             if any(index.terms for index in (node.index if isinstance(node, Read) else (node.index,))):
                 varying.add(node)
@@ -135,7 +137,7 @@ def _rates(operation: Operation) -> tuple[float, int]:
             else:
                 varying.add(node)
                 each += counts * needed.get(node, 1)
-    return each, once
+    return each if woven is None else each / operation.shape[woven], once
 
 
 def _points(region: Region, path: Path, sums: dict[tuple[Path, tuple[Span, ...]], int]) -> int:
