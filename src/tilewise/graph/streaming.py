@@ -20,9 +20,9 @@ from tilewise.graph.simplify import Replace
 from tilewise.graph.substitution import opened
 from tilewise.graph.view import View
 
-_STRETCH = 512
+_STRETCH = 1024
 """Terms that share a maximum: enough to repay a merge, and few enough to stay in cache beside their operands."""
-_SHORTEST_AXIS = 4 * _STRETCH
+_SHORTEST_AXIS = 2 * _STRETCH
 _SMALLEST_VALUE = 2**18
 _UNCACHED_AXIS = 2**16
 """If the shifted values are needed later too, streaming computes them twice, which pays only on so long an axis."""
