@@ -188,7 +188,11 @@ class StepModel:
         cycles += batch * row_blocks * passes * (sweeps * 40 + (0 if axes.row_run > 1 else 3 * depth))
         # Both the rows and the result are prefetched, and a deep or wide product hides most of their traffic.
         exposed = 0.25 + 0.75 * min(1, 32 / min(depth, panels * block.columns))
-        rows = self._sources[0].traffic(extents, passes * exposed, 1 + 256 / self._sources[0].run_bytes(extents))
+        source = self._sources[0]
+        # After the first pass, the rows come from whichever cache holds the tile.
+        again = self.caches.byte_cycles(2 * product(extents, source.axes) * source.itemsize + block.cached_bytes)
+        nearness = (1 + (passes - 1) * min(1, again / source.byte_cycles)) / passes
+        rows = source.traffic(extents, passes * exposed, nearness * (1 + 256 / source.run_bytes(extents)))
         packed = Traffic(batch * depth * panels * block.columns * block.itemsize, 0)
         return StepCost(cycles, [self._result.traffic(extents, sweeps * max(exposed, 0.6)), rows, packed])
 

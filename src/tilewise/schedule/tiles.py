@@ -106,6 +106,7 @@ class TileSearch:
             if sunk := self._best_on(self._sunk_descent, allowance_bytes):
                 best = min(best, self._polish(sunk, allowance_bytes), key=_cycles)
             best = min([best, *self._in_stretches(best, allowance_bytes)], key=_cycles)
+            best = min([best, *self._rows_innermost(best, allowance_bytes)], key=_cycles)
             self._final[allowance_bytes] = self._evened(best, allowance_bytes)
         return self._final[allowance_bytes]
 
@@ -120,6 +121,25 @@ class TileSearch:
                 option = self.evaluate(best.tiling._replace(sizes=sizes))
                 if option is not None and option.nbytes <= allowance_bytes:
                     yield self._polish(option, allowance_bytes)
+
+    def _rows_innermost(self, best: Choice, allowance_bytes: int) -> Iterator[Choice]:
+        """Tiles of rows that lie outside those of the depth each pack the columns again. A root's own loop does not."""
+        root, *others = self.nest.roots
+        axes, sizes = self.model.layouts.strategies[root], best.tiling.sizes
+        if others or not isinstance(axes, MatrixAxes) or best.tiling.orbit:
+            return
+        tiled = {self.nest.axes[key][0]: key for key in sizes if isinstance(key, int)}
+        if tiled.keys().isdisjoint(axes.depth):
+            return
+        moved: dict[Key, Key] = {key: (root, axis) for axis, key in tiled.items() if axis in axes.rows}
+        inward = {moved.get(key, key): size for key, size in sizes.items()}
+        if not moved and (parts := product(root.extents, axes.rows) // _STRETCH) > 1:
+            inward[root, axes.rows[0]] = _shrunk(root.extents[axes.rows[0]], 1, None, parts)
+        if inward == sizes:
+            return
+        option = self.evaluate(best.tiling._replace(sizes=inward, split=None, parts=1))
+        if option is not None and option.nbytes <= allowance_bytes:
+            yield self._polish(option, allowance_bytes)
 
     def _search(self, allowance_bytes: int) -> Choice | None:
         points = sum(step.points for step in self.nest.roots + self.nest.absorbed)
