@@ -20,7 +20,7 @@ FRESH_CYCLES_PER_BYTE = 0.3
 _CALL_CYCLES = 80
 _TASK_CYCLES = 200
 _WAKE_CYCLES = 100_000
-_ROUNDS_TO_DRIFT = 8
+_ROUNDS_TO_DRIFT = 3
 _LONGEST_STEP_CYCLES = 3e7
 """Cancelling waits for the step in progress, so longer ones are slightly discouraged."""
 
@@ -147,8 +147,8 @@ def _best_parallelism(
         # Those that are left after the full rounds take as long as one of them, which may be the short last one.
         rounds, left = divmod(full, tiling.threads)
         rounds += min(left, 1)
-        # Threads drift apart as they work, until the last is about half a task behind. An orbit's tasks are unequal.
-        behind = 0.6 if tiling.orbit else 0.6 * rounds / (rounds + _ROUNDS_TO_DRIFT)
+        # Threads drift apart as they work, until they end anywhere within one task. An orbit's tasks are unequal.
+        behind = 0.6 if tiling.orbit else 0.6 * (1 - 1 / tiling.threads) * rounds / (rounds + _ROUNDS_TO_DRIFT)
         if tiling.orbit and scope.key == tiling.orbit[0]:
             rounds = max(rounds, min(full, len(tiling.orbit)))
         cycles = levels[0] + work / full * (rounds + behind) + _TASK_CYCLES * rounds + _WAKE_CYCLES

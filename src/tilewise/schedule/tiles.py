@@ -304,7 +304,9 @@ class TileSearch:
 
     def _moves(self, current: Choice) -> list[_Move]:
         tiling, nest = current.tiling, self.nest
-        moves: list[_Move] = [frozenset([axis]) for axis in range(len(nest.axes)) if axis not in tiling.orbit[1:]]
+        # Outside a root's own loop on the same axis, each tile would only pack the same panels again.
+        shared = [axis for axis, (own, *_) in enumerate(nest.axes) if (nest.roots[0], own) not in tiling.sizes]
+        moves: list[_Move] = [frozenset([axis]) for axis in shared if axis not in tiling.orbit[1:]]
         moves += [frozenset([key]) for key in tiling.sizes]
         moves += self._streaming_moves
         for store in current.estimate.largest:
