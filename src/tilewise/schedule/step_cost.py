@@ -27,6 +27,8 @@ _INSTRUCTIONS_PER_CYCLE = 2.5
 _CALLBACK_CYCLES = 150_000
 """Taking the GIL, making the arrays and entering a library. Other threads wait for part of it."""
 _OPAQUE_CYCLES_PER_BYTE = 3
+_EXPOSED_PANELS = 0.5
+"""The kernel reads them in order, and slowly enough for the processor to fetch much of them ahead."""
 
 
 class Caches:
@@ -193,7 +195,7 @@ class StepModel:
         again = self.caches.byte_cycles(2 * product(extents, source.axes) * source.itemsize + block.cached_bytes)
         nearness = (1 + (passes - 1) * min(1, again / source.byte_cycles)) / passes
         rows = source.traffic(extents, passes * exposed, nearness * (1 + 256 / source.run_bytes(extents)))
-        packed = Traffic(batch * depth * panels * block.columns * block.itemsize, 0)
+        packed = Traffic(batch * depth * panels * block.columns * block.itemsize * _EXPOSED_PANELS, 0)
         return StepCost(cycles, [self._result.traffic(extents, sweeps * max(exposed, 0.6)), rows, packed])
 
     def _scatter(self, order: LoopOrder, extents: Shape) -> StepCost:

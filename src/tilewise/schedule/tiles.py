@@ -104,7 +104,8 @@ class TileSearch:
             return best
         if allowance_bytes not in self._final:
             if sunk := self._best_on(self._sunk_descent, allowance_bytes):
-                best = min(best, self._polish(sunk, allowance_bytes), key=_cycles)
+                sunk = self._polish(sunk, allowance_bytes)
+                best = sunk if sunk.cycles < 0.995 * best.cycles else best
             best = min([best, *self._in_stretches(best, allowance_bytes)], key=_cycles)
             best = min([best, *self._rows_innermost(best, allowance_bytes)], key=_cycles)
             self._final[allowance_bytes] = self._evened(best, allowance_bytes)
