@@ -20,7 +20,7 @@ FRESH_CYCLES_PER_BYTE = 0.3
 _CALL_CYCLES = 80
 _TASK_CYCLES = 200
 _WAKE_CYCLES = 100_000
-_ROUNDS_TO_DRIFT = 3
+_ROUNDS_TO_DRIFT = 1
 _LONGEST_STEP_CYCLES = 3e7
 """Cancelling waits for the step in progress, so longer ones are slightly discouraged."""
 

@@ -259,11 +259,14 @@ class Skeleton:
         stores: list[Store] = []
         served: dict[Store, list[_Request]] = defaultdict(list)
         requests = self._requests[value]
+        covering: dict[tuple[Region, Scope], Store | None] = {}
         # A request that is whole on more axes comes first, since it may contain the others.
         for request in sorted(requests, key=lambda r: sum(bool(span.loops) for span in r.region)):
             choices = self._with_mirror_image(request)
             for request in choices:
-                if (store := self._existing(stores, request)) is not None:
+                key = request.region, request.reader.scope
+                store = covering[key] = covering.get(key) or self._existing(stores, request)
+                if store is not None:
                     break
             else:
                 request = choices[0]

@@ -129,7 +129,7 @@ def _interval(index: Index, region: Region) -> Span:
             span = whole(atom.extent)
         elif isinstance(atom, ix.Clamp):
             inner = _interval(atom.position, region)
-            first, last = ix.clamp(inner.first, atom.extent), ix.clamp(inner.last, atom.extent)
+            first, last = _clamped(inner.first, atom.extent), _clamped(inner.last, atom.extent)
             span = _span(first, last, dict(inner.slopes), inner.slack)
         else:
             inner, divisor = _interval(atom.dividend, region), atom.divisor
@@ -142,6 +142,15 @@ def _interval(index: Index, region: Region) -> Span:
             slopes[depth] = slopes.get(depth, 0) + abs(factor) * slope
     first, last = ix.combine(firsts, index.offset), ix.combine(lasts, index.offset)
     return _span(first, last, slopes, slack)
+
+
+def _clamped(position: Index, extent: int) -> Index:
+    """Two clamps make one, so that the spans of a long chain of shifted pieces stay short."""
+    match position.terms:
+        case ((ix.Clamp() as inner, 1),):
+            low, high = (min(max(position.offset + end, 0), extent - 1) for end in (0, inner.extent - 1))
+            return ix.clamp(inner.position + (position.offset - low), high - low + 1) + low
+    return ix.clamp(position, extent)
 
 
 def contains(outer: Region, inner: Region, shape: Sequence[int]) -> bool:

@@ -78,7 +78,8 @@ class TileSearch:
 
     def __init__(self, nest: Nest, model: CostModel, threads: int, thorough: bool) -> None:
         self.nest, self.model, self.threads, self.thorough = nest, model, threads, thorough
-        self._skeletons: dict[Structure, Skeleton | None] = {}
+        self._skeletons: dict[Structure, Skeleton] = {}
+        self._too_many: list[Structure] = []
         self._choices: dict[object, Choice | None] = {}
         self._best: dict[int, Choice | None] = {}
         self._final: dict[int, Choice] = {}
@@ -198,10 +199,14 @@ class TileSearch:
 
     def _skeleton(self, structure: Structure) -> Skeleton | None:
         if structure not in self._skeletons:
+            # Finding that out takes long, and further loops seldom make for fewer instances.
+            if any(structure[1:] == other[1:] and structure.tiled >= other.tiled for other in self._too_many):
+                return None
             try:
                 self._skeletons[structure] = Skeleton(self.nest, structure, self.model.layouts, self.model.reads)
             except TooManyInstancesError:
-                self._skeletons[structure] = None
+                self._too_many.append(structure)
+                return None
         return self._skeletons[structure]
 
     def _started_descents(self) -> "list[_Descent]":

@@ -1,0 +1,22 @@
+"""The span that a tile needs covers exactly what it reads."""
+
+import itertools
+
+from tilewise.graph import index as ix
+from tilewise.graph.nodes import Input, Read
+from tilewise.schedule import regions
+
+
+def test_a_chain_of_shifted_pieces_needs_a_span_with_one_clamp():
+    for shifts in itertools.product((-4, -1, 0, 3), repeat=3):
+        extents, span = (12, 9, 11), regions.tile(0, 10)
+        for shift, before, extent in zip(shifts, (10, *extents), extents, strict=False):
+            source = Input((extent,), "float64", (8,), 0)
+            (span,) = regions.needed(Read(source, (ix.clamp(ix.axis(0, before) + shift, extent),)), (span,))
+        assert sum(isinstance(atom, ix.Clamp) for atom in ix.atoms([span.first])) <= 1
+        for start in range(10):
+            wanted = start
+            for shift, extent in zip(shifts, extents, strict=True):
+                wanted = min(max(wanted + shift, 0), extent - 1)
+            tile = (ix.constant(start), ix.constant(start))
+            assert ix.substitute(span.first, tile) is ix.substitute(span.last, tile) is ix.constant(wanted)
