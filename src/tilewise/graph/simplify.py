@@ -11,7 +11,7 @@ from collections.abc import Callable
 from tilewise import ir
 from tilewise.graph import conditions, nodes, substitution
 from tilewise.graph import index as ix
-from tilewise.graph.nodes import Apply, Contract, Element, Fold, Literal, Map, Operation, Read, Reduce, Value
+from tilewise.graph.nodes import Apply, Contract, Element, Fold, Iota, Literal, Map, Operation, Read, Reduce, Value
 from tilewise.graph.reducers import REDUCERS
 from tilewise.graph.signs import sign
 
@@ -63,12 +63,51 @@ class Simplify(Rewriter):
 
     @ir.handles(Apply)
     def scalar(self, node: Apply, inplace: ir.InplaceMode) -> Element:
-        return drop_factor_of_one(multiply_by_exact_reciprocal(narrow_exponential(self.apply_children(node))))
+        node = self.apply_children(node)
+        return compare_positions(node) or drop_factor_of_one(multiply_by_exact_reciprocal(narrow_exponential(node)))
 
     @ir.handles(Reduce)
     def reduce(self, node: Reduce, inplace: ir.InplaceMode) -> Operation:
         node = self.apply_children(node)
         return next(filter(None, (rewrite(node) for rewrite in RULES)), node)
+
+
+def compare_positions(node: Apply) -> Element | None:
+    """A triangular mask becomes the test that pieces have, by which later stages skip what it hides.
+
+    >>> import numpy as np
+    >>> simplified(lambda x: np.tril(x, 2), (9, 9))
+    v0 = Map(shape=[9, 9], body=less(i0 - 1*i1 + 2, 11))
+    v1 = Map(shape=[9, 9], body=where(v0[i0, i1], x0[i0, i1], 0))
+    """
+    if node.op not in ("greater", "greater_equal", "less", "less_equal"):
+        return None
+    left, right = map(_as_position, node.args)
+    if left is None or right is None:
+        return None
+    margin = (left - right if node.op.startswith("greater") else right - left) - (not node.op.endswith("equal"))
+    if len(ix.positions(margin)) < 2 or not margin.is_affine:
+        return None
+    return conditions.within(margin, max(ix.bounds(margin)[1], 0) + 1)
+
+
+def _as_position(element: Element, depth: int = _DEEPEST_SHARING) -> ix.Index | None:
+    """The index that a formula of signed integers equals, if it is far from wrapping."""
+    if element.dtype not in ("int32", "int64") or not depth:
+        return None
+    match substitution.opened(element):
+        case Iota(index):
+            found = index
+        case Literal(value):
+            found = ix.constant(int(value))
+        case Apply("add" | "subtract" as op, args):
+            left, right = (_as_position(arg, depth - 1) for arg in args)
+            if left is None or right is None:
+                return None
+            found = left + right if op == "add" else left - right
+        case _:
+            return None
+    return found if max(map(abs, ix.bounds(found))) < 2**29 else None
 
 
 def narrow_exponential(node: Apply) -> Apply:

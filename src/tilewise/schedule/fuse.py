@@ -9,8 +9,8 @@ from collections.abc import Collection, Mapping
 
 from tilewise import ir
 from tilewise.errors import Location
+from tilewise.graph import conditions, nodes, substitution
 from tilewise.graph import index as ix
-from tilewise.graph import nodes, substitution
 from tilewise.graph.index import Index
 from tilewise.graph.nodes import Contract, Element, Graph, Map, Operation, Read, Reduce, Scan, Value
 from tilewise.graph.pieces import shares
@@ -109,7 +109,7 @@ def _joins(operation: Map) -> bool:
 def _repeats_little(operation: Map, sites: Mapping[_Site, float], cost: float) -> bool:
     """`sites` have the share of each step's points that need the map: a step skips the pieces that it is not in."""
     points = sum(step.points if share == 1 else int(step.points * (share - 1e-9)) for (step, _), share in sites.items())
-    if points <= operation.size:
+    if points <= operation.size or conditions.as_within(operation.body):
         return True
     if len(sites) > _MOST_REPEATS:
         return False

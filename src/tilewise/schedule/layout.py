@@ -6,7 +6,7 @@ belong to the node and not to a tile, so that a value has the same bits wherever
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -35,6 +35,7 @@ from tilewise.graph.pieces import shares
 from tilewise.graph.reducers import REDUCERS
 from tilewise.graph.scalar import formula_cost
 from tilewise.graph.strands import formulas, tiny_axis
+from tilewise.schedule import masks
 from tilewise.target import LINE_BYTES, Target
 
 ALIASING_BYTES = 512
@@ -72,6 +73,10 @@ class MatrixAxes(ir.Node):
     left_has_columns: bool
     row_run: int = 1
     """For how many steps of the depth a row's elements lie side by side, sharing cache lines."""
+    needed: ix.Index | None = None
+    """Nothing reads the result where this is negative. It falls by one with each column."""
+    seeks_zeros: bool = False
+    """The rows may end in zeros. The panels then have one more cache line, which says whether they are finite."""
 
     def row_operand(self, contraction: Contract) -> Read:
         return contraction.right if self.left_has_columns else contraction.left
@@ -205,6 +210,18 @@ def _outermost_first(axes: Sequence[int], strides: Sequence[int], innermost: int
     return tuple(sorted(axes, key=lambda axis: (axis == innermost, -abs(strides[axis]))))
 
 
+def _last_column(axes: MatrixAxes, halves: Iterable[ix.Index]) -> ix.Index | None:
+    """Of some indices that are not negative where a product is read, one that says where each row ends."""
+    usable = (
+        half
+        for half in halves
+        if [half.coefficient(axis) for axis in axes.columns] == [-1]
+        and ix.positions(half).isdisjoint(axes.batch)
+        and ix.bounds(half)[0] < 0
+    )
+    return min(usable, key=lambda half: (ix.bounds(half), str(half)), default=None)
+
+
 def _wishes(graph: Graph) -> dict[Value, int]:
     """For each value, the axis that its largest reader would like to be contiguous."""
     wishes: dict[Value, tuple[int, int]] = {}
@@ -232,7 +249,7 @@ class _Chooser(ir.Mutator):
     def __init__(self, graph: Graph, target: Target) -> None:
         super().__init__()
         self.target = target
-        self.wishes = _wishes(graph)
+        self.wishes, self.halves = _wishes(graph), masks.needed_halves(graph)
         self.outputs: dict[Value | None, list[Output]] = {}
         for output in graph.outputs:
             self.outputs.setdefault(output.value, []).append(output)
@@ -246,6 +263,8 @@ class _Chooser(ir.Mutator):
         strategy: LoopOrder | MatrixAxes
         if isinstance(node, Contract):
             strategy = self._matrix_axes(node, self.wishes.get(old), fixed)
+            strategy.needed = _last_column(strategy, self.halves.get(old, ()))
+            strategy.seeks_zeros = masks.may_end_in_zeros(node, strategy.row_operand(node))
             self.layouts.padded.update(v for v in (node, strategy.row_operand(node).source) if not is_load(v))
         elif isinstance(node, Opaque):
             # A tile that is laid out as its file is can be read straight into place.

@@ -11,7 +11,7 @@ from tilewise.schedule.blocking import blocking
 from tilewise.schedule.layout import Layouts, MatrixAxes
 from tilewise.schedule.nest import Key, Scope, Skeleton, Store, Structure
 from tilewise.schedule.regions import Bounds
-from tilewise.target import Target
+from tilewise.target import LINE_BYTES, Target
 
 
 class Tiling(NamedTuple):
@@ -85,7 +85,8 @@ class TileLayouts:
         axes, block = self._layouts.strategies[value], blocking(self._target, value.dtypes[0])
         assert isinstance(axes, MatrixAxes)
         panels = -(-product(extents, axes.columns) // block.columns)
-        return aligned(product(extents, axes.batch + axes.depth) * panels * block.columns * block.itemsize)
+        nbytes = aligned(product(extents, axes.batch + axes.depth) * panels * block.columns * block.itemsize)
+        return nbytes + axes.seeks_zeros * LINE_BYTES
 
     def tile(self, value: Operation, part: int, extents: Shape) -> tuple[tuple[int, ...], int]:
         """The strides and the size of one part. A file fills only a tile without gaps directly."""

@@ -16,7 +16,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tilewise.trace import breaks, cache, kinds, segment, trees
-from tilewise.trace.lazy import Lazy
+from tilewise.trace.functions import making
+from tilewise.trace.lazy import NO_KEYWORDS, Lazy
 from tilewise.trace.registry import Handler, UnsupportedError
 from tilewise.trace.storage import STALE
 
@@ -33,6 +34,8 @@ _MOST_TINY_ARRAYS = 256
 
 SMALL_WORK = 2**16
 """NumPy does so many element operations in about the time that it takes to trace one."""
+
+_ORDERINGS = (operator.lt, operator.le, operator.gt, operator.ge, np.less, np.less_equal, np.greater, np.greater_equal)
 
 
 def holds(value: Any) -> bool:
@@ -103,7 +106,7 @@ def run(
         return operator.setitem(*with_values(call, arguments))
     if handler is not None and not writes and not _is_plainly_small(call, function, arguments):
         try:
-            result = call.trace(arguments, keywords, handler)
+            result = call.trace(_with_positions(call, function, arguments), keywords, handler)
         except UnsupportedError:
             pass
         else:
@@ -120,6 +123,23 @@ def run(
         return call.value(leaf) if not leaf._storage.pinned and stays_plain(call, leaf.size) else _mark(leaf)
 
     return trees.map_leaves(settle, result)
+
+
+def _with_positions(call: Call, function: Function, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    """If a large mask compares two ranges, they become formulas, from which the compiler can tell what it hides."""
+    if function not in _ORDERINGS or len(arguments) != 2 or not all(map(holds, arguments)):
+        return arguments
+    if any(x.dtype != np.intp or x.size < 2 or x.size != max(x.shape) for x in arguments):
+        return arguments
+    ranges = [call.value(x).ravel() for x in arguments]
+    if arguments[0].shape == arguments[1].shape or any((np.diff(values) != 1).any() for values in ranges):
+        return arguments
+
+    def formula(operand: Lazy, start: int) -> Any:
+        positions = call.dispatch(np.arange, (), NO_KEYWORDS, lambda: making.arange(call, operand.size))
+        return (positions + start if start else positions).reshape(operand.shape)
+
+    return tuple(formula(x, int(values[0])) for x, values in zip(arguments, ranges, strict=True))
 
 
 def _is_unread(array: Any) -> bool:

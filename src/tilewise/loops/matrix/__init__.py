@@ -2,12 +2,13 @@
 
 Each group of axes (batch, rows, columns, depth) reaches them as a walk, so one routine for each dtype serves any index
 order, with no transposed copy. Panels lie in the order batch, sweep of the depth, panel, depth, column. Packing and
-multiplying take the job last, and return early if it is cancelled.
+multiplying take the job, and return early if it is cancelled.
 """
 
 from typing import NamedTuple
 
 from tilewise import ir
+from tilewise.loops.matrix.masked import MaskedMultiplier
 from tilewise.loops.matrix.mirror import Mirror
 from tilewise.loops.matrix.multiply import Multiplier
 from tilewise.loops.matrix.pack import Packer
@@ -17,11 +18,11 @@ from tilewise.loops.passes import Simplify
 from tilewise.schedule.blocking import blocking
 from tilewise.target import Target
 
-_WRITERS = {"pack": Packer, "multiply": Multiplier, "mirror": Mirror}
+_WRITERS = {"pack": Packer, "multiply": Multiplier, "masked": MaskedMultiplier, "mirror": Mirror}
 
 
 class MatrixRoutine(NamedTuple):
-    """One of the three, by name, for one dtype. `multiply` calls the kernel, whose forms are `Strip`s."""
+    """One of them, by name, for one dtype. `multiply` and `masked` call the kernel, whose forms are `Strip`s."""
 
     name: str
     dtype: str

@@ -11,6 +11,7 @@ from tilewise.loops.frame import Frame
 from tilewise.loops.kernel import coalesce, lengths
 from tilewise.loops.matrix import MatrixRoutine
 from tilewise.loops.matrix.lookahead import MOST_LINES_A_ROUND
+from tilewise.loops.matrix.masked import UNEXAMINED
 from tilewise.loops.matrix.multiply import Settings
 from tilewise.loops.matrix.pack import SHORT_STRETCH
 from tilewise.loops.matrix.strip import DEPTH_UNROLL, Rows, Strip
@@ -60,6 +61,8 @@ class MatrixCalls:
             frame.number(step.shares),
             frame.job,
         )
+        if axes.seeks_zeros:
+            frame.b.store(self.verdict(step.destination), 0, frame.b.term(UNEXAMINED))
 
     def multiply(self, step: Multiply) -> None:
         frame, value, axes, sweep = self.frame, step.value, step.axes, self.sweep(step)
@@ -87,8 +90,9 @@ class MatrixCalls:
             symmetric=self.share(step) < 1,
         )
         written = (frame.base(result.base), *self.walks(step, result, axes.batch, axes.rows, axes.columns))
+        mask = self.mask(step, rows)
         frame.b.call(
-            frame.number(MatrixRoutine("multiply", value.dtypes[0])),
+            frame.number(MatrixRoutine("masked" if mask else "multiply", value.dtypes[0])),
             frame.base(source.base),
             *self.walks(step, source, axes.batch, axes.rows, axes.depth),
             frame.pointer(step.columns),
@@ -98,10 +102,24 @@ class MatrixCalls:
             frame.number(short),
             frame.constant_record([*map(int, settings)]),
             frame.job,
+            *mask,
         )
         if settings.symmetric:
             with frame.b.when(~self.adds_again(step)):
                 frame.b.call(frame.number(MatrixRoutine("mirror", value.dtypes[0])), *written)
+
+    def mask(self, step: Multiply, rows: Rows) -> list[Term]:
+        """The further arguments of `masked`, if that might spare some work."""
+        frame, needed = self.frame, step.axes.needed
+        seeks_zeros = step.axes.seeks_zeros and rows is Rows.CONTIGUOUS
+        if needed is None and not seeks_zeros:
+            return []
+        limit = place(None, [ix.constant(2**60) if needed is None else needed + 1], step.region)
+        verdict = self.verdict(step.columns) if seeks_zeros else frame.b.term(0).cast("ptr")
+        return [*self.walks(step, limit, step.axes.rows), frame.base(limit.base), verdict]
+
+    def verdict(self, panels: Storage) -> Term:
+        return self.frame.b.offset(self.frame.pointer(panels), self.frame.number(panels.nbytes - LINE_BYTES))
 
     def share(self, step: Multiply) -> float:
         block = blocking(self.target, step.value.dtypes[0])

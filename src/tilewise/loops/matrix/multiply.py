@@ -10,6 +10,8 @@ from tilewise.loops.matrix.walks import Walker
 from tilewise.schedule.blocking import MOST_COLUMNS
 
 _TABULATED_STRIPS = 32
+MOST_STRIPS = _TABULATED_STRIPS + STRIPS_AHEAD + 3
+"""In a table of rows, with its padding."""
 
 T = TypeVar("T")
 
@@ -48,15 +50,17 @@ class Multiplier(Walker):
         result, result_batch, self.result_rows_walk, columns = self.params("result batch rows columns", "ptr")
         upcoming = (b.param("upcoming", "ptr"), b.param("upcoming_walk", "ptr"), b.param("upcoming_count", "int64"))
         self.tall, self.short, record, self.job = self.params("tall short settings job", "ptr")
+        self.further_params()
         self.settings = settings = Settings(*(self.entry(record, n) for n in range(len(Settings._fields))))
         sweep, cached = settings.sweep, settings.cached_columns
-        most_rows = (_TABULATED_STRIPS + STRIPS_AHEAD + 3) * block.rows
+        most_rows = MOST_STRIPS * block.rows
         self.depths = self.stack(8 * block.most_depth)
         self.source_rows, self.result_rows = self.stack(8 * most_rows), self.stack(8 * most_rows)
         self.columns, self.gaps = self.stack(8 * MOST_COLUMNS), self.stack(MOST_COLUMNS)
         self.lookahead = Lookahead(self, most_rows, block.most_depth // DEPTH_UNROLL, upcoming)
         total_rows, total_columns, total_depth = map(self.count, (self.rows_walk, columns, depth))
         width = self.round_up(total_columns, block.columns)
+        self.panels, self.packed_count = panels, self.count(source_batch) * total_depth * width
         passes = ((total_columns + cached - 1) / cached) * ((total_depth + sweep - 1) / sweep)
         self.lookahead.share_among(self.count(source_batch) * passes * (total_rows / block.rows) >> settings.symmetric)
 
@@ -70,7 +74,7 @@ class Multiplier(Walker):
             self.batch_source = b.offset(source, self.offset_at(source_batch, item))
             self.result = b.offset(result, self.offset_at(result_batch, item))
             with b.loop(0, total_columns, cached, "columns") as j0:
-                self.wide = b.minimum(total_columns - j0, cached)
+                self.first_column, self.wide = j0, b.minimum(total_columns - j0, cached)
                 self.tabulate_columns(columns, j0)
                 with b.loop(0, total_depth, sweep, "sweep") as k0:
                     self.deep = b.minimum(total_depth - k0, sweep)
@@ -85,6 +89,17 @@ class Multiplier(Walker):
                     wanted = b.select(following < self.count(source_batch), nbytes * settings.prefetch_panels, 0)
                     self.lookahead.set_panels(start, wanted, (total_rows - first_row) / block.rows)
                     self.all_rows(packed(item, j0, k0)[0], first_row, total_rows)
+
+    def further_params(self) -> None:
+        """For a subclass."""
+
+    def extents(self, i: Term, wide: Term) -> tuple[Term, Term]:
+        """The columns and the depth to compute, of the strip from `i` of the tables."""
+        return wide, self.deep
+
+    def tabulate_rows(self, first: Term, count: Term, padded: Term) -> None:
+        self.fill(self.source_rows, self.rows_walk, first, count, padded + self.block.rows)
+        self.fill(self.result_rows, self.result_rows_walk, first, count, padded)
 
     def tabulate_columns(self, columns: Term, first: Term) -> None:
         b, block = self.b, self.block
@@ -110,8 +125,7 @@ class Multiplier(Walker):
         with b.repeat(more):
             leave_if_cancelled(b, self.job)
             high, known = b.minimum(count - first, at_once), b.minimum(count - first, at_once + ahead + block.rows)
-            self.fill(self.source_rows, self.rows_walk, first, known, high + 2 * block.rows)
-            self.fill(self.result_rows, self.result_rows_walk, first, known, high + block.rows)
+            self.tabulate_rows(first, known, high + block.rows)
             lookahead.set_rows(self.source_rows, fetched := known * self.settings.prefetch_rows)
             i, within = b.declare(b.term(0), "i"), b.declare(b.term(True, "bool"), "within")
             with b.repeat(within):
@@ -126,8 +140,8 @@ class Multiplier(Walker):
         is_short = (left <= short) | ((left > block.rows) & (left <= 2 * short))
         height = b.select(is_short, short, block.rows)
         to_diagonal = b.minimum(self.round_up(below + height, block.lanes), self.wide)
-        wide = b.select(self.settings.symmetric > 0, to_diagonal, self.wide)
-        each = (self.deep >> (DEPTH_UNROLL.bit_length() - 1)) * self.settings.listed
+        wide, deep = self.extents(i, b.select(self.settings.symmetric > 0, to_diagonal, self.wide))
+        each = (deep >> (DEPTH_UNROLL.bit_length() - 1)) * self.settings.listed
         room = (wide + (block.columns - 1)) / block.columns * each
         later = i + STRIPS_AHEAD * block.rows
         start = b.select(self.is_first, block.rows, later)
@@ -138,7 +152,8 @@ class Multiplier(Walker):
             self.source,
             b.offset(self.source_rows, i * 8),
             self.depths,
-            self.deep,
+            deep,
+            self.deep - deep,
             packed,
             self.result,
             b.offset(self.result_rows, i * 8),

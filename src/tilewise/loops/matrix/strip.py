@@ -45,7 +45,8 @@ class Strip(NamedTuple):
 class StripWriter(Walker):
     """`strip` takes these, in order.
 
-    - The rows' operand, with the tables of its rows and depths, and the number of depths.
+    - The rows' operand, with the tables of its rows and depths.
+    - The number of depths, and how many more the panels have.
     - The first panel.
     - The result, with the tables of its rows, its columns and their gaps, and the number of columns.
     - Whether to add to the result.
@@ -61,7 +62,7 @@ class StripWriter(Walker):
     def write(self) -> None:
         b, block = self.b, self.block
         source, source_rows, self.depths = self.params("source rows depths", "ptr")
-        self.deep = b.param("deep", "int64")
+        self.deep, unused = self.params("deep unused", "int64")
         panels, result, result_rows, self.columns, self.gaps = self.params("panels result rows columns gaps", "ptr")
         self.wide, self.adding = self.params("wide adding", "int64")
         self.rounds = self.deep >> (DEPTH_UNROLL.bit_length() - 1)
@@ -78,6 +79,7 @@ class StripWriter(Walker):
             later_rows = [b.offset(source, self.entry(source_rows, turn + n)) for n in range(self.strip.followed)]
             b.assign(turn, b.minimum(turn + len(later_rows), 2 * block.rows - len(later_rows)))
             self.write_back(self.sums(rows, panel, vectors, later_rows), j)
+            b.assign(panel, b.offset(panel, unused * (block.columns * block.itemsize)))
 
         widths = (0, *self.strip.narrow)
         with b.loop(0, self.wide - widths[-1] * block.lanes, block.columns, "j") as j:

@@ -30,6 +30,7 @@ from tilewise.schedule.validate.coverage import Swept, covered, sweep
 from tilewise.schedule.validate.faults import InvalidPlanError
 from tilewise.schedule.validate.iterations import Path, common_depth, depths, ends, is_whole, samples
 from tilewise.schedule.validate.memory import check_layout, storages
+from tilewise.target import LINE_BYTES
 
 
 @dataclass
@@ -253,7 +254,8 @@ class _Flow:
         width = blocking(self.plan.target, step.value.dtypes[0]).columns
         padded = -(-math.prod(step.extents[axis] for axis in axes.columns) // width) * width
         others = math.prod(step.extents[axis] for axis in axes.batch + axes.depth)
-        if (needed_bytes := padded * others * np.dtype(step.value.dtypes[0]).itemsize) > panels.nbytes:
+        needed_bytes = padded * others * np.dtype(step.value.dtypes[0]).itemsize + axes.seeks_zeros * LINE_BYTES
+        if needed_bytes > panels.nbytes:
             raise InvalidPlanError(f"{panels.name} needs {needed_bytes} bytes, but has {panels.nbytes}")
         if step.shares != 1:
             home = path[:-1]
