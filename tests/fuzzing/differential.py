@@ -119,6 +119,7 @@ def _watched(seeds):
             stack.enter_context(mock.patch.object(TileSearch, "_search", random_search))
             stack.enter_context(mock.patch("tilewise.schedule.cost._WAKE_CYCLES", 0))
             stack.enter_context(mock.patch("tilewise.graph.strands._LEAST_POINTS", 8))
+            stack.enter_context(mock.patch("tilewise.schedule.masks._LEAST_POINTS", 8))
         yield plans
     cache.clear()
 

@@ -242,7 +242,7 @@ def _between(forest: Forest, partition: Partition, nests: list[Nest]) -> list[Ne
 def _repeats_little(forest: Forest, pair: list[Nest]) -> bool:
     """Contractions gain too little from reading an operand together to be worth a search."""
     members = [member for nest in pair for member in nest.absorbed + nest.roots]
-    if len(members) > _LARGEST_VOLUNTARY_NEST:
+    if len(set(members)) > _LARGEST_VOLUNTARY_NEST:
         return True
     return len(set(members)) == len(members) and any(isinstance(member, Contract) for member in members)
 
