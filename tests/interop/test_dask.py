@@ -96,7 +96,7 @@ def test_random_programs_match_numpy(client):
     ids=["first of ties", "moments", "streaming softmax", "top k", "contraction"],
 )
 def test_partial_states_merge_as_a_tree_with_the_same_bits_each_time(function, memory, client):
-    x = whole_numbers(40_000, 12)
+    x = whole_numbers(80_000, 12)
     compiled = spread(function, client, memory)
     assert tasks_of(compiled.explain(x), Kind.MERGE)
     first = compiled(x)

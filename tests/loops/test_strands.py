@@ -82,3 +82,16 @@ def test_a_thin_complex_product_expands_neither_operand(rows, depth, columns, dt
     assert not steps_of(plan, Multiply)
     assert all(step.value.size not in (3 * a.size, 3 * b.size) for step in steps_of(plan))
     assert_exact(products, a, b)
+
+
+@pytest.mark.usefixtures("each_width")
+def test_strands_that_read_each_other_are_overwritten_in_place_without_a_copy():
+    def function(points, z):
+        points[...] = np.stack([points[:, 1] * 2, points[:, 2] - points[:, 0], points[:, 0]], axis=-1)
+        z *= 1j
+
+    ours, theirs = ([integers(40_001, 3), gaussian_integers(40_001)] for _ in range(2))
+    tw.jit(function, strict=True, memory="100kB")(*ours)
+    function(*theirs)
+    for got, wanted in zip(ours, theirs, strict=True):
+        np.testing.assert_array_equal(got, wanted)

@@ -16,7 +16,6 @@ from tilewise.graph.nodes import Element, Fold, Iota, Literal, Map, Opaque, Read
 from tilewise.graph.reducers import REDUCERS
 from tilewise.graph.scalar import formula_cost
 from tilewise.loops.operands import Base, Operands, Place, place
-from tilewise.schedule import regions
 from tilewise.schedule.layout import Access, LoopOrder, contiguous_run, vector_lanes
 from tilewise.schedule.plan import Buffer, Clear, Compute
 from tilewise.schedule.regions import Region
@@ -130,8 +129,7 @@ def invocation(step: Compute | Clear, target: Target) -> Invocation:
         sources = dict(zip(nodes.reads(value), zip(step.sources, step.reads, strict=True), strict=True))
         assert not isinstance(step.value, Opaque)
         folds = _folds(step.value, binning := nodes.bins(value))
-        if order.woven is not None and step.region[order.woven] is regions.whole(whole[order.woven]):
-            woven = order.woven
+        if (woven := step.woven) is not None:
             folds, sources = (Fold("", strands.formulas(value, woven)),), _of_strands(sources, whole)
         operands = Operands(step.region, sources)
         if binning is not None:

@@ -34,7 +34,7 @@ from tilewise.graph.nodes import (
 from tilewise.graph.pieces import shares
 from tilewise.graph.reducers import REDUCERS
 from tilewise.graph.scalar import formula_cost
-from tilewise.graph.strands import formulas, tiny_axis
+from tilewise.graph.strands import formulas, is_stack, tiny_axis
 from tilewise.schedule import masks
 from tilewise.target import LINE_BYTES, Target
 
@@ -337,7 +337,8 @@ class _Chooser(ir.Mutator):
         forms = [_Loop(node, self.layouts, self.target, wish, fixed, woven=None)]
         if isinstance(node, Map) and (axis := tiny_axis(node)) is not None:
             woven = _Loop(node, self.layouts, self.target, wish, fixed, axis)
-            forms += [woven] * (woven.cost <= _LARGEST_WEAVE)
+            if woven.cost <= _LARGEST_WEAVE:
+                forms = [woven] if is_stack(node) else [*forms, woven]  # Fusion has counted on it for a stack.
         options = [(form, axis) for form in forms for axis in reversed(range(len(node.extents))) if axis != form.woven]
         form, vector = min(options, key=lambda option: option[0].cycles_per_point(option[1]))
         return form.order(vector)

@@ -16,7 +16,7 @@ from tilewise.graph.index import Index
 from tilewise.graph.nodes import Contract, Graph, Map, Opaque, Operation, Read, Reduce, Scan, Shape, Value
 from tilewise.graph.symmetry import mirrored
 from tilewise.schedule.layout import LoopOrder, MatrixAxes
-from tilewise.schedule.regions import Region, Span
+from tilewise.schedule.regions import Region, Span, whole
 from tilewise.target import Target
 
 
@@ -130,6 +130,12 @@ class Compute(Step):
     @property
     def reads(self) -> list[Read]:
         return _with_mirrored(nodes.reads(self.value), self.mirrored)
+
+    @property
+    def woven(self) -> int | None:
+        """The axis whose strands are all computed before any is stored. A tile with only some takes them in turn."""
+        axis = self.order.woven
+        return axis if axis is not None and self.region[axis] is whole(self.value.shape[axis]) else None
 
     @property
     def written(self) -> tuple[Storage, ...]:

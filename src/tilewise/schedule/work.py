@@ -93,7 +93,7 @@ def _count(plan: Plan) -> Work:
                 passes = points / step.value.size * moved.medium.passes(step.value.shape, step.extents)
                 work.file_bytes[step.value] += round(passes * moved.medium.pass_bytes)
             if step.value not in rates:
-                rates[step.value] = _rates(step.value, step.order.woven if isinstance(step, Compute) else None)
+                rates[step.value] = _rates(step.value, step.woven if isinstance(step, Compute) else None)
             each, once = rates[step.value]
             if isinstance(step, Multiply):
                 block = blocking(plan.target, step.value.dtypes[0])

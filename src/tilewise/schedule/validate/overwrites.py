@@ -1,7 +1,8 @@
 """Check that a plan reads no byte of an argument after it has written a result that lies in the same memory.
 
 A read is safe if it ends in an earlier phase than the first write, if it stays clear of the result's bytes, if the
-map or scan that writes an element is the one that reads it, or if an earlier step of a tile reads only that tile.
+map or scan that writes an element (or a woven map its strands) is the one that reads it, or if an earlier step of a
+tile reads only that tile.
 """
 
 from collections.abc import Sequence
@@ -11,6 +12,7 @@ from tilewise.errors import OverwriteError
 from tilewise.graph import index as ix
 from tilewise.graph.index import Index
 from tilewise.graph.nodes import Map, Scan
+from tilewise.graph.strands import fixings
 from tilewise.schedule.plan import Buffer, Compute, Plan, Space, Step
 from tilewise.schedule.validate.iterations import Path, common_depth, placed_steps, tile_depth
 
@@ -68,6 +70,10 @@ def is_safe(read: Use, offset_bytes: int, write: Use, parallel: int) -> bool:
         # Each element is computed once, by one of these steps. What is read while a clamp holds is discarded.
         step = write.step
         elementwise = isinstance(step, Compute) and isinstance(step.value, Map | Scan) and not step.accumulate
+        if isinstance(step, Compute) and step.woven is not None:
+            strands = fixings(step.value.shape)
+            together = {ix.substitute(write.address(), variables) for variables in strands}
+            return all(ix.unclamped(ix.substitute(address, variables))[0] in together for variables in strands)
         return elementwise and ix.unclamped(address)[0] is write.address()
     if read.time >= write.time:
         return False
