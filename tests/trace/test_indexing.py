@@ -160,3 +160,11 @@ def test_explain_does_not_guess_a_shape_that_depends_on_values(source):
 
 def test_the_method_choose_takes_its_choices_one_by_one_and_writes_to_none(reference):
     agree(lambda x, y, z: x.choose(y, z), np.array([1, 0, 1]), sample(3), sample(3, seed=1))
+
+
+@pytest.mark.parametrize("start", [0.0, 5.0])
+def test_a_scalar_mask_that_was_computed_for_a_read_serves_the_write_too(start):
+    def bump(x):
+        x[x > 1] += 2
+
+    agree(bump, np.array(start), min_work=0)

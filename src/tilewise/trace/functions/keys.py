@@ -144,9 +144,8 @@ def _nonzero(x: Lazy, mask: Lazy, axis: int) -> list[Lazy]:
                 f"size of axis is {wanted} but size of corresponding boolean axis is {extent}"
             )
     call, nonzero = x._call, operator.methodcaller("nonzero")
-    flat = views.atleast_1d(mask)
     if isinstance(mask._storage.memory, np.ndarray):
-        found = nonzero(call.view_of(flat))
+        found = nonzero(np.atleast_1d(call.view_of(mask)))
     else:
-        found = call.look_at(flat, nonzero, "indexing with a mask")
+        found = call.look_at(views.atleast_1d(mask), nonzero, "indexing with a mask")
     return [held(call, np.ascontiguousarray(index)) for index in found]
