@@ -17,7 +17,7 @@ from tilewise.graph.siblings import share_passes
 from tilewise.graph.simplify import Simplify
 from tilewise.graph.streaming import stream
 from tilewise.schedule.fuse import fuse
-from tilewise.schedule.layout import lay_out
+from tilewise.schedule.strategies import lay_out
 from tilewise.target import named
 from tilewise.trace.graphs import traced_graph
 

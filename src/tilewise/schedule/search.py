@@ -28,7 +28,6 @@ from tilewise.schedule.cluster.grid import ClusterTarget
 from tilewise.schedule.cost import FRESH_CYCLES_PER_BYTE, CostModel
 from tilewise.schedule.forest import Forest, Partition
 from tilewise.schedule.fuse import fuse
-from tilewise.schedule.layout import lay_out
 from tilewise.schedule.legality import TilePolicy, analyze_legality
 from tilewise.schedule.lodgers import merge_results
 from tilewise.schedule.partition import dissolve, join, store_what_fits
@@ -36,6 +35,7 @@ from tilewise.schedule.plan import Plan
 from tilewise.schedule.refusal import refusal
 from tilewise.schedule.rematerialise import rematerialise
 from tilewise.schedule.running_sums import cut_long_sums
+from tilewise.schedule.strategies import lay_out
 from tilewise.schedule.tiles import Choice
 from tilewise.schedule.validate.successions import takes_turns
 from tilewise.target import Target
