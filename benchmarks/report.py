@@ -101,7 +101,9 @@ def summarise_groups(comparisons: list[Comparison]) -> dict[str, dict]:
         speedups = {peer: _mean([each.speedups.get(peer) for each in members]) for peer in peers}
         shares = [each.share_of_limit for each in members]
         share = geometric_mean(shares) if all(shares) else None
-        met = speedups["fastest peer"]["mean"] >= group.target or (share or 0) >= _ENOUGH_OF_LIMIT
+        # To beat a limit shows that the host's rates were measured while it was slow.
+        nears_limit = (share or 0) >= _ENOUGH_OF_LIMIT and all((each or 0) <= 1 for each in shares)
+        met = speedups["fastest peer"]["mean"] >= group.target or nears_limit
         summaries[name] = {
             "programs": list(group.programs),
             "target": group.target,

@@ -113,7 +113,7 @@ def test_a_specialist_has_its_own_verdict_and_is_no_peer():
 
 @pytest.mark.parametrize(
     ("peer_seconds", "limit_seconds", "scratch_bytes", "met"),
-    [(1.6, 0.1, 0, True), (1.4, 0.8, 0, False), (1.4, 0.9, 0, True), (1.6, 0.9, 2, False)],
+    [(1.6, 0.1, 0, True), (1.4, 0.8, 0, False), (1.4, 0.9, 0, True), (1.6, 0.9, 2, False), (1.4, 1.6, 0, False)],
 )
 def test_a_group_within_budget_meets_its_target_by_speed_or_by_nearing_its_limit(
     peer_seconds, limit_seconds, scratch_bytes, met
