@@ -42,10 +42,7 @@ def complex_einsum(
     """As `einsum`. `innermost` is the label of the result's axis that is best made contiguous."""
     terms = [_Term(*each) for each in zip(operands, labels, strict=True)]
     if len(terms) == 1:
-        (only,) = terms
-        summed = tuple(label for label in dict.fromkeys(only.labels) if label not in result)
-        aligned = _aligned(only, (*result, *summed))
-        return cx.total(aligned, range(len(result), len(aligned.shape)), location) if summed else aligned
+        return _elementwise(terms, result, location)
     extents: dict[Hashable, int] = {}
     for value, names in terms:
         extents |= {name: n for name, n in zip(names, value.shape, strict=True) if extents.get(name, 1) == 1}
@@ -79,7 +76,7 @@ def _product(
     if a.is_real and b.is_real:
         return Pair.from_real(einsum([a.real, b.real], [a_labels, b_labels], kept, location))
     if {*a_labels, *b_labels} == set(kept):
-        return _elementwise(plain, expanded, kept, location)
+        return _elementwise([plain, expanded], kept, location)
     if a.is_real or b.is_real:
         (real, real_labels), (z, z_labels) = (plain, expanded) if a.is_real else (expanded, plain)
         views, labels = [real.real, _stored(z, location)], [real_labels, (*z_labels, _WRITTEN)]
@@ -88,15 +85,16 @@ def _product(
     groups = ({*a_labels} - {*b_labels}, {*b_labels} - {*a_labels}, {*a_labels, *b_labels} - {*kept})
     rows, columns, depth = (math.prod(extents[label] for label in group) for group in groups)
     if not suits_matrix_kernel(rows, 2 * columns, 2 * depth):
-        return _elementwise(plain, expanded, kept, location)
+        return _elementwise([plain, expanded], kept, location)
     views = [_stored(a, location), _expanded(b, a.conjugated, location)]
     return Pair.of(einsum(views, [(*a_labels, _READ), (*b_labels, _READ, _WRITTEN)], (*kept, _WRITTEN), location))
 
 
-def _elementwise(left: _Term, right: _Term, kept: Labels, location: Location | None) -> Pair:
-    """For a fused loop, which reads both operands where they lie."""
-    labels = (*kept, *(label for label in dict.fromkeys((*left.labels, *right.labels)) if label not in kept))
-    product = cx.apply("multiply", _aligned(left, labels), _aligned(right, labels), location=location)
+def _elementwise(terms: Sequence[_Term], kept: Labels, location: Location | None) -> Pair:
+    """For a fused loop, which reads its one or two operands where they lie."""
+    labels = tuple(dict.fromkeys((*kept, *(label for term in terms for label in term.labels))))
+    factors = [_aligned(term, labels) for term in terms]
+    product = cx.apply("multiply", *factors, location=location) if len(factors) > 1 else factors[0]
     assert isinstance(product, Pair)
     return cx.total(product, range(len(kept), len(labels)), location) if len(labels) > len(kept) else product
 

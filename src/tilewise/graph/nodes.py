@@ -324,7 +324,11 @@ def _formula(elements: tuple[Element, ...]) -> tuple[ir.Node, ...]:
 
 def reads(operation: Operation) -> list[Read]:
     """The distinct reads of an operation, from left to right."""
-    return [node for node in formula(operation.elements) if type(node) is Read]
+    return reads_in(operation.elements)
+
+
+def reads_in(elements: tuple[Element, ...]) -> list[Read]:
+    return [node for node in formula(elements) if type(node) is Read]
 
 
 def indices(elements: tuple[Element, ...]) -> Iterator[Index]:

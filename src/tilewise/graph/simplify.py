@@ -21,6 +21,7 @@ TINY_EXTENT = 4
 _THINNEST_MATRIX, _THINNEST_DEEP_MATRIX, _DEEP = 10, 6, 1024
 _SMALLEST_PRODUCT = 8192
 _DEEPEST_SHARING = 6
+_DEEPEST_POSITION = 6
 
 
 class Rewriter(ir.Mutator):
@@ -91,7 +92,7 @@ def compare_positions(node: Apply) -> Element | None:
     return conditions.within(margin, max(ix.bounds(margin)[1], 0) + 1)
 
 
-def _as_position(element: Element, depth: int = _DEEPEST_SHARING) -> ix.Index | None:
+def _as_position(element: Element, depth: int = _DEEPEST_POSITION) -> ix.Index | None:
     """The index that a formula of signed integers equals, if it is far from wrapping."""
     if element.dtype not in ("int32", "int64") or not depth:
         return None

@@ -28,7 +28,7 @@ _WIDEST_PADDED_ROW = 2**15
 class LoopOrder(ir.Node):
     """A fused loop's axes, outermost first and the kept before the reduced. `vector` is the last of its kind.
 
-    The `woven` axis has no loop (see `graph.strands`), and is among the axes for its place in memory.
+    Only a map's last axis can be `woven` (see `graph.strands`). It has no loop, and is in `axes` for its place in memory.
     """
 
     axes: tuple[int, ...]

@@ -45,7 +45,8 @@ class Likeness:
         if isinstance(strategy, LoopOrder):
             order = (strategy.axes, strategy.vector, strategy.lanes, strategy.woven, formula_cost(step.elements))
         else:
-            order = (strategy.batch, strategy.rows, strategy.columns, strategy.depth, strategy.left_has_columns)
+            groups = (strategy.batch, strategy.rows, strategy.columns, strategy.depth)
+            order = (groups, strategy.left_has_columns, strategy.seeks_zeros)
         reads = tuple(
             (r.index, r.dtype, r.source.shape, layouts.strides(r.source, r.part), isinstance(r.source, Input))
             for r in self._model.reads[step]

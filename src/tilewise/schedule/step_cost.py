@@ -240,8 +240,8 @@ def _vector_cycles(value: Operation, order: LoopOrder, layouts: Layouts, merges:
     elements, vector = formulas(value, order.woven), order.vector
     needed = shares(elements, vector, order.lanes)
     cycles = (formula_cost(elements, needed) + merges) / _INSTRUCTIONS_PER_CYCLE + 0.2
-    for read in nodes.formula(elements):
-        if isinstance(read, Read) and vector is not None:
+    if vector is not None:
+        for read in nodes.reads_in(elements):
             each = layouts.access(read, len(value.extents))
             cycles += each.load_cycles(vector, order.lanes) * needed.get(read, 1) * 0.8
     return cycles if order.woven is None else cycles / value.shape[order.woven]

@@ -176,11 +176,11 @@ class _Chooser(ir.Mutator):
     def _loop_order(self, node: Map | Reduce, wish: int | None, fixed: tuple[int, ...] | None) -> LoopOrder:
         if not node.extents:
             return LoopOrder((), None, 1)
-        forms = [_Loop(node, self.layouts, self.target, wish, fixed, woven=None)]
-        if isinstance(node, Map) and (axis := tiny_axis(node)) is not None:
-            woven = _Loop(node, self.layouts, self.target, wish, fixed, axis)
-            if woven.cost <= _LARGEST_WEAVE:
-                forms = [woven] if is_stack(node) else [*forms, woven]  # Fusion has counted on it for a stack.
+        tiny = tiny_axis(node)
+        weavings: list[int | None] = [None]
+        if tiny is not None and formula_cost(formulas(node, tiny)) <= _LARGEST_WEAVE:
+            weavings = [tiny] if is_stack(node) else [None, tiny]  # Fusion has counted on it for a stack.
+        forms = [_Loop(node, self.layouts, self.target, wish, fixed, woven) for woven in weavings]
         options = [(form, axis) for form in forms for axis in reversed(range(len(node.extents))) if axis != form.woven]
         form, vector = min(options, key=lambda option: option[0].cycles_per_point(option[1]))
         return form.order(vector)
@@ -250,11 +250,12 @@ class _Loop:
         self.kept = [axis for axis in range(len(node.shape)) if axis != woven]
         self.reduced = list(range(len(node.shape), len(node.extents)))
         self.extents = [1 if axis == woven else extent for axis, extent in enumerate(node.extents)]
-        formula = list(nodes.formula(self.elements))
-        self.reads = [each for each in formula if isinstance(each, Read)]
+        self.reads = nodes.reads_in(self.elements)
         self.accesses = [layouts.access(read, len(self.extents)) for read in self.reads]
         self.result = [Access(fixed + (0,) * len(self.reduced), frozenset(), 0)] if fixed else []
-        self.lanes = vector_lanes(target, [each.dtype for each in formula if isinstance(each, Element)])
+        self.lanes = vector_lanes(
+            target, [each.dtype for each in nodes.formula(self.elements) if isinstance(each, Element)]
+        )
         self.cost, self.has_pieces = formula_cost(self.elements), bool(shares(self.elements))
         self.merges = sum(REDUCERS[fold.reducer].cost for fold in node.folds) if isinstance(node, Reduce) else 0
 

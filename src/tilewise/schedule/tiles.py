@@ -29,6 +29,7 @@ _MANY_INSTANCES = 10
 _MANY_ROUNDS = 16
 _REFRESH_PERIOD = 4
 _STRETCH = 192
+_INNER_ROWS = 192
 _TASKS_PER_THREAD = 6
 
 _Move = frozenset[Key] | None
@@ -135,7 +136,7 @@ class TileSearch:
             return
         moved: dict[Key, Key] = {key: (root, axis) for axis, key in tiled.items() if axis in axes.rows}
         inward = {moved.get(key, key): size for key, size in sizes.items()}
-        if not moved and (parts := product(root.extents, axes.rows) // _STRETCH) > 1:
+        if not moved and (parts := product(root.extents, axes.rows) // _INNER_ROWS) > 1:
             inward[root, axes.rows[0]] = _shrunk(root.extents[axes.rows[0]], 1, None, parts)
         if inward == sizes:
             return

@@ -17,7 +17,7 @@ import numpy as np
 
 from tilewise.trace import breaks, cache, kinds, segment, trees
 from tilewise.trace.functions import making
-from tilewise.trace.lazy import NO_KEYWORDS, Lazy
+from tilewise.trace.lazy import Lazy
 from tilewise.trace.registry import Handler, UnsupportedError
 from tilewise.trace.storage import STALE
 
@@ -126,7 +126,10 @@ def run(
 
 
 def _with_positions(call: Call, function: Function, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-    """If a large mask compares two ranges, they become formulas, from which the compiler can tell what it hides."""
+    """If a large mask compares two ranges, they become formulas, from which the compiler can tell what it hides.
+
+    They are known by their values, since a range may have been sliced, shifted or made before the call.
+    """
     if function not in _ORDERINGS or len(arguments) != 2 or not all(map(holds, arguments)):
         return arguments
     if any(x.dtype != np.intp or x.size < 2 or x.size != max(x.shape) for x in arguments):
@@ -136,7 +139,7 @@ def _with_positions(call: Call, function: Function, arguments: tuple[Any, ...]) 
         return arguments
 
     def formula(operand: Lazy, start: int) -> Any:
-        positions = call.dispatch(np.arange, (), NO_KEYWORDS, lambda: making.arange(call, operand.size))
+        positions = making.positions(call, operand.size)
         return (positions + start if start else positions).reshape(operand.shape)
 
     return tuple(formula(x, int(values[0])) for x, values in zip(arguments, ranges, strict=True))

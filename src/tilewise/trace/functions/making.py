@@ -8,7 +8,7 @@ from tilewise.trace import layout, ranges
 from tilewise.trace.call import Call
 from tilewise.trace.functions.operands import compiled, operand
 from tilewise.trace.layout import Order, Shape
-from tilewise.trace.lazy import Lazy
+from tilewise.trace.lazy import NO_KEYWORDS, Lazy
 from tilewise.trace.limits import Limits
 from tilewise.trace.spec import DType
 
@@ -18,6 +18,11 @@ INDEX = np.dtype(np.int64)
 def arange(call: Call, count: int) -> Any:
     value = call.record("iota", (call.constant(INDEX.type(0)),), (("start", 0), ("step", 1)), (count,), INDEX)
     return call.new(value, (count,), INDEX, (0,))
+
+
+def positions(call: Call, count: int) -> Any:
+    """`arange`, for code that is not itself within an operation of the call."""
+    return call.dispatch(np.arange, (), NO_KEYWORDS, lambda: arange(call, count))
 
 
 def positions_along(call: Call, shape: Shape, axis: int) -> Any:

@@ -70,10 +70,6 @@ def _filled(call: Call, shape: Shape, value: Any, letter: str) -> Any:
     return call.dispatch(np.full, (), NO_KEYWORDS, lambda: making.filled(call, shape, value, value.dtype, order))
 
 
-def _positions(call: Call, count: int) -> Any:
-    return call.dispatch(np.arange, (), NO_KEYWORDS, lambda: making.arange(call, count))
-
-
 def _letter(order: Any) -> str:
     np.empty(0, order=order)
     return order_letter(order, "C")
@@ -125,7 +121,7 @@ def _arange(start: Any = 0, stop: Any = None, step: Any = None, dtype: Any = Non
     first, second = pair = np.array([start, start + step], element)
 
     def make(call: Call) -> Any:
-        positions = _positions(call, count)
+        positions = making.positions(call, count)
         values, difference = positions.astype(element, copy=False), np.diff(pair)[0]
         values = values if difference == 1 else values * difference
         values = values if first == 0 and difference > 0 else values + first
@@ -145,7 +141,7 @@ def _linspace(
     element, intervals = working if dtype is None else np.dtype(dtype), count - bool(endpoint)
 
     def make(call: Call) -> Any:
-        positions, length = _positions(call, count), np.subtract(stop, start, dtype=working)
+        positions, length = making.positions(call, count), np.subtract(stop, start, dtype=working)
         steps, step = positions.astype(working), length / intervals
         underflows = step == 0
         if isinstance(underflows, Lazy):
@@ -164,7 +160,8 @@ def _band(compare: np.ufunc, rows: Any, columns: Any, k: Any, dtype: Any, order:
     offset, element, letter = operator.index(k), np.dtype(dtype), _letter(order)
 
     def make(call: Call) -> Any:
-        return compare(_positions(call, shape[0])[:, None] + offset, _positions(call, shape[1])).astype(element, letter)
+        down, across = (making.positions(call, extent) for extent in shape)
+        return compare(down[:, None] + offset, across).astype(element, letter)
 
     return Recipe(shape, element, make)
 
@@ -184,7 +181,9 @@ def _tri(N: Any, M: Any = None, k: Any = 0, dtype: Any = float) -> Recipe:  # no
 def _axes(call: Call, shape: Shape, dtype: DType) -> list[Any]:
     """The positions along each axis, shaped to broadcast against each other."""
     return [
-        _positions(call, extent).astype(dtype).reshape([extent if other == axis else 1 for other in range(len(shape))])
+        making.positions(call, extent)
+        .astype(dtype)
+        .reshape([extent if other == axis else 1 for other in range(len(shape))])
         for axis, extent in enumerate(shape)
     ]
 
