@@ -27,6 +27,8 @@ _INSTRUCTIONS_PER_CYCLE = 2.5
 _CALLBACK_CYCLES = 150_000
 """Taking the GIL, making the arrays and entering a library. Other threads wait for part of it."""
 _OPAQUE_CYCLES_PER_BYTE = 3
+_FRESH_PAGE_BYTES = 2**21
+_SPREAD_CYCLES_PER_BYTE = 0.08
 _EXPOSED_PANELS = 0.5
 """The kernel reads them in order, and slowly enough for the processor to fetch much of them ahead."""
 
@@ -75,6 +77,8 @@ class _Stream(NamedTuple):
     byte_cycles: float
     wasted_bytes: int
     """Each run wastes part of a cache line, and from memory the prefetcher needs some lines to catch on."""
+    is_fresh: bool
+    """It is so large that it would be written to new pages."""
 
     def run_bytes(self, extents: Shape, bridged_bytes: int = 32) -> int:
         """How many bytes in a row a tile takes, where strides up to `bridged_bytes` count as leaving no gap."""
@@ -89,6 +93,15 @@ class _Stream(NamedTuple):
         nbytes = product(extents, self.axes) * self.itemsize * times
         waste = 1 + self.wasted_bytes / self.run_bytes(extents)
         return Traffic(nbytes, nbytes * waste * outside_times * self.byte_cycles)
+
+    def written(self, extents: Shape, times: float = 1) -> Traffic:
+        """The system clears a page at its first touch. A tile that is spread over many fills them only much later."""
+        nbytes, cycles = self.traffic(extents, times)
+        if self.is_fresh:
+            span = sum(stride * (extents[axis] - 1) for axis, stride in zip(self.axes, self.strides, strict=True))
+            spread = min(1, math.log2(1 + span / _FRESH_PAGE_BYTES) / 4)
+            cycles += nbytes / times * spread * _SPREAD_CYCLES_PER_BYTE
+        return Traffic(nbytes, cycles)
 
 
 _NO_TRAFFIC = Traffic(0, 0)
@@ -134,6 +147,7 @@ class StepModel:
             each.itemsize,
             self.caches.byte_cycles(2 * nbytes),
             192 if nbytes > self.caches.l2_bytes else 32,
+            nbytes >= self.target.l3_bytes // 2,
         )
 
     def cost(self, kind: Kind, extents: Shape) -> StepCost:
@@ -196,7 +210,7 @@ class StepModel:
         nearness = (1 + (passes - 1) * min(1, again / source.byte_cycles)) / passes
         rows = source.traffic(extents, passes * exposed, nearness * (1 + 256 / source.run_bytes(extents)))
         packed = Traffic(batch * depth * panels * block.columns * block.itemsize * _EXPOSED_PANELS, 0)
-        return StepCost(cycles, [self._result.traffic(extents, sweeps * max(exposed, 0.6)), rows, packed])
+        return StepCost(cycles, [self._result.written(extents, sweeps * max(exposed, 0.6)), rows, packed])
 
     def _scatter(self, order: LoopOrder, extents: Shape) -> StepCost:
         """Every term is looked at, and those that fall in the tile each touch it at a random place."""
@@ -218,7 +232,7 @@ class StepModel:
         row_cycles = 3 + 2 * len(self._sources)
         cycles = points / length * ((-(-length // order.lanes) + 0.5) * self._vector_cycles + row_cycles)
         cycles += math.prod(extents[:kept]) * self._finish_cycles
-        traffic = [self._result.traffic(extents)]
+        traffic = [self._result.written(extents)]
         for weight, stream in zip(self._weights, self._sources, strict=True):
             count, slowdown = product(extents, stream.axes), 1.0
             if order.vector in stream.axes and order.vector is not None:

@@ -27,6 +27,7 @@ _LONG_CYCLES = 3e8
 _LARGEST_ORBIT = 3
 _MANY_INSTANCES = 10
 _MANY_ROUNDS = 16
+_PROMISING = 1.05
 _REFRESH_PERIOD = 4
 _STRETCH = 192
 _INNER_ROWS = 192
@@ -108,10 +109,21 @@ class TileSearch:
             if sunk := self._best_on(self._sunk_descent, allowance_bytes):
                 sunk = self._polish(sunk, allowance_bytes)
                 best = sunk if sunk.cycles < 0.995 * best.cycles else best
+            best = min([best, *self._with_a_loop_fewer(best, allowance_bytes)], key=_cycles)
             best = min([best, *self._in_stretches(best, allowance_bytes)], key=_cycles)
             best = min([best, *self._rows_innermost(best, allowance_bytes)], key=_cycles)
             self._final[allowance_bytes] = self._evened(best, allowance_bytes)
         return self._final[allowance_bytes]
+
+    def _with_a_loop_fewer(self, best: Choice, allowance_bytes: int) -> Iterator[Choice]:
+        """A descent may cut an axis that is better whole, with only worse sizes on the way back."""
+        tiling = best.tiling
+        needed = (*tiling.orbit, tiling.split)
+        fewer = ({k: n for k, n in tiling.sizes.items() if k != key} for key in tiling.sizes if key not in needed)
+        options = filter(None, (self.evaluate(tiling._replace(sizes=sizes)) for sizes in fewer))
+        option = min((each for each in options if each.nbytes <= allowance_bytes), key=_cycles, default=None)
+        if option is not None and option.cycles < _PROMISING * best.cycles:
+            yield self._polish(option, allowance_bytes)
 
     def _in_stretches(self, best: Choice, allowance_bytes: int) -> Iterator[Choice]:
         """A tile of a file may be far larger than the cache, so a product packs a stretch of its depth at a time."""
