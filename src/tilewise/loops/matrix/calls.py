@@ -189,9 +189,11 @@ class MatrixCalls:
     def next_packing(self, step: Multiply) -> tuple[Pack, int] | None:
         """The step that fills these panels again and the number of loops around it, if a prefetch would pay."""
         pack, loops = self.packs.get(step.columns, (None, 0))
-        if pack is None or not loops or pack.source.space is Space.THREAD or not self.waits_for(step, pack.source):
+        if pack is None or not loops or not self.waits_for(step, pack.source):
             return None
-        return pack, loops
+        # The thread has just made a tile of its own, which is still near unless it is as large as a file's chunk may be.
+        is_near = pack.source.space is Space.THREAD and pack.source.nbytes <= self.target.l3_bytes // 8
+        return None if is_near else (pack, loops)
 
     def upcoming(self, step: Multiply) -> tuple[Term, Term, Term]:
         """The lines that the next packing of a step's panels reads. They count as none until its last use of these."""
