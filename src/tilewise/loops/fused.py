@@ -24,6 +24,7 @@ from tilewise.loops.driver import leave_if_cancelled
 from tilewise.loops.kernel import PREFETCH_BYTES, Kernel
 from tilewise.loops.operands import Division, Fetch
 from tilewise.loops.passes import Hoist, Simplify, Unroll
+from tilewise.loops.turning import Across, Turner
 from tilewise.loops.vector_math import ExpandMath
 from tilewise.loops.vector_math.floats import Floats
 from tilewise.target import Target
@@ -39,6 +40,8 @@ class _Point(NamedTuple):
     mask: Term | None = None
     bins: tuple[Term, ...] | None = None
     """In a scatter, where the chosen bin lies in each result."""
+    turned: tuple[Term, ...] = ()
+    """The present row of each operand that is turned."""
 
     def at(self, counter: Term) -> "_Point":
         return self._replace(counters=(*self.counters, counter))
@@ -76,6 +79,9 @@ class _Writer:
         self.strides = [param(f"stride{number}", "int64") for number in range(len(strides))]
         self.job = None if kernel.poll is None else param("job", "ptr")
         self.reduces_lanes = kernel.vector is not None and kernel.vector >= kernel.kept
+        self.turned = [number for number, address in enumerate(kernel.addresses) if address.turned]
+        sizes = {node.number: np.dtype(node.dtype).itemsize for node in ir.walk(kernel.terms) if type(node) is Fetch}
+        self.turners = [Turner(self.b, sizes[number], len(self.turned), target) for number in self.turned]
 
     def has_lanes(self, number: int) -> bool:
         address, vector = self.kernel.addresses[number], self.kernel.vector
@@ -96,6 +102,19 @@ class _Writer:
             with b.loop(first, b.minimum(first + length, stop), step, name) as counter:
                 yield counter
 
+    def with_turned(self, point: _Point, refill: Term) -> _Point:
+        """At the start of a loop over the vector axis."""
+        rows = []
+        for number, turner in zip(self.turned, self.turners, strict=True):
+            *outer, row = point.counters
+            start = self.b.offset(self.bases[number], self.offset(number, turner.itemsize, _Point(tuple(outer)))[0])
+            stride = self.kernel.addresses[number].strides[-1]
+            assert stride is not None
+            with self.b.when(refill):
+                turner.refill(Across(start, self.strides[stride], *self.extents[-2:]), row)
+            rows.append(turner.row(row, self.extents[-2]))
+        return point._replace(turned=tuple(rows))
+
     def kept_loops(self, point: _Point) -> None:
         b, kernel, axis = self.b, self.kernel, len(point.counters)
         if kernel.choice is not None and point.bins is None and axis == kernel.kept - (kernel.vector is not None):
@@ -109,6 +128,8 @@ class _Writer:
         if axis == kernel.kept:
             self.finish(point)
             return
+        if axis == kernel.vector:
+            point = self.with_turned(point, b.term(True, "bool"))
         extent = self.extents[axis]
         innermost_scalar = kernel.kept - 1 - (kernel.vector == kernel.kept - 1)
         width = self.lanes if axis == kernel.vector else 1
@@ -234,6 +255,8 @@ class _Writer:
             step(point)
             return
         width = self.lanes * kernel.copies if axis == kernel.vector else 1
+        if copy is not None and axis == kernel.vector:
+            point = self.with_turned(point, copy.eq(0))
 
         def run(start: Operand, stop: Term, loop: Callable[..., contextlib.AbstractContextManager[Term]]) -> None:
             if copy is None or axis != kernel.vector:
@@ -370,6 +393,9 @@ class _Writer:
     ) -> Term:
         b, base = self.b, self.bases[number]
         size, step, last = np.dtype(dtype).itemsize, self.kernel.addresses[number].step, self.lanes - 1
+        if number in self.turned:
+            row = point.turned[self.turned.index(number)]
+            return b.load(row, point.counters[-1] * size, dtype, self.lanes, point.mask)
         offset, stride = self.offset(number, size, point)
         offset = offset if shift is None else offset + shift
         if stride is None and offset.lanes == 1 and not masks:

@@ -4,6 +4,7 @@ Pointers, extents and strides are arguments, so steps that differ only in those 
 specialised on its formula, on which strides are zero, and on whether whole vectors can be loaded.
 """
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -16,6 +17,7 @@ from tilewise.graph.nodes import Element, Fold, Iota, Literal, Map, Opaque, Read
 from tilewise.graph.reducers import REDUCERS
 from tilewise.graph.scalar import formula_cost
 from tilewise.loops.operands import Base, Operands, Place, place
+from tilewise.loops.turning import worth_turning
 from tilewise.schedule.layout import Access, LoopOrder, contiguous_run, vector_lanes
 from tilewise.schedule.plan import Buffer, Clear, Compute
 from tilewise.schedule.regions import Region
@@ -38,12 +40,13 @@ class Address(ir.Node, interned=True):
     """A base, plus for each axis its counter times the stride argument with that number.
 
     With lanes `step` elements apart, the vector axis has no stride argument. If it `leads`, it is the first to reach
-    each line of an array that no cache holds.
+    each line of an array that no cache holds. If it is `turned`, it is contiguous along the axis before the vector's.
     """
 
     strides: tuple[int | None, ...]
     step: int
     leads: bool = False
+    turned: bool = False
 
 
 class Choice(ir.Node, interned=True):
@@ -164,7 +167,11 @@ def invocation(step: Compute | Clear, target: Target) -> Invocation:
 
     numbers: dict[tuple[object, int], int] = {}
 
-    def address(each: Place) -> Address:
+    running, turned = isinstance(value, Scan), list[int]()
+    if vector and vector == len(groups) - 1 and block == 1 and not running and binning is None:
+        turned = worth_turning(lowered, accesses, groups[-2:], step.extents)
+
+    def address(number: int, each: Place) -> Address:
         strides = [each.access.strides[group[-1]] for group in groups]
         apart = 0 if vector is None else each.access.step(groups[vector][-1])
         arguments = (
@@ -173,16 +180,16 @@ def invocation(step: Compute | Clear, target: Target) -> Invocation:
             else None
             for axis, stride in enumerate(strides)
         )
-        return Address(tuple(arguments), apart, apart == 1 and _leads(each, operands.places, step.extents, target))
+        leads = apart == 1 and _leads(each, operands.places, step.extents, target)
+        return Address(tuple(arguments), apart, leads, number in turned)
 
-    running = isinstance(value, Scan)
     # A tile with few terms needs no blocks, unless a step with other tiles must give the same bits.
     flush = None if running else (shaping if repeated else shaping._replace(whole=step.extents)).flush(inner, copies)
     kernel = Kernel(
         len(outer),
         len(inner),
         lowered,
-        tuple(map(address, places)),
+        tuple(itertools.starmap(address, enumerate(places))),
         vector,
         order.lanes,
         copies,

@@ -28,7 +28,7 @@ _WIDEST_PADDED_ROW = 2**15
 class LoopOrder(ir.Node):
     """A fused loop's axes, outermost first and the kept before the reduced. `vector` is the last of its kind.
 
-    Only a map's last axis can be `woven` (see `graph.strands`). It has no loop, and is in `axes` for its place in memory.
+    Only a map's last axis can be `woven` (see `graph.strands`). It has no loop, but has its place in `axes`.
     """
 
     axes: tuple[int, ...]

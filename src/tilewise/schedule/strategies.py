@@ -34,6 +34,7 @@ from tilewise.schedule.layout import Access, Layouts, LoopOrder, MatrixAxes, con
 from tilewise.target import LINE_BYTES, Target
 
 _LONG_LOOP = 512
+_SHORTEST_RUN = 16
 _PACKED_FOR_EACH_TURNED = 4
 """Packing so many elements costs about as much as writing or reading one across its layout."""
 _LARGEST_WEAVE = 600
@@ -62,6 +63,12 @@ def _last_column(axes: MatrixAxes, halves: Iterable[ix.Index]) -> ix.Index | Non
         and ix.bounds(half)[0] < 0
     )
     return min(usable, key=lambda half: (ix.bounds(half), str(half)), default=None)
+
+
+def _is_better_turned_later(node: Contract, packed: Access, rows: list[int], columns: list[int]) -> bool:
+    """Whether the columns should follow their operand and not the readers, who then have fewer elements to turn."""
+    has_runs = any(packed.dense_run([axis], node.extents) >= _SHORTEST_RUN for axis in columns)
+    return has_runs and math.prod(node.reduced) >= math.prod(node.shape[axis] for axis in rows)
 
 
 def _wishes(graph: Graph) -> dict[Value, int]:
@@ -156,6 +163,8 @@ class _Chooser(ir.Mutator):
         few_rows = 4 * math.prod(node.shape[axis] for axis in rows) < math.prod(node.shape[axis] for axis in columns)
         guide = max(contiguous, key=lambda a: a is larger, default=column_access if few_rows else row_access)
         by_depth = _outermost_first(depth, guide.strides)
+        if not fixed and _is_better_turned_later(node, column_access, rows, columns):
+            wish = None
         return MatrixAxes(
             _outermost_first([axis for axis in kept if axis not in lefts + rights], fixed or larger.strides),
             _outermost_first(rows, row_access.strides),

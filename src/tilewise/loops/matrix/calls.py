@@ -45,10 +45,8 @@ class MatrixCalls:
         frame, axes, source, sweep = self.frame, step.axes, _operand(step, step.source), self.sweep(step)
         self.packs[step.destination] = step, len(frame.unfinished)
         share: Operand = frame.variables[-2] if step.shares > 1 else 0
-        paired = [step.extents[axis] for axis in axes.columns[-1:]] == [2]
-        groups = (axes.depth, axes.columns, axes.columns[: len(axes.columns) - paired])
-        deep, *runs = (source.access.dense_run(group, step.extents) > 1 for group in groups)
-        wide = any(runs)
+        deep = source.access.dense_run(axes.depth, step.extents) > 1
+        wide = any(source.access.dense_run([axis], step.extents) > 1 for axis in axes.columns)
         frame.b.call(
             frame.number(MatrixRoutine("pack", step.value.dtypes[0])),
             frame.base(source.base),
@@ -191,7 +189,7 @@ class MatrixCalls:
         pack, loops = self.packs.get(step.columns, (None, 0))
         if pack is None or not loops or not self.waits_for(step, pack.source):
             return None
-        # The thread has just made a tile of its own, which is still near unless it is as large as a file's chunk may be.
+        # A thread's own tile is still near, unless it is as large as a file's chunk may be.
         is_near = pack.source.space is Space.THREAD and pack.source.nbytes <= self.target.l3_bytes // 8
         return None if is_near else (pack, loops)
 

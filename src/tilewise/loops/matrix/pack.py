@@ -4,6 +4,7 @@ from tilewise.ir import PrimType
 from tilewise.ir.builder import Term
 from tilewise.loops.driver import leave_if_cancelled
 from tilewise.loops.matrix.walks import Walker
+from tilewise.loops.turning import transposed
 from tilewise.schedule.blocking import MOST_COLUMNS
 from tilewise.target import LINE_BYTES
 
@@ -123,21 +124,9 @@ class Packer(Walker):
                 b.call("prefetch", b.offset(later, self.entry(self.columns, column + lane)))
             with b.when((k0 + lanes <= stop) & self.is_dense(self.depths, k0, lanes)):
                 depth = self.entry(self.depths, k0)
-                for n, vector in enumerate(self.transposed([b.load(c, depth, dtype, lanes) for c in columns])):
+                for n, vector in enumerate(transposed(b, [b.load(c, depth, dtype, lanes) for c in columns])):
                     b.store(target, (k0 + n) * pitch, vector)
             with b.otherwise(), b.loop(k0, b.minimum(k0 + lanes, stop), name="k") as row:
                 depth = self.entry(self.depths, row)
                 elements = [b.load(c, depth, dtype) for c in columns]
                 b.store(target, row * pitch, b.op("vector", *elements, ty=PrimType(dtype, lanes)))
-
-    def transposed(self, vectors: list[Term]) -> list[Term]:
-        """Swap the off-diagonal blocks of each size in turn."""
-        lanes = size = len(vectors)
-        while size := size // 2:
-            upper = [lane - size + lanes if lane & size else lane for lane in range(lanes)]
-            lower = [lane + lanes if lane & size else lane + size for lane in range(lanes)]
-            vectors = [
-                self.b.shuffle(vectors[i & ~size], vectors[i | size], lower if i & size else upper)
-                for i in range(lanes)
-            ]
-        return vectors
