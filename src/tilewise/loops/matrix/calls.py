@@ -16,7 +16,6 @@ from tilewise.loops.matrix.multiply import Settings
 from tilewise.loops.matrix.pack import SHORT_STRETCH
 from tilewise.loops.matrix.strip import DEPTH_UNROLL, Rows, Strip
 from tilewise.loops.operands import Place, place
-from tilewise.runtime.abi import WORD_BYTES
 from tilewise.schedule.blocking import LONG_RUN_BYTES, MOST_COLUMNS, blocking
 from tilewise.schedule.layout import ALIASING_BYTES
 from tilewise.schedule.plan import Buffer, Multiply, Pack, Space, Storage
@@ -199,17 +198,11 @@ class MatrixCalls:
         if (packing := self.next_packing(step)) is None:
             return frame.table, frame.table, b.term(0)
         pack, loops = packing
-        source, first, last = _operand(pack, pack.source), *frame.variables[2 * loops - 2 : 2 * loops]
-        advance = (last - first + 1) * frame.number(source.base.offset.coefficient(2 * loops - 2))
-        axes = pack.axes.batch + pack.axes.columns + pack.axes.depth
-        (extent, stride), *outer = self.runs(pack, sorted(axes, key=lambda a: -abs(source.access.strides[a])), source)
-        if abs(stride) < LINE_BYTES:
-            extent = ((self.word(extent) - 1) * frame.number(abs(stride)) + 2 * LINE_BYTES - 1) / LINE_BYTES
-            stride = int(math.copysign(LINE_BYTES, stride))
-        walk = self.walk([(extent, stride), *outer])
-        own, *inner = frame.unfinished[loops - 1 :]
-        now = functools.reduce(lambda so_far, more: so_far & ~more, inner, own)
-        return b.offset(frame.base(source.base), advance), walk, b.select(now, b.load(walk, WORD_BYTES, "int64"), 0)
+        source, lines = _operand(pack, pack.source), _lines(pack)
+        now = functools.reduce(operator.or_, frame.unfinished[:loops])
+        now = functools.reduce(lambda so_far, more: so_far & ~more, frame.unfinished[loops:], now)
+        start = b.offset(frame.base(source.base), frame.advance(source.base.offset, loops))
+        return start, self.walk(lines), b.select(now, frame.number(math.prod(count for count, _ in lines)), 0)
 
     def walks(self, step: Pack | Multiply, operand: Place, *groups: Sequence[int]) -> list[Term]:
         return [self.walk(self.runs(step, axes, operand)) for axes in groups]
@@ -244,3 +237,15 @@ def _groups(step: Pack | Multiply, axes: Sequence[int], operand: Place) -> list[
     """The axes that move, with those together that one loop serves. Outermost first."""
     moving = [axis for axis in axes if step.extents[axis] > 1]
     return coalesce(moving, lengths(step.region, step.extents), [operand.access])
+
+
+def _lines(pack: Pack) -> list[tuple[int, int]]:
+    """The runs of a walk over the cache lines that packing a full tile reads."""
+    access, extents = _operand(pack, pack.source).access, pack.extents
+    moving = (axis for axis in pack.axes.batch + pack.axes.columns + pack.axes.depth if extents[axis] > 1)
+    groups = coalesce(sorted(moving, key=lambda a: -abs(access.strides[a])), [*map(ix.constant, extents)], [access])
+    (extent, stride), *outer = [(product(extents, g), access.strides[g[-1]]) for g in reversed(groups)] or [(1, 0)]
+    if abs(stride) < LINE_BYTES:
+        extent = ((extent - 1) * abs(stride) + 2 * LINE_BYTES - 1) // LINE_BYTES
+        stride = int(math.copysign(LINE_BYTES, stride))
+    return [(extent, stride), *outer]
