@@ -1,10 +1,11 @@
 """Turn plans into images: lower each phase, compile the functions that are new, and name them all in tables."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from tilewise import dump, ir
 from tilewise.llvm import machine
-from tilewise.llvm.text import module_text
+from tilewise.llvm.text import Module, module_text
 from tilewise.loops.driver import driver_function
 from tilewise.loops.frame import Routine
 from tilewise.loops.fused import fused_function
@@ -21,7 +22,15 @@ Compiled = CodeCache[tuple[Target, Routine | str], tuple[Unit, str]]
 """The unit that has each function, and its name there."""
 
 
-def make_images(plans: Sequence[Plan], compile_object: Callable[[str, Target], bytes], cache: Compiled) -> list[Image]:
+_LEAST_UNIT_CHARACTERS = 30_000
+_UNITS_TO_DOUBLE = 6
+"""Units grow as they go, so that the threads have work soon and a large program still has few to load."""
+
+
+def make_images(
+    plans: Sequence[Plan], compile_objects: Callable[[Iterable[str]], list[bytes]], cache: Compiled, divided: bool
+) -> list[Image]:
+    """The new functions make one unit, or if they are `divided` several, which can be compiled side by side."""
     target = plans[0].target
     lowered = [[lower_phase(phase, plan) for phase in plan.phases] for plan in plans]
     tasks = [task for each in lowered for task in each]
@@ -38,19 +47,37 @@ def make_images(plans: Sequence[Plan], compile_object: Callable[[str, Target], b
             made = fused_function(key, target) if isinstance(key, Kernel) else matrix_function(key, target)
         return ir.replace(made, name=f"{made.name}{number}")
 
-    def compile_unit(missing: list[tuple[Target, Routine | str]]) -> list[tuple[Unit, str]]:
-        functions = [function(key, number) for number, (_, key) in enumerate(missing)]
-        text = module_text(functions, target.fma)
-        dump.code(functions, text, lambda: machine.assembly(text, target))
-        unit = Unit(compile_object(text, target), tuple(each.name for each in functions))
-        return [(unit, name) for name in unit.names]
+    def compile_units(missing: list[tuple[Target, Routine | str]]) -> list[tuple[Unit, str]]:
+        names: list[tuple[str, ...]] = []
 
-    found = cache.get([(target, key) for key in (*texts, *routines)], compile_unit)
+        def unit_texts() -> Iterator[str]:
+            functions = (function(key, number) for number, (_, key) in enumerate(missing))
+            for module in _modules(functions, target, divided):
+                names.append(tuple(each.name for each in module.functions))
+                text = module.text()
+                dump.code(module.functions, text, functools.partial(machine.assembly, text, target))
+                yield text
+
+        codes = compile_objects(unit_texts())
+        return [(unit, name) for unit in map(Unit, codes, names) for name in unit.names]
+
+    found = cache.get([(target, key) for key in (*texts, *routines)], compile_units)
     units = {unit: position for position, unit in enumerate(dict.fromkeys(unit for unit, _ in found.values()))}
     references = {key: Reference(units[unit], name) for (_, key), (unit, name) in found.items()}
     entries = iter([references[text] for text in texts])
     drive = next(entries)
     return [_image(*each, tuple(units), drive, entries, references) for each in zip(plans, lowered, strict=True)]
+
+
+def _modules(functions: Iterable[ir.Function], target: Target, divided: bool) -> Iterator[Module]:
+    module, earlier = Module(target.fma), 0
+    for function in functions:
+        module.add(function)
+        if divided and module.characters > max(_LEAST_UNIT_CHARACTERS, earlier / _UNITS_TO_DOUBLE):
+            yield module
+            module, earlier = Module(target.fma), earlier + module.characters
+    if module.functions:
+        yield module
 
 
 def _image(

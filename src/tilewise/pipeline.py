@@ -6,8 +6,11 @@ Each stage takes data and returns data, which `TILEWISE_DUMP` prints. Importing 
 comes here through `programs`.
 """
 
+import contextlib
+import functools
+import gc
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from tilewise import dump
 from tilewise.graph.fastmath import loosen
@@ -30,6 +33,19 @@ from tilewise.target import Target
 _compiled: Compiled = CodeCache(capacity=2048)
 
 
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """A stage keeps nearly all that it makes until it ends, so looking for cycles would only take a seventh more."""
+    was_enabled = gc.isenabled()
+    try:
+        gc.disable()
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_collections()
 def make_plan(graph: Graph, options: Options, target: Target | None = None) -> Plan:
     """For this host, unless there is a `target`. On a cluster, each worker has `options.memory`."""
     dump.graph(graph)
@@ -54,11 +70,15 @@ def make_program(plan: Plan) -> Program:
     return load(make_image(plan))
 
 
+@_without_collections()
 def make_image(plan: Plan) -> Image:
     """For this host. Functions that an earlier plan needed too are not compiled again, so it may have several units."""
-    return make_images([plan], machine.compile_object, CodeCache(0) if dump.stages() else _compiled)[0]
+    threads = 1 if dump.stages() else max((phase.threads for phase in plan.phases), default=1)
+    compile_objects = functools.partial(machine.compile_objects, target=plan.target, threads=threads)
+    return make_images([plan], compile_objects, CodeCache(0) if dump.stages() else _compiled, divided=threads > 1)[0]
 
 
 def make_standalone_images(plans: Sequence[Plan], compile_object: Callable[[str, Target], bytes]) -> list[Image]:
     """They share one unit with just their functions. `compile_object` makes it from LLVM text, for any machine."""
-    return make_images(plans, compile_object, CodeCache(0))
+    target = plans[0].target
+    return make_images(plans, lambda texts: [compile_object(t, target) for t in texts], CodeCache(0), divided=False)

@@ -84,8 +84,8 @@ def test_generation_gives_eagers_tokens_with_no_new_code_for_each(monkeypatch):
     expected = generate(12)
     model.forward = compiled(model.forward)
     generate(6)
-    units, compile_object = [], pipeline.machine.compile_object
-    monkeypatch.setattr(pipeline.machine, "compile_object", lambda *given: units.append(1) or compile_object(*given))
+    units, optimised = [], pipeline.machine._optimised
+    monkeypatch.setattr(pipeline.machine, "_optimised", lambda *given: units.append(1) or optimised(*given))
     with torch.compiler.set_stance("fail_on_recompile"):
         assert torch.equal(generate(12), expected)
     assert len(units) <= 1  # The loops over a longer axis may be unrolled further.

@@ -5,13 +5,15 @@ instructions: LLVM splits the vectors.
 """
 
 import contextlib
+import ctypes
 import dataclasses
 import functools
 import itertools
 import platform
 import sys
 import threading
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,9 +32,11 @@ _THREAD_HEAP_BYTES = 128 * 2**20
 _BRIEF_CHARACTERS = 20_000
 """LLVM is done with a module of this size before Ctrl-C would seem slow."""
 
+_benches = [threading.RLock() for _ in range(4)]
+"""A thread holds one while it makes machine code. More would wait for the Python that writes their text."""
 _lock = threading.RLock()
 # llvmlite takes a lock of its own for each call, also when garbage is collected, and does nothing about forks.
-locks.await_at_fork(_lock, getattr(llvm.ffi.lib, "_lock", _lock))
+locks.await_at_fork(*_benches, _lock, getattr(llvm.ffi.lib, "_lock", _lock))
 # It unloads no code once it knows of the exit, but it misses that if it is first imported by an exit handler.
 locks.call_at_exit(getattr(llvm.common, "_at_shutdown", lambda: None))
 _library_numbers = itertools.count()
@@ -65,16 +69,52 @@ def identity() -> tuple[object, ...]:
 
 
 def compile_object(text: str, target: Target) -> bytes:
-    def work() -> bytes:
-        with _lock:
-            _check_room(len(text))
-            return bytes(_machine(target).emit_object(_optimised(text, _machine(target))))
+    return compile_objects([text], target, 1)[0]
 
-    if len(text) > _BRIEF_CHARACTERS and not locks.exiting:
+
+def compile_objects(texts: Iterable[str], target: Target, threads: int) -> list[bytes]:
+    """Workers compile each text while the next is being written."""
+    width, codes = min(threads, len(_benches)), list[bytes]()
+    waits: deque[Callable[[], bytes]] = deque()
+    for number, text in enumerate(texts):
+        if len(waits) == width:
+            codes.append(waits.popleft()())
+        waits.append(_started(text, target, number % width, may_defer=width > 1 or pool.sees_signals()))
+    return codes + [wait() for wait in waits]
+
+
+def _started(text: str, target: Target, bench: int, may_defer: bool) -> Callable[[], bytes]:
+    def work() -> bytes:
+        with _benches[bench]:
+            with _lock:
+                _check_room(len(text))
+                machine = _machine(target, bench)
+                module = _optimised(text, machine)
+            return _emitted(module, machine)
+
+    if may_defer and len(text) > _BRIEF_CHARACTERS and not locks.exiting:
         with contextlib.suppress(MemoryError):  # A worker needs more room than the main thread.
             _check_room(len(text), in_worker=True)
-            return pool.interruptibly(work)
-    return work()
+            return pool.start(work)
+    code = work()
+    return lambda: code
+
+
+def _emitted(module: Any, machine: Any) -> bytes:
+    """`machine.emit_object(module)`, without the lock by which llvmlite guards LLVM's global context.
+
+    Each module here has a context of its own, and each thread a machine, which is all that LLVM asks of threads.
+    """
+    native = llvm.ffi.lib
+    if (emit := getattr(native.LLVMPY_TargetMachineEmitToMemory, "_cfn", None)) is None:
+        return bytes(machine.emit_object(module))
+    with llvm.ffi.OutputString() as error:
+        if not (buffer := emit(machine, module, 1, error)):
+            raise RuntimeError(str(error))
+    try:
+        return ctypes.string_at(native.LLVMPY_GetBufferStart(buffer), native.LLVMPY_GetBufferSize(buffer))
+    finally:
+        native.LLVMPY_DisposeMemoryBuffer(buffer)
 
 
 def compile_portable_object(text: str, target: Target) -> bytes:
@@ -93,8 +133,9 @@ def triple() -> str:
 
 
 def assembly(text: str, target: Target) -> str:
-    with _lock:
-        return str(_machine(target).emit_assembly(_optimised(text, _machine(target))))
+    with _benches[0], _lock:
+        machine = _machine(target, 0)
+        return str(machine.emit_assembly(_optimised(text, machine)))
 
 
 def load(code: bytes, names: Sequence[str]) -> list[Symbol]:
@@ -133,7 +174,8 @@ def _engine() -> Any:
 
 
 @functools.cache
-def _machine(target: Target) -> Any:
+def _machine(target: Target, bench: int) -> Any:
+    """One for each of `_benches`."""
     host = describe()
     order = list(_X86_LEVELS)
     older = target.level in order and host.level in order and order.index(target.level) > order.index(host.level)

@@ -41,18 +41,36 @@ _LOCALITIES = {"prefetch": "3", "prefetch_l2": "2"}
 """L2 can wait for far more lines at once than L1 can, so it suits whatever comes from memory."""
 
 
+class Module:
+    """The text of some functions. `fma` says whether `muladd` may be one instruction."""
+
+    def __init__(self, fma: bool) -> None:
+        self.functions: list[ir.Function] = []
+        self.characters = 0
+        self._fma, self._bodies, self._declarations = fma, list[str](), dict[str, str]()
+
+    def add(self, function: ir.Function) -> None:
+        self.functions.append(function)
+        self._bodies.append(_FunctionWriter(self._declarations, self._fma).write(function))
+        self.characters += len(self._bodies[-1])
+
+    def text(self, definitions: Mapping[str, str] | None = None) -> str:
+        """`definitions` has the text of further symbols, by name."""
+        symbols = {**self._declarations, **(definitions or {})}
+        for function in self.functions:
+            symbols.pop(function.name, None)
+        footer = [
+            'attributes #0 = { nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512" }',
+            '!0 = !{!"branch_weights", i32 1, i32 2000}',
+        ]
+        return "\n".join([*self._bodies, *symbols.values(), *footer, ""])
+
+
 def module_text(functions: Sequence[ir.Function], fma: bool, definitions: Mapping[str, str] | None = None) -> str:
-    """`fma` says whether `muladd` may be one instruction. `definitions` has the text of further symbols, by name."""
-    declarations: dict[str, str] = {}
-    bodies = [_FunctionWriter(declarations, fma).write(function) for function in functions]
-    declarations |= definitions or {}
+    module = Module(fma)
     for function in functions:
-        declarations.pop(function.name, None)
-    footer = [
-        'attributes #0 = { nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512" }',
-        '!0 = !{!"branch_weights", i32 1, i32 2000}',
-    ]
-    return "\n".join([*bodies, *declarations.values(), *footer, ""])
+        module.add(function)
+    return module.text(definitions)
 
 
 def _type(ty: PrimType) -> str:

@@ -105,10 +105,13 @@ def run(
         _withdraw(call)
 
 
-def interruptibly(function: Callable[[], T]) -> T:
-    """Call a function that cannot be stopped. At Ctrl-C the caller leaves, and it runs on to its end in a worker."""
-    if sys.is_finalizing() or not sees_signals() or (worker := _borrow()) is None:
-        return function()
+def start(function: Callable[[], T]) -> Callable[[], T]:
+    """Have a worker call a function that cannot be stopped, and return one that waits for its result.
+
+    At Ctrl-C the caller leaves, and the work runs on to its end.
+    """
+    if sys.is_finalizing() or (worker := _borrow()) is None:
+        return function
     results: list[T] = []
     errors: list[BaseException] = []
 
@@ -120,12 +123,15 @@ def interruptibly(function: Callable[[], T]) -> T:
         finally:
             _idle.append(worker)
 
+    def result() -> T:
+        while not share.finished.acquire(timeout=TICK_SECONDS):
+            pass
+        if errors:
+            raise errors.pop()
+        return results.pop()
+
     share = _Share(_Call(work, 1, 1), 0, worker)
-    while not share.finished.acquire(timeout=TICK_SECONDS):
-        pass
-    if errors:
-        raise errors.pop()
-    return results.pop()
+    return result
 
 
 def sees_signals() -> bool:

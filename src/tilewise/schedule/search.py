@@ -4,8 +4,6 @@ It tries storing more and less. If nothing fits it falls back on the plan with t
 on the budget, so that a call with `needed_bytes` always succeeds.
 """
 
-import contextlib
-import gc
 import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -71,19 +69,6 @@ def _cycles(found: _Found) -> float:
     return found.cycles
 
 
-@contextlib.contextmanager
-def _without_collections() -> Iterator[None]:
-    """The search keeps nearly all that it makes until it ends, so looking for cycles would only take a seventh more."""
-    was_enabled = gc.isenabled()
-    try:
-        gc.disable()
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-@_without_collections()
 def schedule(graph: Graph, budget_bytes: int, threads: int, target: Target) -> Plan:
     programs = _programs(graph)
     # The threads' stacks and the pages of the code become resident too, so the arena leaves them some room.
