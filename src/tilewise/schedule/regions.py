@@ -164,10 +164,10 @@ def contains(outer: Region, inner: Region, shape: Sequence[int]) -> bool:
 
 def merge(one: Region, other: Region) -> Region | None:
     """One region with a halo that covers both, if they are shifts of each other that lie close."""
+    if not all(map(_is_shift, one, other)):
+        return None
     merged = []
     for a, b in zip(one, other, strict=True):
-        if not _is_shift(a, b):
-            return None
         low, high = min(a.first.offset, b.first.offset), max(a.last.offset, b.last.offset)
         growth = (a.first.offset - low) + (high - a.last.offset)
         if growth > (_WIDEST_HALO if a.loops else b.slack + 2):
@@ -177,4 +177,4 @@ def merge(one: Region, other: Region) -> Region | None:
 
 
 def _is_shift(a: Span, b: Span) -> bool:
-    return a.first.terms == b.first.terms and a.last.terms == b.last.terms
+    return a is b or (a.first.terms == b.first.terms and a.last.terms == b.last.terms)
