@@ -73,7 +73,7 @@ def test_a_padded_transpose_reads_nothing_outside_its_array():
     assert_exact(framed, a, b)
 
 
-@pytest.mark.parametrize(("depth", "innermost"), [(40, 40), (12, 36)])
+@pytest.mark.parametrize(("depth", "innermost"), [(40, 40), (11, 36)])
 def test_a_product_and_its_reader_turn_whichever_is_smaller(depth, innermost):
     def update(u, t, v):
         return u + np.einsum("kab,qk->qba", t, v)

@@ -6,6 +6,7 @@ belong to the node and not to a tile, so that a value has the same bits wherever
 
 import dataclasses
 import math
+from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from tilewise import ir
@@ -37,6 +38,8 @@ _LONG_LOOP = 512
 _SHORTEST_RUN = 16
 _PACKED_FOR_EACH_TURNED = 4
 """Packing so many elements costs about as much as writing or reading one across its layout."""
+_TURNED_FOR_EACH_GATHERED = 2
+"""A fused loop turns so many elements while packing gathers one."""
 _LARGEST_WEAVE = 600
 """In instructions."""
 _REPACK_REUSE = 8
@@ -65,10 +68,11 @@ def _last_column(axes: MatrixAxes, halves: Iterable[ix.Index]) -> ix.Index | Non
     return min(usable, key=lambda half: (ix.bounds(half), str(half)), default=None)
 
 
-def _is_better_turned_later(node: Contract, packed: Access, rows: list[int], columns: list[int]) -> bool:
-    """Whether the columns should follow their operand and not the readers, who then have fewer elements to turn."""
+def _is_better_turned_later(node: Contract, packed: Access, rows: list[int], columns: list[int], reads: int) -> bool:
+    """Whether the columns should follow their operand, and leave it to so many reads of the result to turn that."""
     has_runs = any(packed.dense_run([axis], node.extents) >= _SHORTEST_RUN for axis in columns)
-    return has_runs and math.prod(node.reduced) >= math.prod(node.shape[axis] for axis in rows)
+    turned = reads * math.prod(node.shape[axis] for axis in rows)
+    return has_runs and turned <= _TURNED_FOR_EACH_GATHERED * math.prod(node.reduced)
 
 
 def _wishes(graph: Graph) -> dict[Value, int]:
@@ -99,6 +103,7 @@ class _Chooser(ir.Mutator):
         super().__init__()
         self.target = target
         self.wishes, self.halves = _wishes(graph), masks.needed_halves(graph)
+        self.read_counts = Counter(read.source for step in nodes.operations(graph) for read in nodes.reads(step))
         self.outputs: dict[Value | None, list[Output]] = {}
         for output in graph.outputs:
             self.outputs.setdefault(output.value, []).append(output)
@@ -111,7 +116,7 @@ class _Chooser(ir.Mutator):
         fixed = outputs[0].value_strides if outputs else None
         strategy: LoopOrder | MatrixAxes
         if isinstance(node, Contract):
-            strategy = self._matrix_axes(node, self.wishes.get(old), fixed)
+            strategy = self._matrix_axes(node, self.wishes.get(old), fixed, self.read_counts[old])
             strategy.needed = _last_column(strategy, self.halves.get(old, ()))
             strategy.seeks_zeros = masks.may_end_in_zeros(node, strategy.row_operand(node))
             self.layouts.padded.update(v for v in (node, strategy.row_operand(node).source) if not is_load(v))
@@ -135,7 +140,7 @@ class _Chooser(ir.Mutator):
         self.layouts.results.update({(node, output.part): output for output in outputs})
         return node
 
-    def _matrix_axes(self, node: Contract, wish: int | None, fixed: tuple[int, ...] | None) -> MatrixAxes:
+    def _matrix_axes(self, node: Contract, wish: int | None, fixed: tuple[int, ...] | None, reads: int) -> MatrixAxes:
         rank = len(node.extents)
         left, right = (self.layouts.access(read, rank) for read in (node.left, node.right))
         in_left, in_right = nodes.used_axes(node.left), nodes.used_axes(node.right)
@@ -163,7 +168,7 @@ class _Chooser(ir.Mutator):
         few_rows = 4 * math.prod(node.shape[axis] for axis in rows) < math.prod(node.shape[axis] for axis in columns)
         guide = max(contiguous, key=lambda a: a is larger, default=column_access if few_rows else row_access)
         by_depth = _outermost_first(depth, guide.strides)
-        if not fixed and _is_better_turned_later(node, column_access, rows, columns):
+        if not fixed and _is_better_turned_later(node, column_access, rows, columns, reads):
             wish = None
         return MatrixAxes(
             _outermost_first([axis for axis in kept if axis not in lefts + rights], fixed or larger.strides),

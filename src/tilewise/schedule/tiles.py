@@ -181,13 +181,14 @@ class TileSearch:
         return self._polish(min(found, key=_cycles), allowance_bytes) if found else None
 
     def _guesses(self) -> Iterator[Tiling]:
-        """Just enough tiles for the threads, from the outermost axes: of a contraction's rows, or of its columns."""
+        """Just enough tiles for the threads, from the outermost axes: of a contraction's rows, columns or depth."""
         nest = self.nest
         strategy = self.model.layouts.strategies[nest.roots[-1]]
         shared = {positions[-1]: axis for axis, positions in enumerate(nest.axes)}
         if isinstance(strategy, MatrixAxes):
             sides = [side for side in (strategy.rows, strategy.columns) if product(nest.roots[-1].extents, side) >= 64]
-            orders = [strategy.batch + side for side in sides] or [strategy.batch + strategy.depth]
+            is_deep = product(nest.roots[-1].extents, strategy.depth) > nest.roots[-1].size
+            orders = [strategy.batch + side for side in sides + [strategy.depth] * (is_deep or not sides)]
         else:
             orders = [strategy.axes]
         for order in orders:
