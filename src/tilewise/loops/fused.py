@@ -1,30 +1,26 @@
 """Write a kernel as explicit vector loops.
 
-Each unrolled loop is followed by one for the remainder, in which a mask guards the last vector. No lane ever touches
-memory outside its tile.
+Each unrolled loop is followed by one for the remainder, in which a mask guards the last vector.
 """
 
 import contextlib
 import functools
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
-
-import numpy as np
 
 from tilewise import ir
 from tilewise.graph.nodes import Apply, Element, Fold, Literal
 from tilewise.graph.reducers import REDUCERS
 from tilewise.graph.scalar import OPS
-from tilewise.ir import InplaceMode, LoopKind, PrimType
+from tilewise.ir import InplaceMode, LoopKind
 from tilewise.ir.builder import Builder, Operand, Term
 from tilewise.loops.branches import Arm, by_arm
 from tilewise.loops.division import divided, worth_multiplying
 from tilewise.loops.driver import leave_if_cancelled
-from tilewise.loops.kernel import PREFETCH_BYTES, Kernel
+from tilewise.loops.kernel import Kernel
+from tilewise.loops.memory import Memory, Point, lanes_of
 from tilewise.loops.operands import Division, Fetch
 from tilewise.loops.passes import Hoist, Simplify, Unroll
-from tilewise.loops.turning import Across, Turner
 from tilewise.loops.vector_math import ExpandMath
 from tilewise.loops.vector_math.floats import Floats
 from tilewise.target import Target
@@ -32,26 +28,11 @@ from tilewise.target import Target
 State = list[Term]
 
 
-class _Point(NamedTuple):
-    """The counters of the open loops. In a remainder loop, `valid` lanes of the vector lie within the tile."""
-
-    counters: tuple[Term, ...] = ()
-    valid: Term | None = None
-    mask: Term | None = None
-    bins: tuple[Term, ...] | None = None
-    """In a scatter, where the chosen bin lies in each result."""
-    turned: tuple[Term, ...] = ()
-    """The present row of each operand that is turned."""
-
-    def at(self, counter: Term) -> "_Point":
-        return self._replace(counters=(*self.counters, counter))
-
-
 def fused_function(kernel: Kernel, target: Target) -> ir.Function:
     writer = _Writer(kernel, target)
-    writer.kept_loops(_Point())
+    writer.kept_loops(Point())
     function = writer.b.function("fused")
-    read_only = [base.expr for base in writer.bases[: writer.first_result]]
+    read_only = [base.expr for base in writer.memory.bases[: writer.memory.first_result]]
     for rewrite in (ExpandMath(target.fma), Simplify(), Hoist(read_only), Unroll()):
         function = rewrite.apply(function, InplaceMode.ALLOW)
     return function
@@ -59,33 +40,19 @@ def fused_function(kernel: Kernel, target: Target) -> ir.Function:
 
 class _Writer:
     def __init__(self, kernel: Kernel, target: Target) -> None:
-        self.kernel, self.target, self.b = kernel, target, Builder()
+        self.kernel, self.b = kernel, Builder()
         self.lanes, self.rank = kernel.lanes, kernel.kept + kernel.reduced
-        self.first_result = len(kernel.addresses) - len(kernel.terms)
+        self.extents = [self.b.param(f"extent{axis}", "int64") for axis in range(self.rank)]
+        self.memory = memory = Memory(self.b, kernel, self.extents, target)
+        self.job = None if kernel.poll is None else self.b.param("job", "ptr")
+        self.reduces_lanes = kernel.vector is not None and kernel.vector >= kernel.kept
         self.multiplied = worth_multiplying(kernel.terms) if target.fma and self.lanes > 1 else set()
         self.arms = by_arm(kernel.terms)
         self.wide: set[ir.Node] = set()
         """The nodes that differ from lane to lane."""
-        numbers = set()
         for node in ir.walk((kernel.terms, kernel.choice)):
-            if isinstance(node, Fetch) and not node.memory:
-                numbers.add(node.number)
-            if (isinstance(node, Fetch) and self.has_lanes(node.number)) or not self.wide.isdisjoint(ir.children(node)):
+            if (type(node) is Fetch and memory.has_lanes(node.number)) or not self.wide.isdisjoint(ir.children(node)):
                 self.wide.add(node)
-        strides = {stride for address in kernel.addresses for stride in address.strides} - {None}
-        param = self.b.param
-        self.extents = [param(f"extent{axis}", "int64") for axis in range(self.rank)]
-        self.bases = [param(f"base{n}", "int64" if n in numbers else "ptr") for n in range(len(kernel.addresses))]
-        self.strides = [param(f"stride{number}", "int64") for number in range(len(strides))]
-        self.job = None if kernel.poll is None else param("job", "ptr")
-        self.reduces_lanes = kernel.vector is not None and kernel.vector >= kernel.kept
-        self.turned = [number for number, address in enumerate(kernel.addresses) if address.turned]
-        sizes = {node.number: np.dtype(node.dtype).itemsize for node in ir.walk(kernel.terms) if type(node) is Fetch}
-        self.turners = [Turner(self.b, sizes[number], len(self.turned), target) for number in self.turned]
-
-    def has_lanes(self, number: int) -> bool:
-        address, vector = self.kernel.addresses[number], self.kernel.vector
-        return vector is not None and (address.step != 0 or address.strides[vector] is not None)
 
     @contextlib.contextmanager
     def loop(self, axis: int, start: Operand, stop: Term, step: int = 1, name: str = "i") -> Iterator[Term]:
@@ -102,20 +69,7 @@ class _Writer:
             with b.loop(first, b.minimum(first + length, stop), step, name) as counter:
                 yield counter
 
-    def with_turned(self, point: _Point, refill: Term) -> _Point:
-        """At the start of a loop over the vector axis."""
-        rows = []
-        for number, turner in zip(self.turned, self.turners, strict=True):
-            *outer, row = point.counters
-            start = self.b.offset(self.bases[number], self.offset(number, turner.itemsize, _Point(tuple(outer)))[0])
-            stride = self.kernel.addresses[number].strides[-1]
-            assert stride is not None
-            with self.b.when(refill):
-                turner.refill(Across(start, self.strides[stride], *self.extents[-2:]), row)
-            rows.append(turner.row(row, self.extents[-2]))
-        return point._replace(turned=tuple(rows))
-
-    def kept_loops(self, point: _Point) -> None:
+    def kept_loops(self, point: Point) -> None:
         b, kernel, axis = self.b, self.kernel, len(point.counters)
         if kernel.choice is not None and point.bins is None and axis == kernel.kept - (kernel.vector is not None):
             known: dict[ir.Node, Term] = {}
@@ -129,7 +83,7 @@ class _Writer:
             self.finish(point)
             return
         if axis == kernel.vector:
-            point = self.with_turned(point, b.term(True, "bool"))
+            point = self.memory.with_turned(point, b.term(True, "bool"))
         extent = self.extents[axis]
         innermost_scalar = kernel.kept - 1 - (kernel.vector == kernel.kept - 1)
         width = self.lanes if axis == kernel.vector else 1
@@ -144,11 +98,11 @@ class _Writer:
         with b.loop(done, extent, width) if width * copies > 1 else self.loop(axis, 0, extent) as counter:
             self.kept_loops(self.masked(point, counter) if width > 1 else point.at(counter))
 
-    def masked(self, point: _Point, counter: Term) -> _Point:
+    def masked(self, point: Point, counter: Term) -> Point:
         valid = self.b.minimum(self.extents[len(point.counters)] - counter, self.lanes)
         return point.at(counter)._replace(valid=valid, mask=self.b.ramp(self.lanes, "int32") < valid.cast("int32"))
 
-    def finish(self, point: _Point) -> None:
+    def finish(self, point: Point) -> None:
         """Compute and store the results at one point of the kept axes."""
         kernel = self.kernel
         # A single term is a state already, if it is to be merged into another.
@@ -157,28 +111,12 @@ class _Writer:
         else:
             state = self.reduce_lanes(point) if self.reduces_lanes else self.reduce(point, None)
         if kernel.accumulate:
-            earlier = [self.load(self.first_result + n, term.dtype, point) for n, term in enumerate(state)]
+            earlier = [
+                self.memory.load(self.memory.first_result + n, term.dtype, point) for n, term in enumerate(state)
+            ]
             state = self.merge(earlier, state)
         if not kernel.running:
-            self.store_all(state, point)
-
-    def store_all(self, state: State, point: _Point) -> None:
-        if self.kernel.interleaves and point.valid is None:
-            lanes, count, itemsize = self.lanes, len(state), np.dtype(state[0].dtype).itemsize
-            offset, vectors = self.offset(self.first_result, itemsize, point)[0], [t.broadcast(lanes) for t in state]
-            for first in range(0, count * lanes, lanes):
-                picks = [n % count * lanes + n // count for n in range(first, first + lanes)]
-                self.b.store(self.bases[self.first_result], offset + first * itemsize, self.picked(vectors, picks))
-            return
-        for number, term in enumerate(state):
-            self.store(self.first_result + number, term, point)
-
-    def picked(self, vectors: Sequence[Term], picks: list[int]) -> Term:
-        """The lanes at `picks`, counted through up to four vectors."""
-        if len(vectors) > 2:
-            both = list(range(2 * self.lanes))
-            vectors = [self.b.shuffle(vectors[0], vectors[1], both), self.b.shuffle(vectors[2], vectors[-1], both)]
-        return self.b.shuffle(vectors[0], vectors[-1], picks)
+            self.memory.store_all(state, point)
 
     def by_fold(self, state: Sequence[Term]) -> list[tuple[Fold, State]]:
         parts = iter(state)
@@ -188,7 +126,7 @@ class _Writer:
         pairs = zip(self.by_fold(first), self.by_fold(second), strict=True)
         return [term for (fold, x), (_, y) in pairs for term in REDUCERS[fold.reducer].merge(self.b, x, y)]
 
-    def reduce_lanes(self, point: _Point) -> State:
+    def reduce_lanes(self, point: Point) -> State:
         """Reduce with the vector on a reduced axis, and then merge the copies and the lanes."""
         b, lanes, copies, terms = self.b, self.lanes, self.kernel.copies, self.kernel.terms
         size = 8 * lanes
@@ -205,16 +143,11 @@ class _Writer:
         (state,) = states
         while lanes > 1:
             lanes //= 2
-            halves = ([self.lanes_of(term, start, lanes) for term in state] for start in (0, lanes))
+            halves = ([lanes_of(b, term, start, lanes) for term in state] for start in (0, lanes))
             state = self.merge(*halves)
         return state
 
-    def lanes_of(self, term: Term, start: int, count: int) -> Term:
-        if count == 1:
-            return self.b.op("lane", term, self.b.term(start), ty=PrimType(term.dtype))
-        return self.b.shuffle(term, term, list(range(start, start + count)))
-
-    def reduce(self, point: _Point, copy: Term | None) -> State:
+    def reduce(self, point: Point, copy: Term | None) -> State:
         b, kernel = self.b, self.kernel
 
         def variable(number: float, dtype: str) -> Term:
@@ -248,7 +181,7 @@ class _Writer:
         return state
 
     def reduced_loops(
-        self, point: _Point, copy: Term | None, step: Callable[[_Point], None], flush: Callable[[], None]
+        self, point: Point, copy: Term | None, step: Callable[[Point], None], flush: Callable[[], None]
     ) -> None:
         b, kernel, axis = self.b, self.kernel, len(point.counters)
         if axis == self.rank:
@@ -256,7 +189,7 @@ class _Writer:
             return
         width = self.lanes * kernel.copies if axis == kernel.vector else 1
         if copy is not None and axis == kernel.vector:
-            point = self.with_turned(point, copy.eq(0))
+            point = self.memory.with_turned(point, copy.eq(0))
 
         def run(start: Operand, stop: Term, loop: Callable[..., contextlib.AbstractContextManager[Term]]) -> None:
             if copy is None or axis != kernel.vector:
@@ -277,7 +210,7 @@ class _Writer:
             run(start, b.minimum(start + length, self.extents[axis]), b.loop)
             flush()
 
-    def step(self, state: State, point: _Point) -> None:
+    def step(self, state: State, point: Point) -> None:
         b, known = self.b, self.values(point)
         updated: State = []
         for fold, parts in self.by_fold(state):
@@ -294,30 +227,30 @@ class _Writer:
         for variable, new in zip(state, updated, strict=True):
             b.assign(variable, new)
         if self.kernel.running:
-            self.store_all(state, point)
+            self.memory.store_all(state, point)
 
     def accumulate(self, total: Term, term: Element, known: dict[ir.Node, Term]) -> Term:
         if isinstance(term, Apply) and term.op in ("multiply", "square") and term.dtype[0] == "f":
             return self.b.muladd(known[term.args[0]], known[term.args[-1]], total)
         return OPS["accumulate"].emit(self.b, total, known[term])
 
-    def evaluate(self, point: _Point, elements: Sequence[Element]) -> State:
+    def evaluate(self, point: Point, elements: Sequence[Element]) -> State:
         known = self.values(point)
         return [known[element] for element in elements]
 
-    def values(self, point: _Point) -> dict[ir.Node, Term]:
+    def values(self, point: Point) -> dict[ir.Node, Term]:
         known: dict[ir.Node, Term] = {}
         self.define(self.arms[None], known, point, frozenset())
         return known
 
-    def define(self, nodes: list[ir.Node], known: dict[ir.Node, Term], point: _Point, true: frozenset[Element]) -> None:
+    def define(self, nodes: list[ir.Node], known: dict[ir.Node, Term], point: Point, true: frozenset[Element]) -> None:
         """Add the values of some nodes to `known`, in a branch where some conditions are `true`."""
         for node in nodes:
             match node:
                 case Literal(value, dtype):
                     known[node] = self.b.term(value, dtype)
                 case Fetch(number, dtype, False):
-                    known[node] = self.position(number, dtype, point)
+                    known[node] = self.memory.position(number, dtype, point)
                 case Fetch():
                     known[node] = self.fetch(node, known, point, true)
                 case Division(dividend, divisor, remainder):
@@ -334,7 +267,7 @@ class _Writer:
                 case Apply(op, args):
                     known[node] = OPS[op].emit(self.b, *(known[arg] for arg in args))
 
-    def arm(self, arm: Arm, known: dict[ir.Node, Term], point: _Point, true: frozenset[Element]) -> Term:
+    def arm(self, arm: Arm, known: dict[ir.Node, Term], point: Point, true: frozenset[Element]) -> Term:
         """One choice of a `where`, computed only if some lane takes it."""
         b, (node, number) = self.b, arm
         test, choice = node.args[0], node.args[number]
@@ -349,110 +282,13 @@ class _Writer:
     def variable_for(self, node: Element) -> Term:
         return self.b.declare(self.b.term(0, node.dtype).broadcast(self.lanes if node in self.wide else 1))
 
-    def fetch(self, node: Fetch, known: dict[ir.Node, Term], point: _Point, true: frozenset[Element]) -> Term:
+    def fetch(self, node: Fetch, known: dict[ir.Node, Term], point: Point, true: frozenset[Element]) -> Term:
         b, guards = self.b, [guard for guard in node.guards if guard not in true]
         shift = None if node.shift is None else known[node.shift]
         masks = [known[guard] for guard in guards if guard in self.wide]
         if not (tests := [known[guard] for guard in guards if guard not in self.wide]):
-            return self.load(node.number, node.dtype, point, shift, masks)
+            return self.memory.load(node.number, node.dtype, point, shift, masks)
         result = self.variable_for(node)
         with b.when(functools.reduce(Term.__and__, tests)):
-            b.assign(result, self.load(node.number, node.dtype, point, shift, masks))
+            b.assign(result, self.memory.load(node.number, node.dtype, point, shift, masks))
         return result
-
-    def offset(self, number: int, itemsize: int, point: _Point) -> tuple[Term, Operand | None]:
-        """The offset of the first lane, and the stride between lanes unless they all have that one."""
-        address, vector = self.kernel.addresses[number], self.kernel.vector
-        strides: list[Operand | None] = [None if n is None else self.strides[n] for n in address.strides]
-        if address.step and vector is not None:
-            strides[vector] = address.step * itemsize
-        total = point.bins[number - self.first_result] if point.bins and number >= self.first_result else self.b.term(0)
-        for counter, stride in zip(point.counters, strides, strict=False):
-            total = total if stride is None else total + counter * stride
-        return total, None if vector is None or vector >= len(point.counters) else strides[vector]
-
-    def lane_offsets(self, offset: Term, stride: Operand, point: _Point) -> list[Term]:
-        """Lanes past the tile's end repeat the last one within it."""
-        lanes = [self.b.term(lane) for lane in range(self.lanes)]
-        if point.valid is not None:
-            last = point.valid - 1
-            lanes[1:] = [self.b.minimum(last, lane) for lane in lanes[1:]]
-        return [offset + lane * stride for lane in lanes]
-
-    def position(self, number: int, dtype: str, point: _Point) -> Term:
-        offset, stride = self.offset(number, 1, point)
-        # Narrowing first keeps the vector arithmetic in few registers.
-        narrow = "int32" if dtype in ("int32", "uint32") else "int64"
-        first = (self.bases[number] + offset).cast(narrow)
-        if stride is not None:
-            first += self.b.ramp(self.lanes, narrow) * self.b.term(stride).cast(narrow)
-        return first.cast(dtype)
-
-    def load(
-        self, number: int, dtype: str, point: _Point, shift: Term | None = None, masks: Sequence[Term] = ()
-    ) -> Term:
-        b, base = self.b, self.bases[number]
-        size, step, last = np.dtype(dtype).itemsize, self.kernel.addresses[number].step, self.lanes - 1
-        if number in self.turned:
-            row = point.turned[self.turned.index(number)]
-            return b.load(row, point.counters[-1] * size, dtype, self.lanes, point.mask)
-        offset, stride = self.offset(number, size, point)
-        offset = offset if shift is None else offset + shift
-        if stride is None and offset.lanes == 1 and not masks:
-            return b.load(base, offset, dtype)
-        mask = functools.reduce(lambda so_far, each: each if so_far is None else so_far & each, masks, point.mask)
-        if step == 1 and offset.lanes == 1:
-            if self.kernel.addresses[number].leads and point.mask is None:
-                b.call("prefetch", b.offset(base, offset + PREFETCH_BYTES))
-            return b.load(base, offset, dtype, self.lanes, mask)
-        if masks or offset.lanes > 1 or stride is None:
-            return b.load(
-                base, offset + b.ramp(self.lanes) * (stride if stride is not None else 0), dtype, self.lanes, mask
-            )
-        if step and (point.valid is None or self.target.masks):
-            # The last vector overlaps the one before it, so that it ends with the last lane's element.
-            overlap = max(step - 1, 0)
-            starts = [-last] if step < 0 else [*range(0, overlap * self.lanes, self.lanes), overlap * last]
-            loaded = [b.load(base, offset + n * size, dtype, self.lanes, self.reach(point, n, step)) for n in starts]
-            places = [lane * step + (last if step < 0 else 0) for lane in range(self.lanes)]
-            return self.picked(loaded, [n + overlap * (n >= overlap * self.lanes) for n in places])
-        lanes = [b.load(base, each, dtype) for each in self.lane_offsets(offset, stride, point)]
-        return b.op("vector", *lanes, ty=PrimType(dtype, self.lanes))
-
-    def reach(self, point: _Point, start: int, step: int) -> Term | None:
-        """Which elements from `start` on come no later than the last valid lane, if lanes are `step` apart."""
-        if point.valid is None:
-            return None
-        places, end = self.b.ramp(self.lanes, "int32") + start, (point.valid.cast("int32") - 1) * step
-        return places <= end if step > 0 else places >= end
-
-    def store(self, number: int, term: Term, point: _Point) -> None:
-        b, base = self.b, self.bases[number]
-        offset, stride = self.offset(number, np.dtype(term.dtype).itemsize, point)
-        if stride is None:
-            b.store(base, offset, term if term.lanes == 1 else self.lanes_of(term, 0, 1))
-            return
-        term = term.broadcast(self.lanes)
-        if self.kernel.addresses[number].step != 1:
-            # From the last lane down, so that a repeated offset ends with the lane that owns it.
-            for lane, each in reversed(list(enumerate(self.lane_offsets(offset, stride, point)))):
-                b.store(base, each, self.lanes_of(term, lane, 1))
-        elif point.valid is None:
-            b.store(base, offset, term)
-        elif self.target.masks:
-            b.store(base, offset, term, point.mask)
-        else:
-            with b.when(point.valid.eq(self.lanes)):
-                b.store(base, offset, term)
-            with b.otherwise():
-                self.store_first(b.offset(base, offset), term, point.valid)
-
-    def store_first(self, address: Term, term: Term, count: Term) -> None:
-        """Store fewer lanes than all: a piece for each binary digit of `count`."""
-        b, lanes = self.b, term.lanes
-        while lanes := lanes // 2:
-            taken = (count & lanes).ne(0)
-            with b.when(taken):
-                b.store(address, (count & -2 * lanes) * np.dtype(term.dtype).itemsize, self.lanes_of(term, 0, lanes))
-            if lanes > 1:
-                term = b.select(taken, self.lanes_of(term, lanes, lanes), self.lanes_of(term, 0, lanes))
