@@ -7,6 +7,7 @@ import tilewise as tw
 from random_programs import strided
 from support import assert_as_accurate, assert_exact, integers, normal, plan_of, steps_of
 from tilewise.loops.matrix import calls
+from tilewise.loops.matrix.strip import Rows
 from tilewise.schedule.plan import Multiply
 from tilewise.schedule.sizing import Tiling
 from tilewise.schedule.tiles import TileSearch
@@ -88,8 +89,25 @@ def test_a_small_triangle_takes_a_kernel_of_each_width_along_its_diagonal(dtype,
 @pytest.mark.usefixtures("each_width")
 def test_distant_rows_are_followed_past_the_end_of_neither_table(monkeypatch):
     monkeypatch.setattr(calls.MatrixCalls, "is_distant", lambda *_: True)
-    for m, n in [(197, 33), (13, 70), (211, 130)]:
-        assert_exact(np.matmul, integers(m, 300), integers(300, n), threads=1)
+    for m, k, n in [(197, 300, 33), (13, 300, 70), (211, 300, 130), (1001, 9, 130)]:
+        assert_exact(np.matmul, integers(m, k), integers(k, n), threads=1)
+
+
+@pytest.mark.usefixtures("each_width")
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("is_distant", [False, True])
+def test_runs_of_the_depth_may_start_and_end_anywhere_in_a_sweep(monkeypatch, dtype, is_distant):
+    monkeypatch.setenv("TILEWISE_CACHE_SIZE", "0")
+    monkeypatch.setattr(calls.MatrixCalls, "is_distant", lambda *_: is_distant)
+    strips, strip = [], calls.Strip
+    monkeypatch.setattr(calls, "Strip", lambda *fields: strips.append(strip(*fields)) or strips[-1])
+
+    def product(a, b):
+        return np.einsum("mik,jmk->ij", a, b, order="C")
+
+    for m, k, memory in [(23, 25, "1GB"), (17, 66, "1GB"), (9, 127, "100kB"), (3, 1031, "1GB"), (5, 211, "30kB")]:
+        assert_exact(product, integers(m, 83, k).astype(dtype), integers(70, m, k).astype(dtype), memory=memory)
+    assert Rows.RUNS in {each.rows for each in strips}
 
 
 @pytest.mark.parametrize(("cpu", "expected"), [("haswell", True), ("znver4", True), ("skylake-avx512", False)])

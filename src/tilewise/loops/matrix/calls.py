@@ -27,6 +27,8 @@ _LEAST_POINTS_FOR_EDGES = 2**26
 """A smaller product would never repay compiling the kernels that suit its lengths."""
 _SHORT_SWEEP = 64
 """So many lines stay in L1, unless they alias."""
+_SHORTEST_RUN = 24
+"""Looking up each depth costs less than starting shorter runs."""
 _MANY_ROWS = 96
 """Beside so many, the wait for each column hardly shows."""
 
@@ -67,11 +69,11 @@ class MatrixCalls:
         result = place(step.results[0], ix.axes(value.shape), step.region, step.slot)
         columns, rows = product(step.extents, axes.columns), self.rows(step, source)
         cached_columns = block.cached_columns(sweep, columns)
-        followed = self.followed(step, cached_columns) if rows is Rows.CONTIGUOUS else 0
+        followed = self.followed(step, source, cached_columns) if rows in (Rows.CONTIGUOUS, Rows.RUNS) else 0
         prefetch_rows = self.is_distant(step.rows) and not followed and not self.has_just_packed_rows(step)
         prefetch_panels = self.waits_for(step, step.columns)
         listed = self.listed(step, cached_columns, prefetch_rows, prefetch_panels + bool(self.next_packing(step)))
-        own_panel = followed > 0 and self.target.spare_loads
+        own_panel = followed > 0 and self.target.spare_loads and step.columns.nbytes > self.target.l1_bytes
         tall = short = Strip(value.dtypes[0], block.rows, (), rows, listed, followed, own_panel)
         if value.points >= _LEAST_POINTS_FOR_EDGES:
             tall = tall._replace(narrow=self.narrow(step))
@@ -149,15 +151,18 @@ class MatrixCalls:
             sweep = self.sweep(step)
             stay = sweep <= _SHORT_SWEEP and not aliased
             return Rows.COPIED if panels > (4 if stay else 2) and sweep <= block.short_depth else Rows.TABULATED
-        groups = _groups(step, step.axes.depth, source)
-        if len(groups) > 1 or any(source.access.strides[group[-1]] != block.itemsize for group in groups):
+        *outer, inner = _groups(step, step.axes.depth, source)
+        if source.access.strides[inner[-1]] != block.itemsize:
             return Rows.TABULATED
-        return Rows.CONTIGUOUS
+        if not outer:
+            return Rows.CONTIGUOUS
+        return Rows.RUNS if product(step.extents, inner) >= _SHORTEST_RUN else Rows.TABULATED
 
-    def followed(self, step: Multiply, cached_columns: int) -> int:
-        """How many contiguous rows to prefetch with each panel. That spares making a list of their lines."""
-        block = blocking(self.target, step.value.dtypes[0])
-        long = product(step.extents, step.axes.depth) * block.itemsize >= LONG_RUN_BYTES
+    def followed(self, step: Multiply, source: Place, cached_columns: int) -> int:
+        """How many rows to prefetch with each panel, if they are long or adjoin. That spares listing their lines."""
+        block, axes = blocking(self.target, step.value.dtypes[0]), step.axes
+        run = max(product(step.extents, axes.depth), source.access.dense_run(axes.rows + axes.depth, step.extents))
+        long = run * block.itemsize >= LONG_RUN_BYTES
         panels = cached_columns // block.columns
         return -(-block.rows // panels) if long and panels > 1 and self.is_distant(step.rows) else 0
 

@@ -104,13 +104,13 @@ class Lookahead:
 
 
 class Rounds:
-    """The kernel's side: it takes `each` lines of the list for each panel, and the padding once the list is used up."""
+    """The kernel's side: it takes the lines of the list in turn, and the padding once they are used up."""
 
-    def __init__(self, b: Builder, lines: Term, count: Term, each: Term) -> None:
-        self.b, self.lines, self.count, self.each = b, lines, count, each
+    def __init__(self, b: Builder, lines: Term, count: Term) -> None:
+        self.b, self.lines, self.count = b, lines, count
         self.taken = b.declare(b.term(0), "taken")
 
-    def take(self) -> Term:
+    def take(self, count: Term) -> Term:
         lines = self.b.offset(self.lines, self.taken * 8)
-        self.b.assign(self.taken, self.b.minimum(self.taken + self.each, self.count))
+        self.b.assign(self.taken, self.b.minimum(self.taken + count, self.count))
         return lines

@@ -5,7 +5,7 @@ from typing import Generic, NamedTuple, TypeVar
 from tilewise.ir.builder import Term
 from tilewise.loops.driver import leave_if_cancelled
 from tilewise.loops.matrix.lookahead import STRIPS_AHEAD, Lookahead
-from tilewise.loops.matrix.strip import DEPTH_UNROLL
+from tilewise.loops.matrix.strip import DEPTH_UNROLL, whole_rounds
 from tilewise.loops.matrix.walks import Walker
 from tilewise.schedule.blocking import MOST_COLUMNS
 
@@ -114,6 +114,8 @@ class Multiplier(Walker):
         b, start = self.b, self.offset_at(depth, first)
         self.source = b.offset(self.batch_source, start)
         self.fill(self.depths, depth, first, self.deep, base=-start)
+        run = self.entry(depth, 2)
+        self.runs = run - first % run, run
 
     def all_rows(self, packed: Term, first_row: Term, count: Term) -> None:
         """One sweep of the depth, for the columns that are in cache."""
@@ -141,7 +143,7 @@ class Multiplier(Walker):
         height = b.select(is_short, short, block.rows)
         to_diagonal = b.minimum(self.round_up(below + height, block.lanes), self.wide)
         wide, deep = self.extents(i, b.select(self.settings.symmetric > 0, to_diagonal, self.wide))
-        each = (deep >> (DEPTH_UNROLL.bit_length() - 1)) * self.settings.listed
+        each = whole_rounds(deep) * self.settings.listed
         room = (wide + (block.columns - 1)) / block.columns * each
         later = i + STRIPS_AHEAD * block.rows
         start = b.select(self.is_first, block.rows, later)
@@ -154,6 +156,7 @@ class Multiplier(Walker):
             self.depths,
             deep,
             self.deep - deep,
+            *self.runs,
             packed,
             self.result,
             b.offset(self.result_rows, i * 8),

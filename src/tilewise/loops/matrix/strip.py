@@ -22,6 +22,8 @@ class Rows(enum.Enum):
     """How the kernel finds a row's element at some depth."""
 
     CONTIGUOUS = enum.auto()
+    RUNS = enum.auto()
+    """It looks up where each contiguous run of the depth starts."""
     TABULATED = enum.auto()
     COPIED = enum.auto()
     """It first copies them side by side, at most `Blocking.short_depth` deep."""
@@ -37,9 +39,13 @@ class Strip(NamedTuple):
     rows: Rows
     listed: int
     followed: int = 0
-    """With each panel it prefetches so many rows of the next strip, which are contiguous, long and distant."""
+    """With each panel it prefetches so many rows of the next strip, which are distant and have long runs."""
     prefetches_panel: bool = False
     """Rows that it follows push some of the panels out of L2."""
+
+
+def whole_rounds(deep: Term) -> Term:
+    return deep >> (DEPTH_UNROLL.bit_length() - 1)
 
 
 class StripWriter(Walker):
@@ -47,6 +53,7 @@ class StripWriter(Walker):
 
     - The rows' operand, with the tables of its rows and depths.
     - The number of depths, and how many more the panels have.
+    - The length of the first run of depths, and of the others.
     - The first panel.
     - The result, with the tables of its rows, its columns and their gaps, and the number of columns.
     - Whether to add to the result.
@@ -63,10 +70,10 @@ class StripWriter(Walker):
         b, block = self.b, self.block
         source, source_rows, self.depths = self.params("source rows depths", "ptr")
         self.deep, unused = self.params("deep unused", "int64")
+        self.first_run, self.run = self.params("first_run run", "int64")
         panels, result, result_rows, self.columns, self.gaps = self.params("panels result rows columns gaps", "ptr")
         self.wide, self.adding = self.params("wide adding", "int64")
-        self.rounds = self.deep >> (DEPTH_UNROLL.bit_length() - 1)
-        self.lines = Rounds(b, b.param("lines", "ptr"), b.param("count", "int64"), self.rounds * self.strip.listed)
+        self.lines = Rounds(b, b.param("lines", "ptr"), b.param("count", "int64"))
         self.spilled = self.stack(block.rows * block.columns * block.itemsize)
         self.results = [b.offset(result, self.entry(result_rows, row)) for row in range(block.rows)]
         rows = [b.offset(source, self.entry(source_rows, row)) for row in range(block.rows)]
@@ -111,12 +118,29 @@ class StripWriter(Walker):
 
     def sums(self, rows: list[Term], panel: Term, vectors: int, later_rows: list[Term]) -> list[list[Term]]:
         """For each vector of columns, and in it for each row. `panel` moves on to the next."""
-        b, block, dtype, kind = self.b, self.block, self.dtype, self.strip.rows
-        zero = b.term(0, dtype).broadcast(block.lanes)
+        b = self.b
+        zero = b.term(0, self.dtype).broadcast(self.block.lanes)
         sums = [[b.declare(zero, "acc") for _ in rows] for _ in range(vectors)]
+        if self.strip.rows is not Rows.RUNS:
+            self.add(sums, rows, panel, later_rows, b.term(0), self.deep)
+            return sums
+        done, length = b.declare(b.term(0), "done"), b.declare(b.minimum(self.first_run, self.deep), "length")
+        with b.repeat(more := b.declare(length > 0, "more")):
+            self.add(sums, rows, panel, later_rows, self.entry(self.depths, done), length)
+            b.assign(done, done + length)
+            b.assign(length, b.minimum(self.run, self.deep - done))
+            b.assign(more, length > 0)
+        return sums
+
+    def add(
+        self, sums: list[list[Term]], rows: list[Term], panel: Term, later_rows: list[Term], start: Term, deep: Term
+    ) -> None:
+        """Add so many depths to the sums, from `start` bytes into the rows or their table."""
+        b, block, dtype, kind, vectors = self.b, self.block, self.dtype, self.strip.rows, len(sums)
         pitch = 8 if kind is Rows.TABULATED else block.itemsize * (block.rows if kind is Rows.COPIED else 1)
         step_bytes = block.columns * block.itemsize
-        position, more = b.declare(b.term(0), "position"), b.declare(self.rounds > 0, "more")
+        rounds = whole_rounds(deep)
+        position, more = b.declare(start, "position"), b.declare(rounds > 0, "more")
 
         def advance(count: int) -> None:
             for k in range(count):
@@ -131,8 +155,8 @@ class StripWriter(Walker):
             b.assign(panel, b.offset(panel, count * step_bytes))
             b.assign(position, position + count * pitch)
 
-        end = self.rounds * (DEPTH_UNROLL * pitch)
-        line = b.declare(self.lines.take(), "line") if self.strip.listed else None
+        end = start + rounds * (DEPTH_UNROLL * pitch)
+        line = b.declare(self.lines.take(rounds * self.strip.listed), "line") if self.strip.listed else None
         with b.repeat(more):
             if line is not None:
                 for number in range(self.strip.listed):
@@ -146,9 +170,10 @@ class StripWriter(Walker):
             b.assign(more, position < end)
         # For a loop over the rest, LLVM would keep a pointer to each row on the stack.
         for count in (1 << bit for bit in range(DEPTH_UNROLL.bit_length() - 1)):
-            with b.when((self.deep & count).ne(0)):
+            with b.when((deep & count).ne(0)):
                 advance(count)
-        return sums
+        for row in later_rows:
+            b.call("prefetch", b.offset(row, position - 1))
 
     def write_back(self, sums: list[list[Term]], j: Term) -> None:
         b, block = self.b, self.block
