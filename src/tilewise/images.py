@@ -20,17 +20,16 @@ from tilewise.target import Target
 
 Compiled = CodeCache[tuple[Target, Routine | str], tuple[Unit, str]]
 """The unit that has each function, and its name there."""
-
+CompileObjects = Callable[[Iterable[str], Target, int], list[bytes]]
+"""From LLVM texts, on so many threads."""
 
 _LEAST_UNIT_CHARACTERS = 30_000
-_UNITS_TO_DOUBLE = 6
-"""Units grow as they go, so that the threads have work soon and a large program still has few to load."""
+_UNIT_SHARE = 1 / 6
+"""Of the text before it. So the threads have work soon, and a large program still has few units to load."""
 
 
-def make_images(
-    plans: Sequence[Plan], compile_objects: Callable[[Iterable[str]], list[bytes]], cache: Compiled, divided: bool
-) -> list[Image]:
-    """The new functions make one unit, or if they are `divided` several, which can be compiled side by side."""
+def make_images(plans: Sequence[Plan], compile_objects: CompileObjects, cache: Compiled, threads: int) -> list[Image]:
+    """The new functions make one unit, or several if there are `threads` to compile them side by side."""
     target = plans[0].target
     lowered = [[lower_phase(phase, plan) for phase in plan.phases] for plan in plans]
     tasks = [task for each in lowered for task in each]
@@ -52,13 +51,13 @@ def make_images(
 
         def unit_texts() -> Iterator[str]:
             functions = (function(key, number) for number, (_, key) in enumerate(missing))
-            for module in _modules(functions, target, divided):
+            for module in _modules(functions, target, divided=threads > 1):
                 names.append(tuple(each.name for each in module.functions))
                 text = module.text()
                 dump.code(module.functions, text, functools.partial(machine.assembly, text, target))
                 yield text
 
-        codes = compile_objects(unit_texts())
+        codes = compile_objects(unit_texts(), target, threads)
         return [(unit, name) for unit in map(Unit, codes, names) for name in unit.names]
 
     found = cache.get([(target, key) for key in (*texts, *routines)], compile_units)
@@ -73,7 +72,7 @@ def _modules(functions: Iterable[ir.Function], target: Target, divided: bool) ->
     module, earlier = Module(target.fma), 0
     for function in functions:
         module.add(function)
-        if divided and module.characters > max(_LEAST_UNIT_CHARACTERS, earlier / _UNITS_TO_DOUBLE):
+        if divided and module.characters > max(_LEAST_UNIT_CHARACTERS, earlier * _UNIT_SHARE):
             yield module
             module, earlier = Module(target.fma), earlier + module.characters
     if module.functions:

@@ -7,7 +7,6 @@ comes here through `programs`.
 """
 
 import contextlib
-import functools
 import gc
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -74,11 +73,9 @@ def make_program(plan: Plan) -> Program:
 def make_image(plan: Plan) -> Image:
     """For this host. Functions that an earlier plan needed too are not compiled again, so it may have several units."""
     threads = 1 if dump.stages() else max((phase.threads for phase in plan.phases), default=1)
-    compile_objects = functools.partial(machine.compile_objects, target=plan.target, threads=threads)
-    return make_images([plan], compile_objects, CodeCache(0) if dump.stages() else _compiled, divided=threads > 1)[0]
+    return make_images([plan], machine.compile_objects, CodeCache(0) if dump.stages() else _compiled, threads)[0]
 
 
 def make_standalone_images(plans: Sequence[Plan], compile_object: Callable[[str, Target], bytes]) -> list[Image]:
     """They share one unit with just their functions. `compile_object` makes it from LLVM text, for any machine."""
-    target = plans[0].target
-    return make_images(plans, lambda texts: [compile_object(t, target) for t in texts], CodeCache(0), divided=False)
+    return make_images(plans, lambda texts, target, _: [compile_object(t, target) for t in texts], CodeCache(0), 1)

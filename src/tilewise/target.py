@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 LINE_BYTES = 64
+HUGE_PAGE_BYTES = 2**21
 
 _KIB, _MIB = 2**10, 2**20
 

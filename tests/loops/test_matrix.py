@@ -106,7 +106,8 @@ def test_runs_of_the_depth_may_start_and_end_anywhere_in_a_sweep(monkeypatch, dt
         return np.einsum("mik,jmk->ij", a, b, order="C")
 
     for m, k, memory in [(23, 25, "1GB"), (17, 66, "1GB"), (9, 127, "100kB"), (3, 1031, "1GB"), (5, 211, "30kB")]:
-        assert_exact(product, integers(m, 83, k).astype(dtype), integers(70, m, k).astype(dtype), memory=memory)
+        a, b = integers(m, 83 + is_distant, k).astype(dtype), integers(70, m, k).astype(dtype)  # A program of its own.
+        assert_exact(product, a, b, memory=memory)
     assert Rows.RUNS in {each.rows for each in strips}
 
 

@@ -11,6 +11,7 @@ from numpy._core import _multiarray_umath as native
 
 import tilewise as tw
 from tilewise.runtime import huge
+from tilewise.target import HUGE_PAGE_BYTES
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has transparent huge pages")
 
@@ -29,7 +30,7 @@ def huge_pages(monkeypatch):
 def test_a_large_result_starts_on_a_huge_page():
     result = outer(ROW)
     assert result.nbytes >= huge.LEAST_BYTES
-    assert result.ctypes.data % huge.PAGE_BYTES == 0
+    assert result.ctypes.data % HUGE_PAGE_BYTES == 0
     np.testing.assert_array_equal(result, ROW[:, None] * ROW)
 
 

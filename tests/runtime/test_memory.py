@@ -10,7 +10,7 @@ import pytest
 import tilewise as tw
 from tilewise.runtime import arena
 from tilewise.runtime.code import CodeCache
-from tilewise.runtime.huge import PAGE_BYTES
+from tilewise.target import HUGE_PAGE_BYTES
 from tilewise.trace import cache, recompiles
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="memory is read from /proc")
@@ -127,10 +127,10 @@ def test_a_result_or_an_arena_that_cannot_be_had_is_a_memory_error():
 def test_the_kept_arena_is_replaced_only_for_a_call_that_fills_another_huge_page():
     arena._kept.clear()
     (small := arena.take(1000)).give_back()
-    assert (small.huge_bytes, arena.take(PAGE_BYTES - 1)) == (0, small)
+    assert (small.huge_bytes, arena.take(HUGE_PAGE_BYTES - 1)) == (0, small)
     small.give_back()
-    (larger := arena.take(PAGE_BYTES + 1000)).give_back()
-    assert (larger.huge_bytes, arena.take(1000)) == (PAGE_BYTES, larger)
+    (larger := arena.take(HUGE_PAGE_BYTES + 1000)).give_back()
+    assert (larger.huge_bytes, arena.take(1000)) == (HUGE_PAGE_BYTES, larger)
 
 
 def window(x, start):

@@ -21,9 +21,9 @@ import numpy as np
 
 from tilewise.interop import flat
 from tilewise.runtime.files import BOUNCE_BYTES, Array, Box, File, Selection, Shape, as_index, truncated
+from tilewise.target import HUGE_PAGE_BYTES
 from tilewise.transfer import PAGE_BYTES, Medium
 
-_HUGE_PAGE_BYTES = 2**21
 """A fault may map as much. A stretch may lie across two, and resident memory can rise by part of a third."""
 
 _POPULATE_READ, _POPULATE_WRITE = 22, 23
@@ -57,7 +57,7 @@ class Mapped(File):
     def medium(self, writing: bool) -> Medium:
         plain = flat.medium(self.shape, self.strides, self.dtype.itemsize)
         mapped = self._descriptor(writing) is None
-        return plain._replace(spare_bytes=3 * _HUGE_PAGE_BYTES + BOUNCE_BYTES) if mapped else plain
+        return plain._replace(spare_bytes=3 * HUGE_PAGE_BYTES + BOUNCE_BYTES) if mapped else plain
 
     def check(self) -> None:
         """Raise if the file has become shorter than its mapping."""
@@ -121,8 +121,8 @@ class Mapped(File):
         for start, span_bytes, own, part, _ in flat.stretches(offset_bytes, strides, tile, PAGE_BYTES, False):
             _populate(first + start, span_bytes, populate)
             yield np.ndarray(part.shape, part.dtype, self._mapping, start, own), part
-            low = max(0, start - (first + start) % _HUGE_PAGE_BYTES)
-            high = start + span_bytes + -(first + start + span_bytes) % _HUGE_PAGE_BYTES
+            low = max(0, start - (first + start) % HUGE_PAGE_BYTES)
+            high = start + span_bytes + -(first + start + span_bytes) % HUGE_PAGE_BYTES
             with contextlib.suppress(AttributeError, OSError):
                 self._mapping.madvise(mmap.MADV_DONTNEED, low, high - low)
 

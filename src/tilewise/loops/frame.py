@@ -28,8 +28,7 @@ class Frame:
         self.variables: list[Term] = []
         self.unfinished: list[Term] = []
         """For each open loop, whether another tile follows."""
-        self.moves: list[Term] = []
-        """And how far it is to that one, or else back to the loop's start."""
+        self.sizes: list[Term] = []
 
     def number(self, value: int | Routine) -> Term:
         self.numbers.append(value)
@@ -41,20 +40,16 @@ class Frame:
         return evaluate_index(self.b, index, self.variables, self.number)
 
     @contextlib.contextmanager
-    def tile(self, start: Term, first: Term, size: Term, last: Term) -> Iterator[None]:
+    def tile(self, first: Term, size: Term, last: Term) -> Iterator[None]:
         self.variables += [first, self.b.minimum(first + size - 1, last)]
         self.unfinished.append(first + size <= last)
-        self.moves.append(self.b.select(self.unfinished[-1], size, start - first))
+        self.sizes.append(size)
         yield
-        del self.variables[-2:], self.unfinished[-1], self.moves[-1]
+        del self.variables[-2:], self.unfinished[-1], self.sizes[-1]
 
-    def advance(self, offset: Index, loops: int) -> Term:
-        """How an offset changes from this iteration of the outermost `loops` to the next."""
-        total = self.b.term(0)
-        for depth in range(loops):
-            own = self.moves[depth] * self.number(offset.coefficient(2 * depth))
-            total = self.b.select(self.unfinished[depth], own, own + total)
-        return total
+    def advance(self, offset: Index, loop: int) -> Term:
+        """How an offset changes from one tile of a loop to the next."""
+        return self.sizes[loop] * self.number(offset.coefficient(2 * loop))
 
     def pointer(self, storage: Storage, offset: Index = ix.constant(0)) -> Term:  # noqa: B008
         if storage.space is Space.THREAD:

@@ -1,7 +1,7 @@
 """A kernel's loads and stores, for any stride between lanes. No lane ever touches memory outside its tile."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -23,7 +23,7 @@ class Point(NamedTuple):
     mask: Term | None = None
     bins: tuple[Term, ...] | None = None
     """In a scatter, where the chosen bin lies in each result."""
-    turned: tuple[Term, ...] = ()
+    turned: Mapping[int, Term] = {}
     """The present row of each operand that is turned."""
 
     def at(self, counter: Term) -> "Point":
@@ -47,9 +47,9 @@ class Memory:
         strides = {stride for address in kernel.addresses for stride in address.strides} - {None}
         self.bases = [b.param(f"base{n}", "int64" if n in numbers else "ptr") for n in range(len(kernel.addresses))]
         self.strides = [b.param(f"stride{number}", "int64") for number in range(len(strides))]
-        self.turned = [number for number, address in enumerate(kernel.addresses) if address.turned]
+        turned = [number for number, address in enumerate(kernel.addresses) if address.turned]
         sizes = {fetch.number: np.dtype(fetch.dtype).itemsize for fetch in fetches}
-        self.turners = [Turner(b, sizes[number], len(self.turned), target) for number in self.turned]
+        self.turners = {number: Turner(b, sizes[number], len(turned), target) for number in turned}
 
     def has_lanes(self, number: int) -> bool:
         address, vector = self.kernel.addresses[number], self.kernel.vector
@@ -57,16 +57,14 @@ class Memory:
 
     def with_turned(self, point: Point, refill: Term) -> Point:
         """At the start of a loop over the vector axis."""
-        rows = []
-        for number, turner in zip(self.turned, self.turners, strict=True):
+        rows = {}
+        for number, turner in self.turners.items():
             *outer, row = point.counters
             start = self.b.offset(self.bases[number], self.offset(number, turner.itemsize, Point(tuple(outer)))[0])
             stride = self.kernel.addresses[number].strides[-1]
             assert stride is not None
-            with self.b.when(refill):
-                turner.refill(Across(start, self.strides[stride], *self.extents[-2:]), row)
-            rows.append(turner.row(row, self.extents[-2]))
-        return point._replace(turned=tuple(rows))
+            rows[number] = turner.row(Across(start, self.strides[stride], *self.extents[-2:]), row, refill)
+        return point._replace(turned=rows)
 
     def offset(self, number: int, itemsize: int, point: Point) -> tuple[Term, Operand | None]:
         """The offset of the first lane, and the stride between lanes unless they all have that one."""
@@ -101,9 +99,8 @@ class Memory:
     ) -> Term:
         b, base = self.b, self.bases[number]
         size, step, last = np.dtype(dtype).itemsize, self.kernel.addresses[number].step, self.lanes - 1
-        if number in self.turned:
-            row = point.turned[self.turned.index(number)]
-            return b.load(row, point.counters[-1] * size, dtype, self.lanes, point.mask)
+        if number in self.turners:
+            return b.load(point.turned[number], point.counters[-1] * size, dtype, self.lanes, point.mask)
         offset, stride = self.offset(number, size, point)
         offset = offset if shift is None else offset + shift
         if stride is None and offset.lanes == 1 and not masks:

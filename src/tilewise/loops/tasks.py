@@ -74,7 +74,7 @@ class _TaskWriter(Frame):
         size = self.number(loop.size)
         trip = self.index / self.number(math.prod(map(_trips, inner))) % self.number(_trips(loop))
         start = self.evaluate(loop.span.first)
-        with self.tile(start, start + trip * size, size, self.evaluate(loop.span.last)):
+        with self.tile(start + trip * size, size, self.evaluate(loop.span.last)):
             self.parallel(inner, loop.body, meter)
 
     def items(self, items: Sequence[Loop | Step], meter: progress.Meter | None) -> None:
@@ -97,11 +97,11 @@ class _TaskWriter(Frame):
     def loop(self, loop: Loop, meter: progress.Meter | None, siblings: int) -> None:
         """`siblings` counts the loops of the body that it is in, with itself."""
         b, last, size = self.b, self.evaluate(loop.span.last), self.number(loop.size)
-        position = b.declare(start := self.evaluate(loop.span.first), "first")
+        position = b.declare(self.evaluate(loop.span.first), "first")
         more = b.declare((position <= last) & is_running(b, self.job), "more")
         share = meter.split(((last - position) / size + 1) * siblings) if meter else contextlib.nullcontext()
         with share, b.repeat(more):
-            with self.tile(start, position, size, last):
+            with self.tile(position, size, last):
                 self.items(loop.body, meter)
             b.assign(position, position + size)
             b.assign(more, (position <= last) & is_running(b, self.job))

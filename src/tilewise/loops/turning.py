@@ -76,23 +76,18 @@ class Turner:
         self.side = min(_LARGEST_SQUARE, target.vector_bytes // itemsize)
         self.buffer = b.call_for("ptr", "stack", self.height * self.pitch)
 
-    def first_row(self, row: Term, rows: Term) -> Term:
-        """Of those that are in the buffer together with this one. The last lot overlaps the one before."""
-        return self.b.maximum(self.b.minimum(row & -self.height, rows - self.height), 0)
-
-    def row(self, row: Term, rows: Term) -> Term:
-        return self.b.offset(self.buffer, (row - self.first_row(row, rows)) * self.pitch)
-
-    def refill(self, source: Across, row: Term) -> None:
-        """Call it for every row, in order."""
+    def row(self, source: Across, row: Term, refill: Term) -> Term:
+        """Where a row lies in the buffer. Ask for every row in order, and with `refill` the first time."""
         b, size = self.b, self.itemsize
-        with b.when((row & (self.height - 1)).eq(0)):
-            start = b.offset(source.start, self.first_row(row, source.rows) * size)
+        first = b.maximum(b.minimum(row & -self.height, source.rows - self.height), 0)  # The last lots overlap.
+        with b.when(refill & (row & (self.height - 1)).eq(0)):
+            start = b.offset(source.start, first * size)
             high = b.minimum(source.rows, self.height)
             with b.when((source.rows >= self.height) & (source.columns >= self.side)):
                 self._by_squares(source._replace(start=start))
             with b.otherwise(), b.loop(0, source.columns, name="j") as j, b.loop(0, high) as i:
                 b.store(self.buffer, i * self.pitch + j * size, b.load(start, j * source.stride + i * size, self.dtype))
+        return b.offset(self.buffer, (row - first) * self.pitch)
 
     def _by_squares(self, source: Across) -> None:
         b, side, size = self.b, self.side, self.itemsize

@@ -15,7 +15,7 @@ import weakref
 from collections import deque
 
 from tilewise.runtime import locks
-from tilewise.runtime.huge import PAGE_BYTES
+from tilewise.target import HUGE_PAGE_BYTES
 from tilewise.units import format_bytes
 
 KEPT_BYTES = 4 * 2**20
@@ -30,9 +30,9 @@ class Arena:
     def __init__(self, nbytes: int) -> None:
         self.small = nbytes <= KEPT_BYTES
         # Linux starts a mapping on a huge page if its length is a multiple of one.
-        self._memory = _map(max(nbytes + -nbytes % PAGE_BYTES, KEPT_BYTES), "scratch")
+        self._memory = _map(max(nbytes + -nbytes % HUGE_PAGE_BYTES, KEPT_BYTES), "scratch")
         self.address = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
-        self.huge_bytes = nbytes - nbytes % PAGE_BYTES
+        self.huge_bytes = nbytes - nbytes % HUGE_PAGE_BYTES
         """Tiles on huge pages spread evenly over the caches. But one is resident as a whole, so it must all be used."""
         with contextlib.suppress(AttributeError, OSError):
             self._memory.madvise(mmap.MADV_NOHUGEPAGE)
@@ -53,7 +53,7 @@ def take(nbytes: int) -> Arena:
         kept = _kept.pop()
     except IndexError:
         return Arena(nbytes)
-    return kept if nbytes <= KEPT_BYTES and nbytes < kept.huge_bytes + PAGE_BYTES else Arena(nbytes)
+    return kept if nbytes <= KEPT_BYTES and nbytes < kept.huge_bytes + HUGE_PAGE_BYTES else Arena(nbytes)
 
 
 def pages(nbytes: int) -> mmap.mmap:

@@ -18,17 +18,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tilewise.target import HUGE_PAGE_BYTES
+
 LEAST_BYTES = 32 * 2**20
 """`malloc` may serve less from pages that it already has, and aligned blocks would fragment those."""
-
-PAGE_BYTES = 2**21
 
 _SET_HANDLER, _DEFAULT_HANDLER = 304, 306
 """Places in the table of NumPy's C interface, which are part of its stable ABI."""
 _CAPSULE_NAME = b"mem_handler"
 _HUGE_PAGES, _POPULATE_WRITE = 14, 23
 _MODE = Path("/sys/kernel/mm/transparent_hugepage/enabled")
-_PIECE_BYTES = 4 * PAGE_BYTES
+_PIECE_BYTES = 4 * HUGE_PAGE_BYTES
 
 
 class _Handler(ctypes.Structure):
@@ -44,7 +44,7 @@ def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
         return np.empty(shape, dtype)
     array = context.copy().run(np.empty, shape, dtype)
     # A huge page for the tail would be resident as a whole.
-    _madvise()(array.__array_interface__["data"][0], array.nbytes // PAGE_BYTES * PAGE_BYTES, _HUGE_PAGES)
+    _madvise()(array.__array_interface__["data"][0], array.nbytes // HUGE_PAGE_BYTES * HUGE_PAGE_BYTES, _HUGE_PAGES)
     return array
 
 
@@ -54,7 +54,7 @@ def pieces(arrays: Iterable[NDArray[Any]]) -> Iterator[tuple[int, int]]:
     for array in arrays if sys.platform == "linux" else ():
         start = array.__array_interface__["data"][0]
         # Pieces meet where huge pages do, so that no two threads ask for the same one.
-        cuts = range(start - start % PAGE_BYTES + _PIECE_BYTES, start + array.nbytes, _PIECE_BYTES)
+        cuts = range(start - start % HUGE_PAGE_BYTES + _PIECE_BYTES, start + array.nbytes, _PIECE_BYTES)
         edges = [start - start % mmap.PAGESIZE, *cuts, start + array.nbytes]
         found += [(first, stop - first) for first, stop in itertools.pairwise(edges)]
     return iter(found)
@@ -100,7 +100,7 @@ def _aligning_context() -> contextvars.Context | None:
     table = ctypes.cast(open_capsule(native._ARRAY_API, None), ctypes.POINTER(pointer))
     default = thing.from_address(table[_DEFAULT_HANDLER]).value
     handler = _Handler.from_buffer_copy(_Handler.from_address(open_capsule(default, _CAPSULE_NAME)))
-    handler.name, handler.context = b"tilewise", PAGE_BYTES
+    handler.name, handler.context = b"tilewise", HUGE_PAGE_BYTES
     handler.malloc = ctypes.cast(ctypes.CDLL(None).memalign, pointer).value
     # An array may be freed after this module has been.
     ctypes.pythonapi.Py_IncRef(thing((handler, _CAPSULE_NAME)))

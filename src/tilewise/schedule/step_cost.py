@@ -20,14 +20,13 @@ from tilewise.schedule.layout import Access, Layouts, LoopOrder, MatrixAxes, con
 from tilewise.schedule.nest import Kind
 from tilewise.schedule.sizing import product
 from tilewise.schedule.triangle import computed_share
-from tilewise.target import Target
+from tilewise.target import HUGE_PAGE_BYTES, Target
 from tilewise.transfer import Transfer
 
 _INSTRUCTIONS_PER_CYCLE = 2.5
 _CALLBACK_CYCLES = 150_000
 """Taking the GIL, making the arrays and entering a library. Other threads wait for part of it."""
 _OPAQUE_CYCLES_PER_BYTE = 3
-_FRESH_PAGE_BYTES = 2**21
 _SPREAD_CYCLES_PER_BYTE = 0.08
 _EXPOSED_PANELS = 0.5
 """The kernel reads them in order, and slowly enough for the processor to fetch much of them ahead."""
@@ -99,7 +98,7 @@ class _Stream(NamedTuple):
         nbytes, cycles = self.traffic(extents, times)
         if self.is_fresh:
             span = sum(stride * (extents[axis] - 1) for axis, stride in zip(self.axes, self.strides, strict=True))
-            spread = min(1, math.log2(1 + span / _FRESH_PAGE_BYTES) / 4)
+            spread = min(1, math.log2(1 + span / HUGE_PAGE_BYTES) / 4)
             cycles += nbytes / times * spread * _SPREAD_CYCLES_PER_BYTE
         return Traffic(nbytes, cycles)
 

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from tilewise.target import HUGE_PAGE_BYTES
 from tilewise.trace.spec import Array, DType, Spec
 
 HALVES = (torch.bfloat16, torch.float16)
@@ -20,8 +21,6 @@ STORED: dict[torch.dtype, DType] = {
     for name in ("bool", "uint8", "int8", "int16", "int32", "int64", "float32", "float64")
 } | dict.fromkeys(HALVES, np.dtype("uint16"))
 COMPUTED: dict[torch.dtype, DType] = STORED | dict.fromkeys(HALVES, np.dtype("float32"))
-
-_HUGE_PAGE_BYTES = 2**21
 
 
 def obstacle(tensor: torch.Tensor) -> str | None:
@@ -87,8 +86,8 @@ class Lender:
 def allocate(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     """A result. A large one asks for huge pages, as NumPy's do, since small ones would take longer than its work."""
     tensor = torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
-    if sys.platform == "linux" and tensor.nbytes >= 2 * _HUGE_PAGE_BYTES:
-        gap = -tensor.data_ptr() % _HUGE_PAGE_BYTES
+    if sys.platform == "linux" and tensor.nbytes >= 2 * HUGE_PAGE_BYTES:
+        gap = -tensor.data_ptr() % HUGE_PAGE_BYTES
         with contextlib.suppress(AttributeError):
             start, length = ctypes.c_void_p(tensor.data_ptr() + gap), ctypes.c_size_t(tensor.nbytes - gap)
             _library.madvise(start, length, mmap.MADV_HUGEPAGE)

@@ -151,7 +151,7 @@ class MatrixCalls:
             sweep = self.sweep(step)
             stay = sweep <= _SHORT_SWEEP and not aliased
             return Rows.COPIED if panels > (4 if stay else 2) and sweep <= block.short_depth else Rows.TABULATED
-        *outer, inner = _groups(step, step.axes.depth, source)
+        *outer, inner = _groups(step.axes.depth, lengths(step.region, step.extents), source)
         if source.access.strides[inner[-1]] != block.itemsize:
             return Rows.TABULATED
         if not outer:
@@ -204,9 +204,8 @@ class MatrixCalls:
             return frame.table, frame.table, b.term(0)
         pack, loops = packing
         source, lines = _operand(pack, pack.source), _lines(pack)
-        now = functools.reduce(operator.or_, frame.unfinished[:loops])
-        now = functools.reduce(lambda so_far, more: so_far & ~more, frame.unfinished[loops:], now)
-        start = b.offset(frame.base(source.base), frame.advance(source.base.offset, loops))
+        now = functools.reduce(lambda so_far, more: so_far & ~more, frame.unfinished[loops - 1 :])
+        start = b.offset(frame.base(source.base), frame.advance(source.base.offset, loops - 1))
         return start, self.walk(lines), b.select(now, frame.number(math.prod(count for count, _ in lines)), 0)
 
     def walks(self, step: Pack | Multiply, operand: Place, *groups: Sequence[int]) -> list[Term]:
@@ -215,7 +214,7 @@ class MatrixCalls:
     def runs(self, step: Pack | Multiply, axes: Sequence[int], operand: Place) -> list[_Run]:
         """The loops that some axes need, innermost first."""
         sizes, runs = lengths(step.region, step.extents), list[_Run]()
-        for group in reversed(_groups(step, axes, operand)):
+        for group in reversed(_groups(axes, sizes, operand)):
             factors = [sizes[axis] for axis in group]
             varies = any(factor.terms for factor in factors)
             extent = self.frame.extent(factors) if varies else math.prod(factor.offset for factor in factors)
@@ -238,18 +237,17 @@ def _operand(step: Pack | Multiply, buffer: Buffer) -> Place:
     return place(buffer, step.reads[0].index, step.region)
 
 
-def _groups(step: Pack | Multiply, axes: Sequence[int], operand: Place) -> list[list[int]]:
+def _groups(axes: Sequence[int], sizes: list[ix.Index], operand: Place) -> list[list[int]]:
     """The axes that move, with those together that one loop serves. Outermost first."""
-    moving = [axis for axis in axes if step.extents[axis] > 1]
-    return coalesce(moving, lengths(step.region, step.extents), [operand.access])
+    return coalesce([axis for axis in axes if sizes[axis] is not ix.constant(1)], sizes, [operand.access])
 
 
 def _lines(pack: Pack) -> list[tuple[int, int]]:
     """The runs of a walk over the cache lines that packing a full tile reads."""
-    access, extents = _operand(pack, pack.source).access, pack.extents
-    moving = (axis for axis in pack.axes.batch + pack.axes.columns + pack.axes.depth if extents[axis] > 1)
-    groups = coalesce(sorted(moving, key=lambda a: -abs(access.strides[a])), [*map(ix.constant, extents)], [access])
-    (extent, stride), *outer = [(product(extents, g), access.strides[g[-1]]) for g in reversed(groups)] or [(1, 0)]
+    source, axes = _operand(pack, pack.source), pack.axes.batch + pack.axes.columns + pack.axes.depth
+    strides = source.access.strides
+    groups = _groups(sorted(axes, key=lambda axis: -abs(strides[axis])), [*map(ix.constant, pack.extents)], source)
+    (extent, stride), *outer = [(product(pack.extents, g), strides[g[-1]]) for g in reversed(groups)] or [(1, 0)]
     if abs(stride) < LINE_BYTES:
         extent = ((extent - 1) * abs(stride) + 2 * LINE_BYTES - 1) // LINE_BYTES
         stride = int(math.copysign(LINE_BYTES, stride))
