@@ -4,8 +4,11 @@ from collections.abc import Sequence
 
 from tilewise import ir
 from tilewise.graph import index as ix
+from tilewise.graph import substitution
 from tilewise.graph.index import Index
 from tilewise.graph.nodes import Apply, Element, Iota, Literal
+
+_DEEPEST_POSITION = 6
 
 
 def choose(index: Index, choices: Sequence[Element]) -> Element:
@@ -41,3 +44,22 @@ def outcome(test: Element) -> bool | None:
             return position.offset == wanted
     found = as_within(test)
     return None if found is None or found[0].terms else 0 <= found[0].offset < found[1]
+
+
+def as_position(element: Element, depth: int = _DEEPEST_POSITION) -> Index | None:
+    """The index that a formula of signed integers equals, if it is far from wrapping."""
+    if element.dtype not in ("int32", "int64") or not depth:
+        return None
+    match substitution.opened(element):
+        case Iota(index):
+            found = index
+        case Literal(value):
+            found = ix.constant(int(value))
+        case Apply("add" | "subtract" as op, args):
+            left, right = (as_position(arg, depth - 1) for arg in args)
+            if left is None or right is None:
+                return None
+            found = left + right if op == "add" else left - right
+        case _:
+            return None
+    return found if max(map(abs, ix.bounds(found))) < 2**29 else None

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from tilewise import ir
 from tilewise.graph import conditions, nodes, substitution
 from tilewise.graph import index as ix
-from tilewise.graph.nodes import Apply, Contract, Element, Fold, Iota, Literal, Map, Operation, Read, Reduce, Value
+from tilewise.graph.nodes import Apply, Contract, Element, Fold, Literal, Map, Operation, Read, Reduce, Value
 from tilewise.graph.reducers import REDUCERS
 from tilewise.graph.signs import sign
 
@@ -21,7 +21,6 @@ TINY_EXTENT = 4
 _THINNEST_MATRIX, _THINNEST_DEEP_MATRIX, _DEEP = 10, 6, 1024
 _SMALLEST_PRODUCT = 8192
 _DEEPEST_SHARING = 6
-_DEEPEST_POSITION = 6
 
 
 class Rewriter(ir.Mutator):
@@ -83,32 +82,13 @@ def compare_positions(node: Apply) -> Element | None:
     """
     if node.op not in ("greater", "greater_equal", "less", "less_equal"):
         return None
-    left, right = map(_as_position, node.args)
+    left, right = map(conditions.as_position, node.args)
     if left is None or right is None:
         return None
     margin = (left - right if node.op.startswith("greater") else right - left) - (not node.op.endswith("equal"))
     if len(ix.positions(margin)) < 2 or not margin.is_affine:
         return None
     return conditions.within(margin, max(ix.bounds(margin)[1], 0) + 1)
-
-
-def _as_position(element: Element, depth: int = _DEEPEST_POSITION) -> ix.Index | None:
-    """The index that a formula of signed integers equals, if it is far from wrapping."""
-    if element.dtype not in ("int32", "int64") or not depth:
-        return None
-    match substitution.opened(element):
-        case Iota(index):
-            found = index
-        case Literal(value):
-            found = ix.constant(int(value))
-        case Apply("add" | "subtract" as op, args):
-            left, right = (_as_position(arg, depth - 1) for arg in args)
-            if left is None or right is None:
-                return None
-            found = left + right if op == "add" else left - right
-        case _:
-            return None
-    return found if max(map(abs, ix.bounds(found))) < 2**29 else None
 
 
 def narrow_exponential(node: Apply) -> Apply:

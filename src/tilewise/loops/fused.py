@@ -15,6 +15,7 @@ from tilewise.graph.scalar import OPS
 from tilewise.ir import InplaceMode, LoopKind
 from tilewise.ir.builder import Builder, Operand, Term
 from tilewise.loops.branches import Arm, by_arm
+from tilewise.loops.crossing import Crossing
 from tilewise.loops.division import divided, worth_multiplying
 from tilewise.loops.driver import leave_if_cancelled
 from tilewise.loops.kernel import Kernel
@@ -32,7 +33,7 @@ def fused_function(kernel: Kernel, target: Target) -> ir.Function:
     writer = _Writer(kernel, target)
     writer.kept_loops(Point())
     function = writer.b.function("fused")
-    read_only = [base.expr for base in writer.memory.bases[: writer.memory.first_result]]
+    read_only = [base.expr for base in writer.memory.bases[: writer.memory.first_written]]
     for rewrite in (ExpandMath(target.fma), Simplify(), Hoist(read_only), Unroll()):
         function = rewrite.apply(function, InplaceMode.ALLOW)
     return function
@@ -46,11 +47,12 @@ class _Writer:
         self.memory = memory = Memory(self.b, kernel, self.extents, target)
         self.job = None if kernel.poll is None else self.b.param("job", "ptr")
         self.reduces_lanes = kernel.vector is not None and kernel.vector >= kernel.kept
-        self.multiplied = worth_multiplying(kernel.terms) if target.fma and self.lanes > 1 else set()
-        self.arms = by_arm(kernel.terms)
+        self.multiplied = worth_multiplying(kernel.formulas) if target.fma and self.lanes > 1 else set()
+        self.crossing = Crossing(self.b, kernel) if kernel.crosses else None
+        self.arms = by_arm(kernel.formulas)
         self.wide: set[ir.Node] = set()
         """The nodes that differ from lane to lane."""
-        for node in ir.walk((kernel.terms, kernel.choice)):
+        for node in ir.walk((kernel.formulas, kernel.choice)):
             if (type(node) is Fetch and memory.has_lanes(node.number)) or not self.wide.isdisjoint(ir.children(node)):
                 self.wide.add(node)
 
@@ -82,6 +84,9 @@ class _Writer:
         if axis == kernel.kept:
             self.finish(point)
             return
+        if axis == kernel.vector and self.crossing and point.stretch is None:
+            self.in_stretches(point, self.crossing)
+            return
         if axis == kernel.vector:
             point = self.memory.with_turned(point, b.term(True, "bool"))
         extent = self.extents[axis]
@@ -97,6 +102,20 @@ class _Writer:
                 self.kept_loops(point.at(start + copy * width))
         with b.loop(done, extent, width) if width * copies > 1 else self.loop(axis, 0, extent) as counter:
             self.kept_loops(self.masked(point, counter) if width > 1 else point.at(counter))
+
+    def in_stretches(self, point: Point, crossing: Crossing) -> None:
+        """The loop over the vector axis, for as much of the reduced axis at a time as the twin has states for."""
+        b, first, extent = self.b, self.memory.first_written, self.extents[-1]
+        with b.loop(0, extent, crossing.length, "stretch") as start:
+            stop = b.minimum(start + crossing.length, extent)
+            crossing.clear(self.initial_numbers(), stop - start)
+            self.kept_loops(point._replace(stretch=(start, stop)))
+            with b.loop(start, stop, name="j") as j:
+                state = self.merge_lanes([crossing.load(j - start, copy) for copy in crossing.copies])
+                own = point.at(b.term(0)).at(j)
+                earlier = [self.memory.load(first + n, term.dtype, own) for n, term in enumerate(state)]
+                for number, term in enumerate(self.merge(earlier, state)):
+                    self.memory.store(first + number, term, own)
 
     def masked(self, point: Point, counter: Term) -> Point:
         valid = self.b.minimum(self.extents[len(point.counters)] - counter, self.lanes)
@@ -138,6 +157,10 @@ class _Writer:
             [b.load(slots, (copy * len(terms) + n) * size, term.dtype, lanes) for n, term in enumerate(terms)]
             for copy in range(copies)
         ]
+        return self.merge_lanes(states)
+
+    def merge_lanes(self, states: list[State]) -> State:
+        b, lanes = self.b, self.lanes
         while len(states) > 1:
             states = [self.merge(*pair) for pair in zip(states[::2], states[1::2], strict=True)]
         (state,) = states
@@ -147,6 +170,9 @@ class _Writer:
             state = self.merge(*halves)
         return state
 
+    def initial_numbers(self) -> list[float]:
+        return [n for fold in self.kernel.folds for n in REDUCERS[fold.reducer].initial(*(t.dtype for t in fold.terms))]
+
     def reduce(self, point: Point, copy: Term | None) -> State:
         b, kernel = self.b, self.kernel
 
@@ -155,13 +181,7 @@ class _Writer:
             number = -0.0 if kernel.running and number == 0 and dtype[0] == "f" else number
             return b.declare(b.term(number, dtype).broadcast(self.lanes), "acc")
 
-        state = [
-            variable(number, term.dtype)
-            for fold in kernel.folds
-            for number, term in zip(
-                REDUCERS[fold.reducer].initial(*(t.dtype for t in fold.terms)), fold.terms, strict=True
-            )
-        ]
+        state = [variable(n, term.dtype) for n, term in zip(self.initial_numbers(), kernel.terms, strict=True)]
         sums = [parts[0] for fold, parts in self.by_fold(state) if fold.reducer == "sum" and parts[0].dtype[0] == "f"]
         totals = [(acc, variable(0, acc.dtype), variable(0, acc.dtype)) for acc in sums] if kernel.flush else []
 
@@ -203,7 +223,8 @@ class _Writer:
                 step(self.masked(point, counter))
 
         if kernel.flush is None or kernel.flush[0] != axis:
-            run(0, self.extents[axis], functools.partial(self.loop, axis))
+            first, end = point.stretch or (b.term(0), self.extents[axis])
+            run(first, end, functools.partial(self.loop, axis))
             return
         length = kernel.flush[1] * width
         with self.loop(axis, 0, self.extents[axis], length, "block") as start:
@@ -211,9 +232,27 @@ class _Writer:
             flush()
 
     def step(self, state: State, point: Point) -> None:
-        b, known = self.b, self.values(point)
-        updated: State = []
-        for fold, parts in self.by_fold(state):
+        b, kernel, known = self.b, self.kernel, self.values(point)
+        updated = self.folded(state, kernel.folds, known)
+        if self.crossing and point.stretch:
+            place = point.counters[-1] - point.stretch[0], point.counters[-2]
+            earlier = self.crossing.load(*place)
+            self.crossing.store(*place, self.where_valid(self.folded(earlier, kernel.twin, known), earlier, point))
+        elif kernel.twin:
+            updated = self.folded(updated, kernel.twin, known)
+        updated = self.where_valid(updated, state, point) if self.reduces_lanes else updated
+        for variable, new in zip(state, updated, strict=True):
+            b.assign(variable, new)
+        if kernel.running:
+            self.memory.store_all(state, point)
+
+    def where_valid(self, new: State, old: State, point: Point) -> State:
+        return new if point.mask is None else [self.b.select(point.mask, x, y) for x, y in zip(new, old, strict=True)]
+
+    def folded(self, state: State, folds: Sequence[Fold], known: dict[ir.Node, Term]) -> State:
+        """The state with the terms of one more point."""
+        b, updated = self.b, list[Term]()
+        for fold, (_, parts) in zip(folds, self.by_fold(state), strict=True):
             reducer = REDUCERS[fold.reducer]
             if fold.reducer == "sum":
                 updated.append(self.accumulate(parts[0], fold.terms[0], known))
@@ -222,12 +261,7 @@ class _Writer:
                 loaded = isinstance(last := fold.terms[-1], Fetch) and last.memory and reducer.positional
                 merge = reducer.way_to_fold(fold.terms, in_order=self.kernel.reduced == 1 and not loaded)
                 updated += merge(b, parts, [known[term] for term in fold.terms])
-        if self.reduces_lanes and point.mask is not None:
-            updated = [b.select(point.mask, new, old) for new, old in zip(updated, state, strict=True)]
-        for variable, new in zip(state, updated, strict=True):
-            b.assign(variable, new)
-        if self.kernel.running:
-            self.memory.store_all(state, point)
+        return updated
 
     def accumulate(self, total: Term, term: Element, known: dict[ir.Node, Term]) -> Term:
         if isinstance(term, Apply) and term.op in ("multiply", "square") and term.dtype[0] == "f":

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from tilewise import ir
 from tilewise.graph import index as ix
-from tilewise.graph import nodes, strands, substitution
+from tilewise.graph import nodes, pairs, strands, substitution
 from tilewise.graph.index import Index
 from tilewise.graph.nodes import Element, Fold, Iota, Literal, Map, Opaque, Read, Reduce, Scan, Shape
 from tilewise.graph.reducers import REDUCERS
@@ -65,6 +65,8 @@ class Kernel(ir.Node, interned=True):
     after each `flush[1]` iterations of axis `flush[0]`. A `running` kernel stores its state after every term.
     One that may run for long takes the job too, and sees whether it is cancelled after about `poll[1]` points, in the
     loop over axis `poll[0]`. If it `interleaves`, its results are neighbours, which together leave no gaps.
+    `twin` has the folds of a twin step. With the vector on a kept axis, that has results of its own along the reduced
+    axis, whose addresses come just before the kernel's own.
     """
 
     kept: int
@@ -81,10 +83,20 @@ class Kernel(ir.Node, interned=True):
     choice: Choice | None = None
     poll: tuple[int, int] | None = None
     interleaves: bool = False
+    twin: tuple[Fold, ...] = ()
 
     @property
     def terms(self) -> tuple[Element, ...]:
         return tuple(term for fold in self.folds for term in fold.terms)
+
+    @property
+    def formulas(self) -> tuple[Element, ...]:
+        """All that it evaluates at a point."""
+        return tuple(term for fold in self.folds + self.twin for term in fold.terms)
+
+    @property
+    def crosses(self) -> bool:
+        return bool(self.twin) and self.vector == self.kept - 1
 
 
 class Invocation(NamedTuple):
@@ -117,7 +129,7 @@ def coalesce(axes: Sequence[int], sizes: list[Index], accesses: Sequence[Access]
     return groups
 
 
-def invocation(step: Compute | Clear, target: Target) -> Invocation:
+def invocation(step: Compute | Clear, target: Target, twin: Compute | None = None) -> Invocation:
     value, rank = step.value, len(step.region)
     sizes = lengths(step.region, step.extents)
     slot: tuple[Index, ...]
@@ -134,23 +146,27 @@ def invocation(step: Compute | Clear, target: Target) -> Invocation:
         folds = _folds(step.value, binning := nodes.bins(value))
         if (woven := step.woven) is not None:
             folds, sources = (Fold("", strands.formulas(value, woven)),), _of_strands(sources, whole)
+        if twin is not None:
+            folds, sources = pairs.with_twins(*twin.paired).folds, _of_twin(twin) | sources
         operands = Operands(step.region, sources)
         if binning is not None:
-            own = binning.position - ix.axis(binning.axis, whole[binning.axis])
+            chosen = binning.position - ix.axis(binning.axis, whole[binning.axis])
             strides = (ix.constant(buffer.strides[len(slot) + binning.axis]) for buffer in step.results)
             choice = Choice(
-                operands.lowered((Iota(own, "uint64"),))[0],
+                operands.lowered((Iota(chosen, "uint64"),))[0],
                 operands.constant(sizes[binning.axis], "uint64"),
                 tuple(operands.constant(stride, "uint64") for stride in strides),
             )
     terms = iter(operands.lowered(tuple(term for fold in folds for term in fold.terms)))
     lowered = tuple(Fold(fold.reducer, tuple(next(terms) for _ in fold.terms)) for fold in folds)
     written = [ix.axes(whole)[:kept]] if woven is None else strands.fixings(whole)
-    places = [*operands.places, *(place(b, index, step.region, slot) for b in step.results for index in written)]
+    places = [*operands.places, *_crossing_results(twin, step.region)]
+    places += [place(buffer, index, step.region, slot) for buffer in step.results for index in written]
     accesses = [each.access for each in places]
 
     # Which axes merge depends on the buffers. That must not change the order of a sum that is computed twice.
-    looped = [a for a in order.axes if step.extents[a] > 1 or a == order.vector or (repeated and a >= kept)]
+    always = {order.vector, *range(kept, rank if repeated or twin else kept)}
+    looped = [a for a in order.axes if step.extents[a] > 1 or a in always]
     # A tile that has only some of the strands takes them one after another.
     looped = sorted((a for a in looped if a != woven), key=lambda a: a != order.woven)
     reduced = [value.axis] if isinstance(value, Scan) else [axis for axis in looped if axis >= kept]
@@ -160,7 +176,8 @@ def invocation(step: Compute | Clear, target: Target) -> Invocation:
     outer = coalesce([axis for axis in looped if axis not in reduced], sizes, accesses)
     inner = [[axis] for axis in reduced] if repeated else coalesce(reduced, sizes, accesses)
     order = ir.replace(order, axes=tuple(a for a in order.axes if a != order.woven))
-    shaping = _Shaping(folds, order, whole, rank if binning else kept, accesses[: len(operands.places)], target)
+    own = len(folds) // 2 if twin else len(folds)
+    shaping = _Shaping(folds, order, whole, rank if binning else kept, accesses[: len(operands.places)], target, own)
     outer, copies, block = shaping.unroll(outer, inner)
     groups = outer + inner
     vector = next((number for number, group in enumerate(groups) if order.vector in group), None)
@@ -184,11 +201,12 @@ def invocation(step: Compute | Clear, target: Target) -> Invocation:
         return Address(tuple(arguments), apart, leads, number in turned)
 
     # A tile with few terms needs no blocks, unless a step with other tiles must give the same bits.
-    flush = None if running else (shaping if repeated else shaping._replace(whole=step.extents)).flush(inner, copies)
+    flush = (shaping if repeated else shaping._replace(whole=step.extents)).flush(inner, copies)
+    flush = None if running or (twin and vector == len(outer) - 1) else flush
     kernel = Kernel(
         len(outer),
         len(inner),
-        lowered,
+        lowered[:own],
         tuple(itertools.starmap(address, enumerate(places))),
         vector,
         order.lanes,
@@ -200,6 +218,7 @@ def invocation(step: Compute | Clear, target: Target) -> Invocation:
         choice,
         shaping.poll([math.prod(step.extents[axis] for axis in group) for group in groups], vector, copies),
         woven is not None and _are_neighbours(step.results[0], order),
+        lowered[own:],
     )
     extents = [[sizes[axis] for axis in group] for group in groups]
     return Invocation(kernel, extents, [each.base for each in places], [stride for _, stride in numbers])
@@ -211,6 +230,17 @@ def _of_strands(sources: Mapping[Read, tuple[Buffer, Read]], shape: Shape) -> di
         for variables in strands.fixings(shape)
         for read, (buffer, actual) in sources.items()
     }
+
+
+def _of_twin(twin: Compute) -> dict[Read, tuple[Buffer, Read]]:
+    reads = substitution.reindex(tuple(twin.reads), pairs.swapped(*twin.paired))
+    return {read: (buffer, read) for read, buffer in zip(reads, twin.sources, strict=True)}
+
+
+def _crossing_results(twin: Compute | None, region: Region) -> list[Place]:
+    if twin is None or twin.paired[1][0] >= (kept := len(twin.value.shape)):
+        return []
+    return [place(buffer, pairs.swapped(*twin.paired)[:kept], region, twin.slot) for buffer in twin.results]
 
 
 def _are_neighbours(result: Buffer, order: LoopOrder) -> bool:
@@ -260,6 +290,8 @@ class _Shaping(NamedTuple):
     kept: int
     operands: list[Access]
     target: Target
+    own: int
+    """The folds after so many are a twin's, and keep no state in registers."""
 
     def length(self, group: list[int]) -> int:
         return math.prod(self.whole[axis] for axis in group)
@@ -276,7 +308,8 @@ class _Shaping(NamedTuple):
         )
         shuffles = sum(2 * each.step(vector) for each in self.operands if each.step(vector) > 2)
         size = formula_cost(terms) + len(self.operands) + gathers + shuffles
-        room = self.target.registers // 2 // len(terms) if self.folds[0].reducer else max(1, 4 // len(terms))
+        parts = sum(len(fold.terms) for fold in self.folds[: self.own])
+        room = self.target.registers // 2 // parts if self.folds[0].reducer else max(1, 4 // parts)
         # The processor cannot see past one long formula to the next, so it waits unless several are interleaved.
         is_long, is_heavy = size >= _UNROLLED_INSTRUCTIONS / 2, size * math.prod(self.whole) >= _HEAVY_INSTRUCTIONS
         least = 4 if is_long and is_heavy else 1 + (size < _UNROLLED_INSTRUCTIONS)
@@ -292,7 +325,7 @@ class _Shaping(NamedTuple):
             for a in self.order.axes[: self.kept]
             if a != vector and self.whole[a] >= 4 and any(not e.uses(a) for e in streamed)
         ]
-        block = min(4, total // 2) if reusing and total >= 4 else 1
+        block = min(4, total // 2) if reusing and total >= 4 and self.own == len(self.folds) else 1
         run = self.length(next(group for group in outer + inner if vector in group))
         copies = _power_of_two(min(4, total // block, run / self.order.lanes))
         # What is left over runs masked, which costs a gather dearly.

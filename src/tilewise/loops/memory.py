@@ -25,6 +25,8 @@ class Point(NamedTuple):
     """In a scatter, where the chosen bin lies in each result."""
     turned: Mapping[int, Term] = {}
     """The present row of each operand that is turned."""
+    stretch: tuple[Term, Term] | None = None
+    """The part of the reduced axis that a kernel which crosses is in."""
 
     def at(self, counter: Term) -> "Point":
         return self._replace(counters=(*self.counters, counter))
@@ -42,7 +44,8 @@ class Memory:
     def __init__(self, b: Builder, kernel: Kernel, extents: Sequence[Term], target: Target) -> None:
         self.b, self.kernel, self.extents, self.target, self.lanes = b, kernel, extents, target, kernel.lanes
         self.first_result = len(kernel.addresses) - len(kernel.terms)
-        fetches = [node for node in ir.walk((kernel.terms, kernel.choice)) if type(node) is Fetch]
+        self.first_written = self.first_result - kernel.crosses * len(kernel.terms)
+        fetches = [node for node in ir.walk((kernel.formulas, kernel.choice)) if type(node) is Fetch]
         numbers = {fetch.number for fetch in fetches if not fetch.memory}
         strides = {stride for address in kernel.addresses for stride in address.strides} - {None}
         self.bases = [b.param(f"base{n}", "int64" if n in numbers else "ptr") for n in range(len(kernel.addresses))]

@@ -5,6 +5,7 @@ and a new extent seldom needs any.
 """
 
 import contextlib
+import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -79,14 +80,16 @@ class _TaskWriter(Frame):
 
     def items(self, items: Sequence[Loop | Step], meter: progress.Meter | None) -> None:
         loops = sum(isinstance(item, Loop) for item in items)
-        for item in items:
+        for item, following in itertools.zip_longest(items, items[1:]):
             match item:
+                case Compute(is_twin=True):
+                    pass
                 case Loop():
                     self.loop(item, meter, loops)
                 case Compute(Opaque() as value):
                     self.call_back(item, value)
                 case Compute() | Clear():
-                    self.fused(item)
+                    self.fused(item, following if isinstance(following, Compute) and following.is_twin else None)
                 case Pack():
                     self.matrices.pack(item)
                 case Multiply():
@@ -106,8 +109,8 @@ class _TaskWriter(Frame):
             b.assign(position, position + size)
             b.assign(more, (position <= last) & is_running(b, self.job))
 
-    def fused(self, step: Compute | Clear) -> None:
-        call = invocation(step, self.plan.target)
+    def fused(self, step: Compute | Clear, twin: Compute | None) -> None:
+        call = invocation(step, self.plan.target, twin)
         self.b.call(
             self.number(call.kernel),
             *map(self.extent, call.extents),

@@ -83,6 +83,7 @@ class CostModel:
         serial_cycles = shared_cycles = touched = 0.0
         for work in skeleton.works:
             cycles, traffic = self.steps[work.value].cost(work.kind, sizing.extents(work.bounds, work.scope))
+            cycles *= self.steps[work.value].twin_share if work in skeleton.twins else 1
             times = 1 + (work.accumulate and work.kind is Kind.COMPUTE)
             for (nbytes, whole_cycles), tile in zip(traffic, (work.result, *work.sources), strict=False):
                 if tile is None:

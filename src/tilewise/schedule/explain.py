@@ -141,6 +141,8 @@ def _step(step: Compute | Multiply, plan: Plan) -> str:
     if sources and isinstance(sources[0], Partials):
         return f"{head} merge of {counted(sources[0].shape[0], 'partial result')}"
     operands = f" ({_brief([plan.names[source] for source in sources])})" if sources else ""
+    if isinstance(step, Compute) and step.is_twin:
+        return f"{head} the same pairs the other way round, in that loop"
     if isinstance(step, Multiply):
         return f"{head} matrix product{over}{operands}"
     if transfer(value):

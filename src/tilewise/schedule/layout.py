@@ -29,12 +29,14 @@ class LoopOrder(ir.Node):
     """A fused loop's axes, outermost first and the kept before the reduced. `vector` is the last of its kind.
 
     Only a map's last axis can be `woven` (see `graph.strands`). It has no loop, but has its place in `axes`.
+    A reduction's steps may be twins across its `pair` of axes (see `twins`).
     """
 
     axes: tuple[int, ...]
     vector: int | None
     lanes: int
     woven: int | None = None
+    pair: tuple[int, int] | None = None
 
 
 class MatrixAxes(ir.Node):

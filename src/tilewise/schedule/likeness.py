@@ -43,7 +43,8 @@ class Likeness:
         strategy = layouts.strategies[step]
         order: Hashable
         if isinstance(strategy, LoopOrder):
-            order = (strategy.axes, strategy.vector, strategy.lanes, strategy.woven, formula_cost(step.elements))
+            loops = (strategy.axes, strategy.vector, strategy.lanes, strategy.woven, strategy.pair)
+            order = (loops, formula_cost(step.elements))
         else:
             groups = (strategy.batch, strategy.rows, strategy.columns, strategy.depth)
             order = (groups, strategy.left_has_columns, strategy.seeks_zeros)

@@ -51,6 +51,15 @@ class Nest(NamedTuple):
         return [root for root, *places in zip(self.roots, *axes, strict=True) if max(places) >= len(root.shape)]
 
 
+def twin_orbit(nest: Nest, layouts: Layouts) -> tuple[int, ...] | None:
+    """The orbit in which its steps would be twins."""
+    root, *others = nest.roots
+    order = layouts.strategies[root]
+    if others or nest.absorbed or isinstance(order, MatrixAxes) or order.pair is None:
+        return None
+    return tuple(nest.axes.index((axis,)) for axis in reversed(order.pair))
+
+
 class Structure(NamedTuple):
     """Which loops there are.
 
@@ -168,6 +177,9 @@ class Skeleton:
             if len(self.stores) > 40 * len(nest.absorbed) + 100:
                 raise TooManyInstancesError
         self._place(roots)
+        are_twins = structure.orbit == twin_orbit(nest, layouts) and roots[-1].scope.shared
+        self.twins = roots[1:] if are_twins else []
+        """Two steps that run as one loop, or none."""
         self.opaque = [(work.value, work) for work in self.works if isinstance(work.value, Opaque)]
 
     def _open(self, parent: Scope, key: Key, span: Span, *, shared: bool = True) -> tuple[Scope, Span]:

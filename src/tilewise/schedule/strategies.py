@@ -32,6 +32,7 @@ from tilewise.graph.scalar import formula_cost
 from tilewise.graph.strands import formulas, is_stack, tiny_axis
 from tilewise.schedule import masks
 from tilewise.schedule.layout import Access, Layouts, LoopOrder, MatrixAxes, contiguous_run, vector_lanes
+from tilewise.schedule.twins import pair_of
 from tilewise.target import LINE_BYTES, Target
 
 _LONG_LOOP = 512
@@ -190,14 +191,16 @@ class _Chooser(ir.Mutator):
     def _loop_order(self, node: Map | Reduce, wish: int | None, fixed: tuple[int, ...] | None) -> LoopOrder:
         if not node.extents:
             return LoopOrder((), None, 1)
-        tiny = tiny_axis(node)
+        tiny, pair = tiny_axis(node), pair_of(node)
         weavings: list[int | None] = [None]
         if tiny is not None and formula_cost(formulas(node, tiny)) <= _LARGEST_WEAVE:
             weavings = [tiny] if is_stack(node) else [None, tiny]  # Fusion has counted on it for a stack.
         forms = [_Loop(node, self.layouts, self.target, wish, fixed, woven) for woven in weavings]
         options = [(form, axis) for form in forms for axis in reversed(range(len(node.extents))) if axis != form.woven]
+        if pair is not None:
+            options = [(form, axis) for form, axis in options if axis == pair[pair[0] >= len(node.shape)]]
         form, vector = min(options, key=lambda option: option[0].cycles_per_point(option[1]))
-        return form.order(vector)
+        return ir.replace(form.order(vector), pair=pair)
 
     def _sequential_order(
         self, node: Operation, own: int, serial: set[int], fixed: tuple[int, ...] | None
@@ -224,12 +227,10 @@ class _Chooser(ir.Mutator):
         replacements, tables = {}, nodes.looked_up(node)
         for read in nodes.reads(node):
             each = self.layouts.access(read, len(node.extents))
-            if (
-                each.is_gather(order.vector)
-                and _reuse(each, node.extents) >= _REPACK_REUSE
-                and read.source not in tables
-            ):
-                axes = [axis for axis in order.axes if each.uses(axis) and axis != order.vector] + [order.vector]
+            # A twin has its lanes on the other axis of the pair.
+            along = next((axis for axis in order.pair or [order.vector] if each.is_gather(axis)), None)
+            if along is not None and _reuse(each, node.extents) >= _REPACK_REUSE and read.source not in tables:
+                axes = [axis for axis in order.axes if each.uses(axis) and axis != along] + [along]
                 replacements[read] = self._copy(read, node, axes)
         return substitution.replace_leaves(node, replacements) if replacements else node
 

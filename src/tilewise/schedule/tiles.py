@@ -19,7 +19,7 @@ from tilewise.graph.symmetry import mirror
 from tilewise.schedule import grain
 from tilewise.schedule.cost import CostModel, Estimate
 from tilewise.schedule.layout import MatrixAxes
-from tilewise.schedule.nest import Key, Nest, Skeleton, Store, Structure, TooManyInstancesError
+from tilewise.schedule.nest import Key, Nest, Skeleton, Store, Structure, TooManyInstancesError, twin_orbit
 from tilewise.schedule.sizing import Sizing, Tiling, product
 
 _NEGLIGIBLE_CYCLES = 50_000
@@ -258,6 +258,8 @@ class TileSearch:
     def _orbits(self) -> list[tuple[int, ...]]:
         """Sets of shared axes whose tiles some value is read at in more than one order, or is symmetric in."""
         nest = self.nest
+        if twins := twin_orbit(nest, self.model.layouts):
+            return [twins]
         extents = [nest.extent(axis) for axis in range(len(nest.axes))]
         reads = (read for member in nest.absorbed + nest.roots for read in self.model.reads[member])
         if not nest.absorbed or len(set(extents)) == len(extents) or any(read.source in nest.roots for read in reads):
@@ -390,6 +392,7 @@ class TileSearch:
         others = sorted((axis for axis in reduced if axis not in enough), key=trips.__getitem__, reverse=True)
         large = any(root.size * root.element_bytes > self.model.target.l1_bytes for root in nest.roots)
         each = ((1, 4) if large else (2, 16)) + (32,) * (choice.cycles > _LONG_CYCLES)
+        each += (8, 16) * bool(tiling.orbit)  # Its tasks are unequal.
         counts = sorted({-(-tiling.threads * many // tasks) for many in each} - {1})
         # With several roots, another axis may have smaller partial results.
         for axis in (enough + others)[: len(nest.roots)]:
