@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import scipy.special
 
+import tilewise as tw
 from tilewise import ir
 from tilewise.ir.builder import Builder
 from tilewise.llvm import machine
@@ -204,6 +205,25 @@ def test_functions_of_two_operands_are_within_the_limit_over_the_whole_range(op,
     assert_accurate(op, cpu, x, y)
     if op == "fmod":
         assert_same_bits(compiled(op, dtype, cpu)(x, y), reference(op, x, y).astype(dtype))
+
+
+@every_cpu
+@every_dtype
+def test_a_constant_power_by_multiplying_keeps_the_limit_and_the_special_values(dtype, cpu, monkeypatch):
+    monkeypatch.setenv("TILEWISE_CPU", cpu)
+    exponents = [-64, -12, -6.5, -3, -2.5, -1.5, -0.5, 1.5, 2.5, 3.5, 5, 6, 7, 12, 31.5, 63, 64]
+    info, rng = np.finfo(dtype), np.random.default_rng(0)
+    for exponent in exponents:
+        power = tw.jit(lambda x, exponent=exponent: np.power(x, exponent), strict=True)
+        with np.errstate(all="ignore"):
+            # The results spread over the whole range, and past both ends.
+            spread = np.exp2(rng.uniform(-1.2, 1.2, 20_000) * info.maxexp / exponent).astype(dtype)
+            x = np.concatenate([spread, -spread, samples(dtype, 4000), edges(dtype)])
+            special = np.array([0.0, -0.0, 1, -1, 4, -4, 0.25, np.inf, -np.inf, np.nan] * 20, dtype)
+            wanted = np.power(special, np.full_like(special, exponent))
+        exact = reference("pow", x, np.full_like(x, exponent))
+        assert error_ulp(power(x), exact).max() <= 1.5, exponent
+        assert_same_bits(power(special), wanted)
 
 
 @every_cpu

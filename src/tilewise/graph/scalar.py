@@ -295,6 +295,7 @@ for _name, _cost in {"sin": 37, "cos": 39, "tan": 29, "tan2": 54, "sinh": 80, "c
     _define(f"arc{_name}", _cost, f=_primitive(f"a{_name}"))
 _define("exp_nonpositive", 12, np.exp, f=_primitive("exp_nonpositive"))
 _define("power", 102, iu=_integer_power, f=_primitive("pow"))
+_define("multiplied_power", 30, np.power, f=_primitive("multiplied_power"))  # Its exponent is a literal.
 _define("float_power", 102, f=_primitive("pow"))
 _define("logaddexp", 47, f=_logaddexp("exp", 1))
 _define("logaddexp2", 47, f=_logaddexp("exp2", math.log2(math.e)))

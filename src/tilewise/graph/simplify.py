@@ -21,6 +21,7 @@ TINY_EXTENT = 4
 _THINNEST_MATRIX, _THINNEST_DEEP_MATRIX, _DEEP = 10, 6, 1024
 _SMALLEST_PRODUCT = 8192
 _DEEPEST_SHARING = 6
+_LARGEST_EXPONENT = 64
 
 
 class Rewriter(ir.Mutator):
@@ -64,7 +65,8 @@ class Simplify(Rewriter):
     @ir.handles(Apply)
     def scalar(self, node: Apply, inplace: ir.InplaceMode) -> Element:
         node = self.apply_children(node)
-        return compare_positions(node) or drop_factor_of_one(multiply_by_exact_reciprocal(narrow_exponential(node)))
+        cheaper = multiply_by_exact_reciprocal(multiply_out_power(narrow_exponential(node)))
+        return compare_positions(node) or drop_factor_of_one(cheaper)
 
     @ir.handles(Reduce)
     def reduce(self, node: Reduce, inplace: ir.InplaceMode) -> Operation:
@@ -101,6 +103,19 @@ def narrow_exponential(node: Apply) -> Apply:
     v2 = Map(shape=[100], body=exp_nonpositive(v1[i0]))
     """
     return Apply("exp_nonpositive", node.args, node.dtype) if node.op == "exp" and sign(node.args[0]) < 0 else node
+
+
+def multiply_out_power(node: Apply) -> Apply:
+    """A constant exponent that is a small multiple of one half needs no logarithm. This changes rounding.
+
+    >>> simplified(lambda x: x**-1.5, (100,))
+    v0 = Map(shape=[100], body=multiplied_power(x0[i0], -1.5))
+    """
+    match node:
+        case Apply("power" | "float_power", (_, Literal(exponent)), "float32" | "float64"):
+            if 0 < abs(exponent) <= _LARGEST_EXPONENT and exponent % 0.5 == 0:
+                return Apply("multiplied_power", node.args, node.dtype)
+    return node
 
 
 def multiply_by_exact_reciprocal(node: Apply) -> Apply:

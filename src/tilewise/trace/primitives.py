@@ -235,7 +235,7 @@ PRIMITIVES: dict[str, Primitive] = {
             functools.partial(_run_map, OPS[op].function),
             lower_complex=functools.partial(_lower_complex_map, op),
         )
-        for op in OPS.keys() - {"accumulate", "cast", "exp_nonpositive"}
+        for op in OPS.keys() - {"accumulate", "cast", "exp_nonpositive", "multiplied_power"}
     },
     "cast": Primitive(
         lambda site, x: build.cast(x, COMPILED_DTYPES[site.dtype], site.location),

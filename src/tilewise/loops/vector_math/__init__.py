@@ -58,11 +58,15 @@ class ExpandMath(StatementPass):
     @ir.handles(ir.Let)
     def let(self, node: ir.Let, inplace: ir.InplaceMode) -> ir.Stmt:
         value, b = node.value, self.builder
-        if not isinstance(value, ir.Op) or value.op not in EXPANSIONS:
-            return node
         b.statements = []
-        # Operands that are the same in every lane need the work only once.
-        lanes = max(arg.ty.lanes for arg in value.args)
-        operands = [Term(b, arg).broadcast(lanes) for arg in value.args]
-        result = EXPANSIONS[value.op](Floats(b, value.ty.dtype, self.fma), *operands)
+        match value:
+            case ir.Op("multiplied_power", (base, ir.Const(exponent))):
+                result = power.multiplied_power(Floats(b, value.ty.dtype, self.fma), Term(b, base), exponent)
+            case ir.Op(op, args) if op in EXPANSIONS:
+                # Operands that are the same in every lane need the work only once.
+                lanes = max(arg.ty.lanes for arg in args)
+                operands = [Term(b, arg).broadcast(lanes) for arg in args]
+                result = EXPANSIONS[op](Floats(b, value.ty.dtype, self.fma), *operands)
+            case _:
+                return node
         return ir.Seq([*b.statements, ir.Let(node.var, result.broadcast(value.ty.lanes).expr)])

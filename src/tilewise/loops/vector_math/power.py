@@ -28,6 +28,34 @@ def power(f: Floats, x: Term, y: Term) -> Term:
     return f.select(x.eq(1) | y.eq(0), 1, result)
 
 
+def multiplied_power(f: Floats, x: Term, exponent: float) -> Term:
+    """By repeated squaring in pairs, for a multiple of one half. Only a root and the last step round."""
+    b, (whole, half) = f.b, divmod(round(2 * abs(exponent)), 2)
+    base = f.select(x.eq(-math.inf), math.inf, x + 0) if half else x
+    factors = [b.op("sqrt", base)] if half else []
+    digits = f"{whole:b}"[1:]
+    # None stands for squaring.
+    steps = [step for digit in digits for step in [None, base][: 1 + int(digit)]] + factors
+    head, tail = base if whole else steps.pop(), None
+    assert head is not None
+    for factor in steps:
+        slope = head + head if factor is None else factor
+        head, lost = f.exact_product(head, head if factor is None else factor)
+        tail = lost if tail is None else b.muladd(tail, slope, lost)
+    if exponent < 0:
+        inverse = 1 / head
+        if tail is not None:
+            tail = inverse * b.muladd(-inverse, tail, f.residual(f.constant(1), inverse, head))
+        head = inverse
+    if tail is None:
+        return head
+    # Beyond these a tail underflows or a head overflows. A zero and an infinity give the head that they should.
+    limit = 2.0 ** (f.bias - f.fraction_bits - 8)
+    is_extreme = (f.abs(head) < 1 / limit) | (f.abs(head) > limit)
+    rare = is_extreme & x.ne(0) & (f.abs(x) < math.inf)
+    return f.unless(rare, f.select(is_extreme, head, head + tail), "pow", x, f.constant(exponent))
+
+
 def _unless_special(f: Floats, size: Term, logarithm: Term) -> Term:
     return f.select(size < math.inf, f.select(size.eq(0), -math.inf, logarithm), size)
 
