@@ -208,3 +208,14 @@ def test_rows_that_the_matrix_kernel_reads_in_place_are_not_a_power_of_two_apart
     a, b = integers(200, 512), integers(512, 300)
     assert {step.rows.strides for step in steps_of(plan_of(function, a, b), Multiply)} == {(4096 + 64, 8)}
     assert_exact(function, a, b)
+
+
+def test_a_cheap_map_is_repeated_where_its_reader_needs_the_dear_one_below_it_anyway():
+    def weighted(x, y):
+        dear = x / y
+        spread = (dear - dear.mean(axis=0)) ** 2
+        return np.sum(dear * np.exp(-spread / spread.mean(axis=0)), axis=0)
+
+    plan = plan_of(weighted, *specs((23, 5000), (5000,)))
+    tiles = {step.value for step in steps_of(plan) if step.value.shape == (23, 5000)}
+    assert [tile.body.op for tile in tiles] == ["divide"]

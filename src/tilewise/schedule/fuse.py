@@ -4,6 +4,7 @@ Takes a graph and returns one whose every operation is a step: one fused loop, o
 where that repeats no work, or next to none. Each result then owns the value that is written into it.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 
@@ -20,6 +21,7 @@ from tilewise.graph.strands import is_stack, tiny_axis
 
 _CHEAP_COST = 2
 """A map this cheap costs less to repeat than to write to a tile and read back."""
+_CHEAP_SCALAR_COST, _LONGEST_CHAIN = 8, 16
 _MOST_REPEATS = 4
 _TRIVIAL_POINTS = 64
 _LARGEST_STEP = 400
@@ -36,7 +38,6 @@ def fuse(graph: Graph, budget_bytes: int = 0, inline: Collection[Value] = ()) ->
     operations = nodes.operations(graph)
     steps: set[Value | None] = {output.value for output in graph.outputs}
     costs = {operation: formula_cost(operation.elements) for operation in operations}
-    chain_costs = _chain_costs(operations, costs)
     sites: dict[Value, dict[_Site, float]] = defaultdict(dict)
     sizes: dict[Operation, float] = defaultdict(float)
     products: dict[Operation, int] = defaultdict(int)
@@ -54,7 +55,7 @@ def fuse(graph: Graph, budget_bytes: int = 0, inline: Collection[Value] = ()) ->
             and not any(ix.is_tangled(index) for _, index in own)
             and all(_takes(step, costs[operation]) and sizes[step] + size <= _LARGEST_STEP for step, _ in own)
             and not (_joins(operation) and any(products[step] >= _most_products(step, budget_bytes) for step, _ in own))
-            and (operation in inline or _repeats_little(operation, own, chain_costs[operation]))
+            and (operation in inline or _repeats_little(operation, own, _chain_cost(operation, costs, sites)))
         ):
             inlined.add(operation)
         else:
@@ -83,16 +84,22 @@ def _takes(step: Operation, cost: float) -> bool:
     return isinstance(step, Map | Reduce) or (isinstance(step, Scan) and cost <= _CHEAP_COST)
 
 
-def _chain_costs(operations: list[Operation], costs: dict[Operation, float]) -> dict[Value, float]:
-    """The cost of each map together with the maps below it that are no smaller, which would be repeated with it."""
-    total: dict[Value, float] = {}
-    for operation in operations:
-        if isinstance(operation, Map):
-            below = [read.source for read in nodes.reads(operation) if read.source.size >= operation.size]
-            cost = costs[operation] + sum(total.get(source, 0) for source in below)
-            # Repeating a map that joins computed values would keep the tiles of them all alive.
-            joins = sum(isinstance(source, Operation) and not isinstance(source, Map) for source in below) > 1
-            total[operation] = min(cost + joins * _CHEAP_COST, _LARGEST_STEP)
+def _chain_cost(top: Map, costs: Mapping[Operation, float], sites: Mapping[Value, Collection[_Site]]) -> float:
+    """Of a map together with the maps below it that are no smaller, which would be repeated with it.
+
+    A dear one is not, if a step that would take this map needs it in any case.
+    """
+    steps, chain, total = {step for step, _ in sites[top]}, [top], 0.0
+    for operation in chain:
+        below = [read.source for read in nodes.reads(operation) if read.source.size >= operation.size]
+        # Repeating a map that joins computed values would keep the tiles of them all alive.
+        joins = sum(isinstance(source, Operation) and not isinstance(source, Map) for source in below) > 1
+        total += costs[operation] + joins * _CHEAP_COST
+        if total > _CHEAP_SCALAR_COST or len(chain) > _LONGEST_CHAIN:
+            return math.inf
+        for source in (source for source in below if isinstance(source, Map)):
+            if costs[source] <= _CHEAP_COST or steps.isdisjoint(step for step, _ in sites.get(source, ())):
+                chain.append(source)
     return total
 
 
@@ -114,7 +121,7 @@ def _repeats_little(operation: Map, sites: Mapping[_Site, float], cost: float) -
     if len(sites) > _MOST_REPEATS:
         return False
     # A scalar is hoisted out of the loops again.
-    trivial = points <= _TRIVIAL_POINTS or (operation.size == 1 and cost <= 4 * _CHEAP_COST)
+    trivial = points <= _TRIVIAL_POINTS or (operation.size == 1 and cost <= _CHEAP_SCALAR_COST)
     return trivial or (cost <= _CHEAP_COST and points <= len(sites) * operation.size)
 
 
