@@ -113,6 +113,18 @@ def test_an_orbit_is_shared_among_more_workers_than_its_axis_has_tiles_and_is_co
     np.testing.assert_allclose(spread(df_mp2, client, "100kB")(*inputs), df_mp2(*inputs), rtol=1e-12)
 
 
+@pytest.mark.parametrize("is_one_set", [True, False])
+def test_twins_stay_together_in_shards(is_one_set, client):
+    def sums(x, y):
+        terms = np.abs(x[:, None] - (x if is_one_set else y)) ** 3 // 2
+        return terms @ y if is_one_set else np.stack([terms.sum(axis=0), terms.max(axis=1)])
+
+    x, y = whole_numbers(2, 3001)
+    function = spread(sums, client, "8MB")
+    assert "the other way round" in str(function.explain(x, y))
+    np.testing.assert_array_equal(function(x, y), sums(x, y))
+
+
 def test_the_task_count_follows_the_workers_and_not_the_tiles():
     def tasks(points, workers):
         function = tw.jit(attention, memory="64MB", executor=tw.cluster_spec(workers))

@@ -1,4 +1,4 @@
-"""A reduction over all pairs of one set meets each pair once, and every term keeps its bits."""
+"""Reductions along both axes of a value, or over all pairs of one set, are one loop, and every term keeps its bits."""
 
 import random
 
@@ -19,7 +19,7 @@ from tilewise.schedule.tiles import TileSearch
 
 
 def has_twins(function, *args, **options):
-    return any(step.is_twin for step in steps_of(plan_of(function, *args, **options), Compute))
+    return any(step.twins for step in steps_of(plan_of(function, *args, **options), Compute))
 
 
 def offsets(x):
@@ -65,7 +65,7 @@ def test_common_sums_over_pairs_have_twins(function, dtype):
 
 def test_the_report_counts_what_twins_share_once():
     report = tw.jit(density, threads=2).explain(tw.spec((20000, 3), "float32"), tw.spec(20000, "float32"))
-    assert "the same pairs the other way round" in str(report)
+    assert "the other way round, in the loop above" in str(report)
     assert 0.5 < report.recompute < 0.65
 
 
@@ -82,12 +82,80 @@ def test_a_budget_too_small_for_partial_results_still_holds():
     assert_as_accurate(forces, *(arg[:1100] for arg in args), memory="40kB")
 
 
+def gaps(x, y):
+    return np.sum((x[..., :, None, :] - y[..., None, :, :]) ** 2, axis=-1)
+
+
+def test_the_gradients_for_both_sets_come_from_one_loop():
+    def total(x, y):
+        return np.sum(np.exp(-gaps(x, y)))
+
+    x, y, gradient = normal(1500, 3), normal(1100, 3), tw.grad(total, (0, 1))
+    plan = plan_of(gradient, x, y)
+    assert [bool(step.twins) for step in steps_of(plan, Compute) if step.value.points == 1500 * 1100] == [False, True]
+    terms = 2 * np.exp(-gaps(x, y))[..., None] * (x[:, None] - y)
+    for got, wanted in zip(tw.jit(gradient, strict=True)(x, y), (-terms.sum(axis=1), terms.sum(axis=0)), strict=True):
+        np.testing.assert_allclose(got, wanted, atol=1e-11)
+
+
+@pytest.mark.parametrize("counts", [(60_000, 300), (300, 60_000)])
+def test_both_sums_keep_their_digits_along_a_long_axis(counts):
+    def margins(x, y):
+        weights = 1 / (1 + gaps(x, y))
+        return weights.sum(axis=1), weights.sum(axis=0)
+
+    x, y = (normal(count, 2, dtype="float32") for count in counts)
+    assert has_twins(margins, x, y)
+    for got, wanted in zip(tw.jit(margins, strict=True)(x, y), margins(x.astype(float), y), strict=True):
+        np.testing.assert_allclose(got, wanted, rtol=2e-6)
+
+
+@pytest.fixture
+def any_size(monkeypatch):
+    monkeypatch.setenv("TILEWISE_CACHE_SIZE", "0")
+    for name, value in {"_LEAST_POINTS": 0, "_SHORTEST_AXIS": 6, "_LARGEST_SHARE": 2}.items():
+        monkeypatch.setattr(twins, name, value)
+
+
+def weighted_margins(d, w):
+    return (d * w[..., None]).sum(axis=-1), (d * d).sum(axis=-2), d.max(axis=-2)
+
+
+@pytest.mark.usefixtures("each_width", "any_size")
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, y, w: (gaps(x, y).min(axis=-1), gaps(x, y).min(axis=-2)),
+        lambda x, y, w: ((gaps(x, y) < 9).sum(axis=-2), (gaps(x, y).astype("float32") + 1).sum(axis=-1)),
+        lambda x, y, w: weighted_margins(gaps(x, y), w),
+        lambda x, y, w: weighted_margins(np.abs(x @ y.mT) ** 3, w),
+    ],
+)
+def test_any_tiles_of_two_reductions_take_each_term_once(function, monkeypatch):
+    final = TileSearch.final
+    for counts, sizes, parts in [((67, 45), (1, 1), 1), ((4400, 150), (4300, 140), 1), ((161, 335), (13, 50), 3)]:
+
+        def in_tiles(search, allowance_bytes, sizes=sizes, parts=parts):
+            if len(search.nest.roots) != 2:
+                return final(search, allowance_bytes)
+            axes = [axis for axis in range(3) if not search.nest.is_kept(axis)]
+            axes.sort(key=lambda axis: search.nest.extent(axis) in (45, 150, 335))
+            return search.evaluate(
+                Tiling(dict(zip(axes, sizes, strict=True)), 2, (), axes[0] if parts > 1 else None, parts)
+            )
+
+        monkeypatch.setattr(TileSearch, "final", in_tiles)
+        args = integers(5, counts[0], 3), integers(5, counts[1], 3), integers(5, counts[0])
+        assert has_twins(function, *args)
+        assert_exact(function, *args)
+
+
 def whole_terms(x, weight):
     d = offsets(x)
     return np.sum(d * d, axis=-1) ** 2 * d[..., 0] * weight[..., None, :]
 
 
-@pytest.mark.usefixtures("each_width")
+@pytest.mark.usefixtures("each_width", "any_size")
 @pytest.mark.parametrize(
     "function",
     [
@@ -101,11 +169,7 @@ def whole_terms(x, weight):
     ],
 )
 def test_any_tile_takes_each_term_once(function, monkeypatch):
-    monkeypatch.setenv("TILEWISE_CACHE_SIZE", "0")
-    for name, value in {"_LEAST_POINTS": 0, "_SHORTEST_AXIS": 2, "_LARGEST_SHARE": 2}.items():
-        monkeypatch.setattr(twins, name, value)
     final = TileSearch.final
-
     for count, size, parts in [(7, 1, 1), (61, 13, 3), (331, 300, 1), (419, 137, 2)]:
 
         def in_orbit(search, allowance_bytes, size=size, parts=parts):

@@ -13,7 +13,7 @@ from tilewise.graph import index as ix
 from tilewise.graph.nodes import Apply, Element, Fold, Literal, Reduce
 
 Pair = tuple[int, int]
-"""Two axes of one length. The second is a reduced one."""
+"""Two axes of a reduction, of which the second is its last."""
 
 _COMMUTATIVE = frozenset({"add", "multiply", "equal", "not_equal", "logical_and", "logical_or", "bitwise_and"})
 _EVEN = frozenset({"square", "absolute", "fabs"})
@@ -29,7 +29,6 @@ def swapped(node: Reduce, pair: Pair) -> tuple[ix.Index, ...]:
     return tuple(variables)
 
 
-@functools.lru_cache(maxsize=64)
 def twin_folds(node: Reduce, pair: Pair) -> tuple[Fold, ...]:
     """The terms at the swapped point, made of the node's own formulas wherever those serve."""
     twins = _Twins(node.elements, swapped(node, pair))
@@ -39,9 +38,11 @@ def twin_folds(node: Reduce, pair: Pair) -> tuple[Fold, ...]:
     )
 
 
-def with_twins(node: Reduce, pair: Pair) -> Reduce:
-    """All that a loop computes if it meets each pair once."""
-    return Reduce(node.shape, node.reduced, node.folds + twin_folds(node, pair))
+@functools.lru_cache(maxsize=64)
+def together(host: Reduce, guest: Reduce, pair: Pair) -> Reduce:
+    """All that one loop computes for the host, and at the swapped point for a guest, which may be the same value."""
+    folds = twin_folds(host, pair) if guest is host else substitution.reindex(guest.folds, swapped(host, pair))
+    return Reduce(host.shape, host.reduced, host.folds + folds)
 
 
 class _Image(NamedTuple):

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tilewise.graph.nodes import Element, Literal
+from tilewise.graph.nodes import Element, Fold, Literal
 from tilewise.graph.scalar import OPS
 from tilewise.ir.builder import Builder, Term
 
@@ -187,3 +187,7 @@ REDUCERS = {
     "exp_sums_linear": _exp_sums(linear=True),
     "moments": Reducer(lambda *dtypes: (0,) * 4, _merge_moments, _merge_moments, cost=14, rounds=True),
 }
+
+
+def initial_numbers(folds: Sequence[Fold]) -> list[Number]:
+    return [number for fold in folds for number in REDUCERS[fold.reducer].initial(*(t.dtype for t in fold.terms))]

@@ -8,16 +8,20 @@ _MOST_PARTS = 4
 _DEEPEST_LOOK = 3
 
 
-def share_passes(graph: Graph) -> Graph:
-    # Reductions with equally many reductions below them cannot depend on one another.
-    levels: dict[Value, int] = {}
-    groups: dict[tuple[object, ...], list[tuple[list[Reduce], set[Read]]]] = {}
+def levels(graph: Graph) -> dict[Value, int]:
+    """For each operation, in order. Reductions of one level cannot depend on one another."""
+    found: dict[Value, int] = {}
     for node in nodes.operations(graph):
-        levels[node] = max((levels.get(read.source, 0) for read in nodes.reads(node)), default=0) + (
-            not isinstance(node, Map)
-        )
-        if isinstance(node, Reduce) and not nodes.bins(node) and (streamed := _streamed_reads(node)):
-            candidates = groups.setdefault((levels[node], node.shape, node.reduced), [])
+        below = max((found.get(read.source, 0) for read in nodes.reads(node)), default=0)
+        found[node] = below + (not isinstance(node, Map))
+    return found
+
+
+def share_passes(graph: Graph) -> Graph:
+    groups: dict[tuple[object, ...], list[tuple[list[Reduce], set[Read]]]] = {}
+    for node, level in levels(graph).items():
+        if isinstance(node, Reduce) and not nodes.bins(node) and (streamed := streamed_reads(node)):
+            candidates = groups.setdefault((level, node.shape, node.reduced), [])
             for members, reads in candidates:
                 if not reads.isdisjoint(streamed) and sum(len(m.dtypes) for m in (*members, node)) <= _MOST_PARTS:
                     members.append(node)
@@ -39,7 +43,7 @@ def share_passes(graph: Graph) -> Graph:
     return substitution.redirect(graph, from_shared) if moved else graph
 
 
-def _streamed_reads(node: Reduce) -> set[Read]:
+def streamed_reads(node: Reduce) -> set[Read]:
     """The reads, also through a few maps, that take a new element at every point of the iteration space."""
     found: set[Read] = set()
     level = nodes.reads(node)

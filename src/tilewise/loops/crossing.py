@@ -1,7 +1,7 @@
-"""The states of a twin that reduces along the vector axis, which the kernel's own folds keep (see `schedule.twins`).
+"""The states of a guest that reduces along the vector axis, which its host keeps (see `schedule.twins`).
 
 They lie on the stack: for each position in a stretch of the reduced axis, a vector for each copy of the loop. The lanes
-are merged only when the stretch ends. A stretch is also one block of the kernel's own sums.
+are merged only after a stretch of the vector axis. Each stretch is one block of a sum, so it is short.
 """
 
 from collections.abc import Sequence
@@ -21,10 +21,11 @@ class Crossing:
     def __init__(self, b: Builder, kernel: Kernel) -> None:
         self.b, self.lanes, self.width = b, kernel.lanes, kernel.copies * kernel.lanes
         self.copies = range(0, self.width, self.lanes)
-        self.dtypes = [term.dtype for term in kernel.terms]
+        self.dtypes = [term.dtype for term in kernel.crossing]
         self.itemsize = max(np.dtype(dtype).itemsize for dtype in self.dtypes)
         self.pitch = len(self.dtypes) * self.width * self.itemsize
         self.length = min(_LONGEST_STRETCH, _STACK_BYTES // self.pitch)
+        self.height = _LONGEST_STRETCH * self.width
         self.buffer = b.call_for("ptr", "stack", self.length * self.pitch)
 
     def clear(self, numbers: Sequence[float], count: Term) -> None:

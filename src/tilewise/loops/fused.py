@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from tilewise import ir
 from tilewise.graph.nodes import Apply, Element, Fold, Literal
-from tilewise.graph.reducers import REDUCERS
+from tilewise.graph.reducers import REDUCERS, initial_numbers
 from tilewise.graph.scalar import OPS
 from tilewise.ir import InplaceMode, LoopKind
 from tilewise.ir.builder import Builder, Operand, Term
@@ -39,6 +39,11 @@ def fused_function(kernel: Kernel, target: Target) -> ir.Function:
     return function
 
 
+def _by_fold(state: Sequence[Term], folds: Sequence[Fold]) -> list[tuple[Fold, State]]:
+    parts = iter(state)
+    return [(fold, [next(parts) for _ in fold.terms]) for fold in folds]
+
+
 class _Writer:
     def __init__(self, kernel: Kernel, target: Target) -> None:
         self.kernel, self.b = kernel, Builder()
@@ -48,7 +53,7 @@ class _Writer:
         self.job = None if kernel.poll is None else self.b.param("job", "ptr")
         self.reduces_lanes = kernel.vector is not None and kernel.vector >= kernel.kept
         self.multiplied = worth_multiplying(kernel.formulas) if target.fma and self.lanes > 1 else set()
-        self.crossing = Crossing(self.b, kernel) if kernel.crosses else None
+        self.crossing = Crossing(self.b, kernel) if kernel.crossing else None
         self.arms = by_arm(kernel.formulas)
         self.wide: set[ir.Node] = set()
         """The nodes that differ from lane to lane."""
@@ -84,38 +89,44 @@ class _Writer:
         if axis == kernel.kept:
             self.finish(point)
             return
-        if axis == kernel.vector and self.crossing and point.stretch is None:
+        if axis == kernel.vector and self.crossing and not point.stretches:
             self.in_stretches(point, self.crossing)
             return
         if axis == kernel.vector:
             point = self.memory.with_turned(point, b.term(True, "bool"))
-        extent = self.extents[axis]
+        first, extent = self.bounds(point)
         innermost_scalar = kernel.kept - 1 - (kernel.vector == kernel.kept - 1)
         width = self.lanes if axis == kernel.vector else 1
         copies = kernel.copies if axis == kernel.vector else kernel.block if axis == innermost_scalar else 1
-        done: Operand = 0
+        done = first
         if width * copies > 1:
             done = extent & -(width * copies)
             # A short formula needs no interleaving to keep the processor busy, and a full block has no registers left.
             kind = LoopKind.JAMMED if width == 1 and copies * kernel.copies > 4 else LoopKind.UNROLLED
-            with self.loop(axis, 0, done, width * copies) as start, b.unrolled(copies, kind) as copy:
+            with self.loop(axis, first, done, width * copies) as start, b.unrolled(copies, kind) as copy:
                 self.kept_loops(point.at(start + copy * width))
-        with b.loop(done, extent, width) if width * copies > 1 else self.loop(axis, 0, extent) as counter:
+        with b.loop(done, extent, width) if width * copies > 1 else self.loop(axis, first, extent) as counter:
             self.kept_loops(self.masked(point, counter) if width > 1 else point.at(counter))
 
     def in_stretches(self, point: Point, crossing: Crossing) -> None:
-        """The loop over the vector axis, for as much of the reduced axis at a time as the twin has states for."""
-        b, first, extent = self.b, self.memory.first_written, self.extents[-1]
-        with b.loop(0, extent, crossing.length, "stretch") as start:
-            stop = b.minimum(start + crossing.length, extent)
-            crossing.clear(self.initial_numbers(), stop - start)
-            self.kept_loops(point._replace(stretch=(start, stop)))
-            with b.loop(start, stop, name="j") as j:
-                state = self.merge_lanes([crossing.load(j - start, copy) for copy in crossing.copies])
-                own = point.at(b.term(0)).at(j)
+        """The last two loops, in stretches after which the guest's states go into its results."""
+        b, guest, first = self.b, self.kernel.guest, self.memory.first_written
+        across, along = self.extents[-2:]
+        with b.loop(0, along, crossing.length, "stretch") as j0, b.loop(0, across, crossing.height, "stretch") as i0:
+            j1, i1 = b.minimum(j0 + crossing.length, along), b.minimum(i0 + crossing.height, across)
+            crossing.clear(initial_numbers(guest), j1 - j0)
+            self.kept_loops(point._replace(stretches={self.rank - 2: (i0, i1), self.rank - 1: (j0, j1)}))
+            with b.loop(j0, j1, name="j") as j:
+                state = self.merge_lanes([crossing.load(j - j0, copy) for copy in crossing.copies], guest)
+                own = point.at(i0).at(j)
                 earlier = [self.memory.load(first + n, term.dtype, own) for n, term in enumerate(state)]
-                for number, term in enumerate(self.merge(earlier, state)):
+                for number, term in enumerate(self.merge(earlier, state, guest)):
                     self.memory.store(first + number, term, own)
+
+    def bounds(self, point: Point) -> tuple[Term, Term]:
+        """Of the next loop."""
+        axis = len(point.counters)
+        return point.stretches.get(axis) or (self.b.term(0), self.extents[axis])
 
     def masked(self, point: Point, counter: Term) -> Point:
         valid = self.b.minimum(self.extents[len(point.counters)] - counter, self.lanes)
@@ -133,16 +144,12 @@ class _Writer:
             earlier = [
                 self.memory.load(self.memory.first_result + n, term.dtype, point) for n, term in enumerate(state)
             ]
-            state = self.merge(earlier, state)
+            state = self.merge(earlier, state, kernel.folds)
         if not kernel.running:
             self.memory.store_all(state, point)
 
-    def by_fold(self, state: Sequence[Term]) -> list[tuple[Fold, State]]:
-        parts = iter(state)
-        return [(fold, [next(parts) for _ in fold.terms]) for fold in self.kernel.folds]
-
-    def merge(self, first: State, second: State) -> State:
-        pairs = zip(self.by_fold(first), self.by_fold(second), strict=True)
+    def merge(self, first: State, second: State, folds: Sequence[Fold]) -> State:
+        pairs = zip(_by_fold(first, folds), _by_fold(second, folds), strict=True)
         return [term for (fold, x), (_, y) in pairs for term in REDUCERS[fold.reducer].merge(self.b, x, y)]
 
     def reduce_lanes(self, point: Point) -> State:
@@ -157,21 +164,18 @@ class _Writer:
             [b.load(slots, (copy * len(terms) + n) * size, term.dtype, lanes) for n, term in enumerate(terms)]
             for copy in range(copies)
         ]
-        return self.merge_lanes(states)
+        return self.merge_lanes(states, self.kernel.folds)
 
-    def merge_lanes(self, states: list[State]) -> State:
+    def merge_lanes(self, states: list[State], folds: Sequence[Fold]) -> State:
         b, lanes = self.b, self.lanes
         while len(states) > 1:
-            states = [self.merge(*pair) for pair in zip(states[::2], states[1::2], strict=True)]
+            states = [self.merge(x, y, folds) for x, y in zip(states[::2], states[1::2], strict=True)]
         (state,) = states
         while lanes > 1:
             lanes //= 2
-            halves = ([lanes_of(b, term, start, lanes) for term in state] for start in (0, lanes))
-            state = self.merge(*halves)
+            low, high = ([lanes_of(b, term, start, lanes) for term in state] for start in (0, lanes))
+            state = self.merge(low, high, folds)
         return state
-
-    def initial_numbers(self) -> list[float]:
-        return [n for fold in self.kernel.folds for n in REDUCERS[fold.reducer].initial(*(t.dtype for t in fold.terms))]
 
     def reduce(self, point: Point, copy: Term | None) -> State:
         b, kernel = self.b, self.kernel
@@ -181,8 +185,9 @@ class _Writer:
             number = -0.0 if kernel.running and number == 0 and dtype[0] == "f" else number
             return b.declare(b.term(number, dtype).broadcast(self.lanes), "acc")
 
-        state = [variable(n, term.dtype) for n, term in zip(self.initial_numbers(), kernel.terms, strict=True)]
-        sums = [parts[0] for fold, parts in self.by_fold(state) if fold.reducer == "sum" and parts[0].dtype[0] == "f"]
+        state = [variable(n, term.dtype) for n, term in zip(initial_numbers(kernel.folds), kernel.terms, strict=True)]
+        sums = [acc for fold, (acc, *_) in _by_fold(state, kernel.folds) if fold.reducer == "sum"]
+        sums = [acc for acc in sums if acc.dtype[0] == "f"]
         totals = [(acc, variable(0, acc.dtype), variable(0, acc.dtype)) for acc in sums] if kernel.flush else []
 
         def flush() -> None:
@@ -223,8 +228,7 @@ class _Writer:
                 step(self.masked(point, counter))
 
         if kernel.flush is None or kernel.flush[0] != axis:
-            first, end = point.stretch or (b.term(0), self.extents[axis])
-            run(first, end, functools.partial(self.loop, axis))
+            run(*self.bounds(point), functools.partial(self.loop, axis))
             return
         length = kernel.flush[1] * width
         with self.loop(axis, 0, self.extents[axis], length, "block") as start:
@@ -234,12 +238,12 @@ class _Writer:
     def step(self, state: State, point: Point) -> None:
         b, kernel, known = self.b, self.kernel, self.values(point)
         updated = self.folded(state, kernel.folds, known)
-        if self.crossing and point.stretch:
-            place = point.counters[-1] - point.stretch[0], point.counters[-2]
+        if self.crossing:
+            place = point.counters[-1] - point.stretches[self.rank - 1][0], point.counters[-2]
             earlier = self.crossing.load(*place)
-            self.crossing.store(*place, self.where_valid(self.folded(earlier, kernel.twin, known), earlier, point))
-        elif kernel.twin:
-            updated = self.folded(updated, kernel.twin, known)
+            self.crossing.store(*place, self.where_valid(self.folded(earlier, kernel.guest, known), earlier, point))
+        elif kernel.guest:
+            updated = self.folded(updated, kernel.guest, known)
         updated = self.where_valid(updated, state, point) if self.reduces_lanes else updated
         for variable, new in zip(state, updated, strict=True):
             b.assign(variable, new)
@@ -252,7 +256,7 @@ class _Writer:
     def folded(self, state: State, folds: Sequence[Fold], known: dict[ir.Node, Term]) -> State:
         """The state with the terms of one more point."""
         b, updated = self.b, list[Term]()
-        for fold, (_, parts) in zip(folds, self.by_fold(state), strict=True):
+        for fold, parts in _by_fold(state, folds):
             reducer = REDUCERS[fold.reducer]
             if fold.reducer == "sum":
                 updated.append(self.accumulate(parts[0], fold.terms[0], known))

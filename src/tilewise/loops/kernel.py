@@ -14,7 +14,7 @@ from tilewise.graph import index as ix
 from tilewise.graph import nodes, pairs, strands, substitution
 from tilewise.graph.index import Index
 from tilewise.graph.nodes import Element, Fold, Iota, Literal, Map, Opaque, Read, Reduce, Scan, Shape
-from tilewise.graph.reducers import REDUCERS
+from tilewise.graph.reducers import initial_numbers
 from tilewise.graph.scalar import formula_cost
 from tilewise.loops.operands import Base, Operands, Place, place
 from tilewise.loops.turning import worth_turning
@@ -65,7 +65,7 @@ class Kernel(ir.Node, interned=True):
     after each `flush[1]` iterations of axis `flush[0]`. A `running` kernel stores its state after every term.
     One that may run for long takes the job too, and sees whether it is cancelled after about `poll[1]` points, in the
     loop over axis `poll[0]`. If it `interleaves`, its results are neighbours, which together leave no gaps.
-    `twin` has the folds of a twin step. With the vector on a kept axis, that has results of its own along the reduced
+    `guest` has the folds of a twin. With the vector on a kept axis, that has results of its own along the reduced
     axis, whose addresses come just before the kernel's own.
     """
 
@@ -83,7 +83,7 @@ class Kernel(ir.Node, interned=True):
     choice: Choice | None = None
     poll: tuple[int, int] | None = None
     interleaves: bool = False
-    twin: tuple[Fold, ...] = ()
+    guest: tuple[Fold, ...] = ()
 
     @property
     def terms(self) -> tuple[Element, ...]:
@@ -92,11 +92,12 @@ class Kernel(ir.Node, interned=True):
     @property
     def formulas(self) -> tuple[Element, ...]:
         """All that it evaluates at a point."""
-        return tuple(term for fold in self.folds + self.twin for term in fold.terms)
+        return tuple(term for fold in self.folds + self.guest for term in fold.terms)
 
     @property
-    def crosses(self) -> bool:
-        return bool(self.twin) and self.vector == self.kept - 1
+    def crossing(self) -> tuple[Element, ...]:
+        """The guest's terms, if it has results of its own."""
+        return self.formulas[len(self.terms) :] if self.vector == self.kept - 1 else ()
 
 
 class Invocation(NamedTuple):
@@ -129,11 +130,11 @@ def coalesce(axes: Sequence[int], sizes: list[Index], accesses: Sequence[Access]
     return groups
 
 
-def invocation(step: Compute | Clear, target: Target, twin: Compute | None = None) -> Invocation:
+def invocation(step: Compute | Clear, target: Target, guest: Compute | None = None) -> Invocation:
     value, rank = step.value, len(step.region)
     sizes = lengths(step.region, step.extents)
     slot: tuple[Index, ...]
-    binning, choice, woven = None, None, None
+    binning, choice, woven, crossing = None, None, None, list[Place]()
     if isinstance(step, Clear):
         whole, kept, slot, accumulate, repeated = step.results[0].value.shape, rank, (), False, False
         folds: tuple[Fold, ...] = (Fold("", _initial_state(step)),)
@@ -146,8 +147,12 @@ def invocation(step: Compute | Clear, target: Target, twin: Compute | None = Non
         folds = _folds(step.value, binning := nodes.bins(value))
         if (woven := step.woven) is not None:
             folds, sources = (Fold("", strands.formulas(value, woven)),), _of_strands(sources, whole)
-        if twin is not None:
-            folds, sources = pairs.with_twins(*twin.paired).folds, _of_twin(twin) | sources
+        if guest and (twins := guest.twins):
+            folds, swapped = pairs.together(*twins).folds, pairs.swapped(twins.host, twins.pair)
+            reads = substitution.reindex(tuple(guest.reads), swapped)
+            sources = {read: (buffer, read) for read, buffer in zip(reads, guest.sources, strict=True)} | sources
+            if twins.pair[0] < kept:
+                crossing = [place(buffer, swapped[:kept], step.region, guest.slot) for buffer in guest.results]
         operands = Operands(step.region, sources)
         if binning is not None:
             chosen = binning.position - ix.axis(binning.axis, whole[binning.axis])
@@ -160,12 +165,12 @@ def invocation(step: Compute | Clear, target: Target, twin: Compute | None = Non
     terms = iter(operands.lowered(tuple(term for fold in folds for term in fold.terms)))
     lowered = tuple(Fold(fold.reducer, tuple(next(terms) for _ in fold.terms)) for fold in folds)
     written = [ix.axes(whole)[:kept]] if woven is None else strands.fixings(whole)
-    places = [*operands.places, *_crossing_results(twin, step.region)]
+    places = [*operands.places, *crossing]
     places += [place(buffer, index, step.region, slot) for buffer in step.results for index in written]
     accesses = [each.access for each in places]
 
     # Which axes merge depends on the buffers. That must not change the order of a sum that is computed twice.
-    always = {order.vector, *range(kept, rank if repeated or twin else kept)}
+    always = {order.vector, *range(kept, rank if repeated or guest else kept)}
     looped = [a for a in order.axes if step.extents[a] > 1 or a in always]
     # A tile that has only some of the strands takes them one after another.
     looped = sorted((a for a in looped if a != woven), key=lambda a: a != order.woven)
@@ -176,7 +181,7 @@ def invocation(step: Compute | Clear, target: Target, twin: Compute | None = Non
     outer = coalesce([axis for axis in looped if axis not in reduced], sizes, accesses)
     inner = [[axis] for axis in reduced] if repeated else coalesce(reduced, sizes, accesses)
     order = ir.replace(order, axes=tuple(a for a in order.axes if a != order.woven))
-    own = len(folds) // 2 if twin else len(folds)
+    own = len(folds) - (len(guest.results) if guest else 0)
     shaping = _Shaping(folds, order, whole, rank if binning else kept, accesses[: len(operands.places)], target, own)
     outer, copies, block = shaping.unroll(outer, inner)
     groups = outer + inner
@@ -202,7 +207,7 @@ def invocation(step: Compute | Clear, target: Target, twin: Compute | None = Non
 
     # A tile with few terms needs no blocks, unless a step with other tiles must give the same bits.
     flush = (shaping if repeated else shaping._replace(whole=step.extents)).flush(inner, copies)
-    flush = None if running or (twin and vector == len(outer) - 1) else flush
+    flush = None if running or crossing else flush
     kernel = Kernel(
         len(outer),
         len(inner),
@@ -230,17 +235,6 @@ def _of_strands(sources: Mapping[Read, tuple[Buffer, Read]], shape: Shape) -> di
         for variables in strands.fixings(shape)
         for read, (buffer, actual) in sources.items()
     }
-
-
-def _of_twin(twin: Compute) -> dict[Read, tuple[Buffer, Read]]:
-    reads = substitution.reindex(tuple(twin.reads), pairs.swapped(*twin.paired))
-    return {read: (buffer, read) for read, buffer in zip(reads, twin.sources, strict=True)}
-
-
-def _crossing_results(twin: Compute | None, region: Region) -> list[Place]:
-    if twin is None or twin.paired[1][0] >= (kept := len(twin.value.shape)):
-        return []
-    return [place(buffer, pairs.swapped(*twin.paired)[:kept], region, twin.slot) for buffer in twin.results]
 
 
 def _are_neighbours(result: Buffer, order: LoopOrder) -> bool:
@@ -272,8 +266,7 @@ def _folds(value: Map | Reduce | Scan, binning: nodes.Bins | None) -> tuple[Fold
 def _initial_state(step: Clear) -> tuple[Element, ...]:
     value = step.value
     folds = value.folds if isinstance(value, Reduce) else (Fold("sum", value.elements[:1]),)
-    numbers = [n for fold in folds for n in REDUCERS[fold.reducer].initial(*(term.dtype for term in fold.terms))]
-    return tuple(map(Literal, numbers, value.dtypes))
+    return tuple(map(Literal, initial_numbers(folds), value.dtypes))
 
 
 def _memory_order(buffer: Buffer, target: Target) -> LoopOrder:
@@ -291,7 +284,7 @@ class _Shaping(NamedTuple):
     operands: list[Access]
     target: Target
     own: int
-    """The folds after so many are a twin's, and keep no state in registers."""
+    """The folds after so many are a guest's, and keep no state in registers."""
 
     def length(self, group: list[int]) -> int:
         return math.prod(self.whole[axis] for axis in group)

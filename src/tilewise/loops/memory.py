@@ -25,8 +25,8 @@ class Point(NamedTuple):
     """In a scatter, where the chosen bin lies in each result."""
     turned: Mapping[int, Term] = {}
     """The present row of each operand that is turned."""
-    stretch: tuple[Term, Term] | None = None
-    """The part of the reduced axis that a kernel which crosses is in."""
+    stretches: Mapping[int, tuple[Term, Term]] = {}
+    """The start and the stop of each loop that does not run over its whole axis."""
 
     def at(self, counter: Term) -> "Point":
         return self._replace(counters=(*self.counters, counter))
@@ -44,7 +44,7 @@ class Memory:
     def __init__(self, b: Builder, kernel: Kernel, extents: Sequence[Term], target: Target) -> None:
         self.b, self.kernel, self.extents, self.target, self.lanes = b, kernel, extents, target, kernel.lanes
         self.first_result = len(kernel.addresses) - len(kernel.terms)
-        self.first_written = self.first_result - kernel.crosses * len(kernel.terms)
+        self.first_written = self.first_result - len(kernel.crossing)
         fetches = [node for node in ir.walk((kernel.formulas, kernel.choice)) if type(node) is Fetch]
         numbers = {fetch.number for fetch in fetches if not fetch.memory}
         strides = {stride for address in kernel.addresses for stride in address.strides} - {None}

@@ -21,6 +21,7 @@ from tilewise.loops.matrix.calls import MatrixCalls
 from tilewise.loops.operands import place
 from tilewise.runtime.abi import WORD_BYTES, Job
 from tilewise.schedule.plan import Clear, Compute, Loop, Multiply, Pack, Phase, Plan, Step
+from tilewise.schedule.twins import Twins
 
 
 class Task(NamedTuple):
@@ -82,14 +83,14 @@ class _TaskWriter(Frame):
         loops = sum(isinstance(item, Loop) for item in items)
         for item, following in itertools.zip_longest(items, items[1:]):
             match item:
-                case Compute(is_twin=True):
+                case Compute(twins=Twins()):
                     pass
                 case Loop():
                     self.loop(item, meter, loops)
                 case Compute(Opaque() as value):
                     self.call_back(item, value)
                 case Compute() | Clear():
-                    self.fused(item, following if isinstance(following, Compute) and following.is_twin else None)
+                    self.fused(item, following if isinstance(following, Compute) and following.twins else None)
                 case Pack():
                     self.matrices.pack(item)
                 case Multiply():
@@ -109,8 +110,8 @@ class _TaskWriter(Frame):
             b.assign(position, position + size)
             b.assign(more, (position <= last) & is_running(b, self.job))
 
-    def fused(self, step: Compute | Clear, twin: Compute | None) -> None:
-        call = invocation(step, self.plan.target, twin)
+    def fused(self, step: Compute | Clear, guest: Compute | None) -> None:
+        call = invocation(step, self.plan.target, guest)
         self.b.call(
             self.number(call.kernel),
             *map(self.extent, call.extents),

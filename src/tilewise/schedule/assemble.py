@@ -241,5 +241,7 @@ class _NestWriter:
         repeated = value in assembler.repeated
         if isinstance(value, Opaque):
             assembler.spare_bytes = max(assembler.spare_bytes, self.estimate.threads * value.spare_bytes(extents))
-        flags = work.accumulate, repeated, work.mirrored, work in self.skeleton.twins[1:]
-        return Compute(value, region, extents, strategy, sources, results, slot, *flags)
+        twins = self.layouts.twins[value] if work in self.skeleton.twins[1:] else None
+        return Compute(
+            value, region, extents, strategy, sources, results, slot, work.accumulate, repeated, work.mirrored, twins
+        )

@@ -50,6 +50,7 @@ class CostModel:
         self.layouts, self.target = layouts, target
         self.reads = {operation: nodes.reads(operation) for operation in nodes.operations(layouts.graph)}
         self.grains = grains(self.reads)
+        self.twin_shares = {value: twins.share for value, twins in layouts.twins.items()}
         self.tiles = TileLayouts(layouts, target)
         self.caches = Caches(target)
         self.effort = 0
@@ -83,7 +84,7 @@ class CostModel:
         serial_cycles = shared_cycles = touched = 0.0
         for work in skeleton.works:
             cycles, traffic = self.steps[work.value].cost(work.kind, sizing.extents(work.bounds, work.scope))
-            cycles *= self.steps[work.value].twin_share if work in skeleton.twins else 1
+            cycles *= self.twin_shares[work.value] if work in skeleton.twins else 1
             times = 1 + (work.accumulate and work.kind is Kind.COMPUTE)
             for (nbytes, whole_cycles), tile in zip(traffic, (work.result, *work.sources), strict=False):
                 if tile is None:

@@ -141,8 +141,6 @@ def _step(step: Compute | Multiply, plan: Plan) -> str:
     if sources and isinstance(sources[0], Partials):
         return f"{head} merge of {counted(sources[0].shape[0], 'partial result')}"
     operands = f" ({_brief([plan.names[source] for source in sources])})" if sources else ""
-    if isinstance(step, Compute) and step.is_twin:
-        return f"{head} the same pairs the other way round, in that loop"
     if isinstance(step, Multiply):
         return f"{head} matrix product{over}{operands}"
     if transfer(value):
@@ -153,6 +151,8 @@ def _step(step: Compute | Multiply, plan: Plan) -> str:
     formula = _brief([_SPELLINGS.get(op, op) for op in applied])
     if isinstance(value, Reduce):
         reducers = _brief([_SPELLINGS.get(fold.reducer, fold.reducer) for fold in value.folds])
+        if isinstance(step, Compute) and step.twins:
+            return f"{head} {reducers}{over} the other way round, in the loop above{operands}"
         return f"{head} {reducers}{over}{f' of {formula}' if formula else ''}{operands}"
     if isinstance(value, Scan):
         return f"{head} running {value.fold.reducer}{f' of {formula}' if formula else ''}{operands}"

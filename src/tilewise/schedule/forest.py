@@ -138,6 +138,9 @@ class Forest:
             strides = self.model.layouts.strides(last)
             own = (*sorted(range(len(strides)), key=lambda axis: -abs(strides[axis])), *own[len(strides) :])
         own = tuple(axis for axis in own if last.extents[axis] > 1 and axis not in last.indivisible)
+        if (twins := self.model.layouts.twins.get(last)) and roots == twins[:2]:
+            one, other = twins.pair
+            return tuple(({one: other, other: one}.get(axis, axis), axis) for axis in own)
         if len(roots) == 1 and not 0 < len(absorbed) <= _THOROUGH_STEPS:
             return tuple((axis,) for axis in own)
         cells: list[Value] = [*absorbed, *roots]

@@ -14,10 +14,12 @@ from tilewise.graph import conditions, nodes, substitution
 from tilewise.graph import index as ix
 from tilewise.graph.index import Index
 from tilewise.graph.nodes import Contract, Element, Graph, Map, Operation, Read, Reduce, Scan, Value
+from tilewise.graph.pairs import swapped
 from tilewise.graph.pieces import shares
 from tilewise.graph.results import assign_results
 from tilewise.graph.scalar import formula_cost
 from tilewise.graph.strands import is_stack, tiny_axis
+from tilewise.schedule.twins import crossings
 
 _CHEAP_COST = 2
 """A map this cheap costs less to repeat than to write to a tile and read back."""
@@ -42,6 +44,7 @@ def fuse(graph: Graph, budget_bytes: int = 0, inline: Collection[Value] = ()) ->
     sizes: dict[Operation, float] = defaultdict(float)
     products: dict[Operation, int] = defaultdict(int)
     locations: dict[Operation, set[Location]] = defaultdict(set)
+    guests: dict[Operation, _Site] = {t.guest: (t.host, swapped(t.host, t.pair)) for t in crossings(graph)}
     inlined: set[Value] = set()
     stacking: set[Operation] = set()
     for operation in reversed(operations):
@@ -59,7 +62,7 @@ def fuse(graph: Graph, budget_bytes: int = 0, inline: Collection[Value] = ()) ->
         ):
             inlined.add(operation)
         else:
-            own = {(operation, ix.axes(operation.extents)): 1.0}
+            own = {guests.get(operation, (operation, ix.axes(operation.extents))): 1.0}
         needed = shares(operation.elements)
         for (step, index), share in own.items():
             sizes[step] += size
@@ -72,6 +75,8 @@ def fuse(graph: Graph, budget_bytes: int = 0, inline: Collection[Value] = ()) ->
                 if step in stacking and not any(tiny_axis(step) in ix.positions(i) for i in at):
                     part = min(part, 1 / step.shape[-1])  # It will be woven, and its strands share this.
                 theirs[step, at] = max(theirs.get((step, at), 0), part)
+    for guest, (host, _) in guests.items():
+        locations[guest] = locations[host]
     return assign_results(_Inline(inlined, locations).apply(graph))
 
 
@@ -97,9 +102,12 @@ def _chain_cost(top: Map, costs: Mapping[Operation, float], sites: Mapping[Value
         total += costs[operation] + joins * _CHEAP_COST
         if total > _CHEAP_SCALAR_COST or len(chain) > _LONGEST_CHAIN:
             return math.inf
-        for source in (source for source in below if isinstance(source, Map)):
-            if costs[source] <= _CHEAP_COST or steps.isdisjoint(step for step, _ in sites.get(source, ())):
-                chain.append(source)
+        chain += [
+            source
+            for source in below
+            if isinstance(source, Map)
+            and (costs[source] <= _CHEAP_COST or steps.isdisjoint(step for step, _ in sites.get(source, ())))
+        ]
     return total
 
 
@@ -118,7 +126,8 @@ def _repeats_little(operation: Map, sites: Mapping[_Site, float], cost: float) -
     points = sum(step.points if share == 1 else int(step.points * (share - 1e-9)) for (step, _), share in sites.items())
     if points <= operation.size or conditions.as_within(operation.body):
         return True
-    if len(sites) > _MOST_REPEATS:
+    # Sites that differ only in a constant, as the coordinates of a point do, take different elements.
+    if len({(step, *(i for i in index if i.terms)) for step, index in sites}) > _MOST_REPEATS:
         return False
     # A scalar is hoisted out of the loops again.
     trivial = points <= _TRIVIAL_POINTS or (operation.size == 1 and cost <= _CHEAP_SCALAR_COST)

@@ -17,6 +17,7 @@ from tilewise.graph.nodes import (
     Shape,
     Value,
 )
+from tilewise.schedule.twins import Twins
 from tilewise.target import LINE_BYTES, Target
 
 ALIASING_BYTES = 512
@@ -29,14 +30,12 @@ class LoopOrder(ir.Node):
     """A fused loop's axes, outermost first and the kept before the reduced. `vector` is the last of its kind.
 
     Only a map's last axis can be `woven` (see `graph.strands`). It has no loop, but has its place in `axes`.
-    A reduction's steps may be twins across its `pair` of axes (see `twins`).
     """
 
     axes: tuple[int, ...]
     vector: int | None
     lanes: int
     woven: int | None = None
-    pair: tuple[int, int] | None = None
 
 
 class MatrixAxes(ir.Node):
@@ -115,6 +114,7 @@ class Layouts:
     results: dict[tuple[Value, int], Output]
     padded: set[Value]
     """What the matrix kernel reads or writes in place, several rows at a time."""
+    twins: dict[Value, Twins]
 
     def memory_order(self, value: Value) -> tuple[int, ...]:
         """The axes of a computed value as they lie in memory, outermost first."""

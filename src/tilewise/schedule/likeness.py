@@ -43,8 +43,8 @@ class Likeness:
         strategy = layouts.strategies[step]
         order: Hashable
         if isinstance(strategy, LoopOrder):
-            loops = (strategy.axes, strategy.vector, strategy.lanes, strategy.woven, strategy.pair)
-            order = (loops, formula_cost(step.elements))
+            loops = (strategy.axes, strategy.vector, strategy.lanes, strategy.woven)
+            order = (loops, formula_cost(step.elements), step in layouts.twins)
         else:
             groups = (strategy.batch, strategy.rows, strategy.columns, strategy.depth)
             order = (groups, strategy.left_has_columns, strategy.seeks_zeros)

@@ -52,12 +52,13 @@ class Nest(NamedTuple):
 
 
 def twin_orbit(nest: Nest, layouts: Layouts) -> tuple[int, ...] | None:
-    """The orbit in which its steps would be twins."""
-    root, *others = nest.roots
-    order = layouts.strategies[root]
-    if others or nest.absorbed or isinstance(order, MatrixAxes) or order.pair is None:
+    """The orbit in which its steps would be twins, which is empty if its roots are."""
+    twins = layouts.twins.get(nest.roots[0])
+    if twins is None or nest.roots != tuple(dict.fromkeys(twins[:2])):
         return None
-    return tuple(nest.axes.index((axis,)) for axis in reversed(order.pair))
+    if twins.host is not twins.guest:
+        return ()
+    return None if nest.absorbed else tuple(nest.axes.index((axis,)) for axis in reversed(twins.pair))
 
 
 class Structure(NamedTuple):
@@ -176,10 +177,12 @@ class Skeleton:
             self._serve(value)
             if len(self.stores) > 40 * len(nest.absorbed) + 100:
                 raise TooManyInstancesError
-        self._place(roots)
-        are_twins = structure.orbit == twin_orbit(nest, layouts) and roots[-1].scope.shared
-        self.twins = roots[1:] if are_twins else []
+        are_twins = structure.orbit == twin_orbit(nest, layouts) and all(root.scope.shared for root in roots)
+        self.twins = roots[-2:] if are_twins else []
         """Two steps that run as one loop, or none."""
+        for work in self.twins:
+            work.accumulate, work.after = True, [*self.twins[0].after, *self.twins[1].after]
+        self._place(roots)
         self.opaque = [(work.value, work) for work in self.works if isinstance(work.value, Opaque)]
 
     def _open(self, parent: Scope, key: Key, span: Span, *, shared: bool = True) -> tuple[Scope, Span]:

@@ -173,7 +173,9 @@ def join(forest: Forest, partition: Partition, budget_bytes: int) -> Partition:
         large = [
             v for v in dict.fromkeys([*sources, root]) if v.size * v.element_bytes > 4 * forest.model.target.l2_bytes
         ]
-        for other in dict.fromkeys(owner[seen[value]] for value in large if value in seen):
+        hosts = [twins.host] if (twins := forest.model.layouts.twins.get(root)) and twins.host is not root else []
+        earlier = [*(host for host in hosts if host in owner), *(seen[value] for value in large if value in seen)]
+        for other in dict.fromkeys(owner[value] for value in earlier):
             pair = [other, owner[root]]
             if not _repeats_little(forest, pair) and (trial := _joined(forest, partition, pair, budget_bytes)):
                 partition = trial

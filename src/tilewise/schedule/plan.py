@@ -14,10 +14,10 @@ from tilewise import ir
 from tilewise.graph import nodes
 from tilewise.graph.index import Index
 from tilewise.graph.nodes import Contract, Graph, Map, Opaque, Operation, Read, Reduce, Scan, Shape, Value
-from tilewise.graph.pairs import Pair
 from tilewise.graph.symmetry import mirrored
 from tilewise.schedule.layout import LoopOrder, MatrixAxes
 from tilewise.schedule.regions import Region, Span, whole
+from tilewise.schedule.twins import Twins
 from tilewise.target import Target
 
 
@@ -123,8 +123,8 @@ class Compute(Step):
     repeated: bool = False
     mirrored: tuple[int, ...] = ()
     """The numbers of the reads that take the other half of a symmetric source."""
-    is_twin: bool = False
-    """It runs in the loop of the step before it, which has the tiles of `order.pair` the other way round."""
+    twins: Twins | None = ir.field(default=None, ignored=True)
+    """Of a guest, which runs in the loop of the step before it."""
 
     @property
     def operands(self) -> tuple[Storage, ...]:
@@ -139,13 +139,6 @@ class Compute(Step):
         """The axis whose strands are all computed before any is stored. A tile with only some takes them in turn."""
         axis = self.order.woven
         return axis if axis is not None and self.region[axis] is whole(self.value.shape[axis]) else None
-
-    @property
-    def paired(self) -> tuple[Reduce, Pair]:
-        """Of either of two twins."""
-        assert isinstance(self.value, Reduce)
-        assert self.order.pair is not None
-        return self.value, self.order.pair
 
     @property
     def written(self) -> tuple[Storage, ...]:

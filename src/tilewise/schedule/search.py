@@ -138,11 +138,12 @@ def _fastest(program: _Program, budget_bytes: int, threads: int, target: Target)
 def _read_once_in_each_nest(forest: Forest, choices: list[Choice]) -> set[Value]:
     nests: Counter[Value] = Counter()
     reads: Counter[Value] = Counter()
-    for nest in (choice.skeleton.nest for choice in choices):
+    for skeleton, *_ in choices:
+        nest, guests = skeleton.nest, [work.value for work in skeleton.twins[1:]]
         nests.update(
             value for value in nest.absorbed if isinstance(value, Map) and value in forest.model.layouts.origins
         )
-        for reader in nest.absorbed + nest.roots:
+        for reader in (member for member in nest.absorbed + nest.roots if member not in guests):
             for read in forest.model.reads[reader]:
                 once = not isinstance(reader, Contract) and len(nodes.used_axes(read)) == len(reader.extents)
                 reads[read.source] += 1 if once else 2

@@ -20,7 +20,6 @@ from tilewise.schedule.layout import Access, Layouts, LoopOrder, MatrixAxes, con
 from tilewise.schedule.nest import Kind
 from tilewise.schedule.sizing import product
 from tilewise.schedule.triangle import computed_share
-from tilewise.schedule.twins import twin_share
 from tilewise.target import HUGE_PAGE_BYTES, Target
 from tilewise.transfer import Transfer
 
@@ -123,7 +122,6 @@ class StepModel:
         self._bins = nodes.bins(value)
         self._known: dict[tuple[Kind, Shape], StepCost] = {}
         if isinstance(order := self.strategy, LoopOrder):
-            self.twin_share = twin_share(value, order.pair) if order.pair and isinstance(value, Reduce) else 1
             needed = shares(value.elements, order.vector, order.lanes)
             # Shifted reads of one array, as in a stencil, bring it in once. Permuted ones touch other parts of it.
             walks = [(read.source, each.strides) for read, each in zip(reads, accesses, strict=True)]

@@ -32,7 +32,7 @@ from tilewise.graph.scalar import formula_cost
 from tilewise.graph.strands import formulas, is_stack, tiny_axis
 from tilewise.schedule import masks
 from tilewise.schedule.layout import Access, Layouts, LoopOrder, MatrixAxes, contiguous_run, vector_lanes
-from tilewise.schedule.twins import pair_of
+from tilewise.schedule.twins import Twins, find_twins
 from tilewise.target import LINE_BYTES, Target
 
 _LONG_LOOP = 512
@@ -50,7 +50,11 @@ _REPACK_REUSE = 8
 def lay_out(graph: Graph, target: Target) -> Layouts:
     chooser = _Chooser(graph, target)
     laid_out = chooser.apply(graph)
-    return dataclasses.replace(chooser.layouts, graph=laid_out)
+    news = {old: new for new, old in chooser.layouts.origins.items() if isinstance(new, Reduce)}
+    twins: dict[Value, Twins] = {
+        news[old]: Twins(news[host], news[guest], pair) for old, (host, guest, pair) in chooser.twins.items()
+    }
+    return dataclasses.replace(chooser.layouts, graph=laid_out, twins=twins)
 
 
 def _outermost_first(axes: Sequence[int], strides: Sequence[int], innermost: int | None = None) -> tuple[int, ...]:
@@ -108,7 +112,8 @@ class _Chooser(ir.Mutator):
         self.outputs: dict[Value | None, list[Output]] = {}
         for output in graph.outputs:
             self.outputs.setdefault(output.value, []).append(output)
-        self.layouts = Layouts(graph, graph, {}, {}, {}, set())
+        self.layouts = Layouts(graph, graph, {}, {}, {}, set(), {})
+        self.twins = find_twins(graph)
 
     @ir.handles(Map, Reduce, Contract, Scan, Opaque)
     def operation(self, old: Map | Reduce | Contract | Scan | Opaque, inplace: ir.InplaceMode) -> Operation:
@@ -134,8 +139,9 @@ class _Chooser(ir.Mutator):
                 node, binning.axis, {binning.axis, *ix.positions(binning.position)}, fixed
             )
         else:
-            strategy = self._loop_order(node, self.wishes.get(old), fixed)
-            node = self._repacked(node, strategy)
+            lanes_on = self.twins[old].vector_axes(old) if old in self.twins else ()
+            strategy = self._loop_order(node, self.wishes.get(old), fixed, lanes_on[:1])
+            node = self._repacked(node, strategy, lanes_on)
         self.layouts.origins[node] = old
         self.layouts.strategies.setdefault(node, strategy)
         self.layouts.results.update({(node, output.part): output for output in outputs})
@@ -188,19 +194,20 @@ class _Chooser(ir.Mutator):
             return False
         return (wide - high) * deep > _PACKED_FOR_EACH_TURNED * wide * high
 
-    def _loop_order(self, node: Map | Reduce, wish: int | None, fixed: tuple[int, ...] | None) -> LoopOrder:
+    def _loop_order(
+        self, node: Map | Reduce, wish: int | None, fixed: tuple[int, ...] | None, vectors: Sequence[int]
+    ) -> LoopOrder:
+        """With no `vectors`, any axis may have the lanes."""
         if not node.extents:
             return LoopOrder((), None, 1)
-        tiny, pair = tiny_axis(node), pair_of(node)
+        tiny, vectors = tiny_axis(node), vectors or range(len(node.extents))
         weavings: list[int | None] = [None]
         if tiny is not None and formula_cost(formulas(node, tiny)) <= _LARGEST_WEAVE:
             weavings = [tiny] if is_stack(node) else [None, tiny]  # Fusion has counted on it for a stack.
         forms = [_Loop(node, self.layouts, self.target, wish, fixed, woven) for woven in weavings]
-        options = [(form, axis) for form in forms for axis in reversed(range(len(node.extents))) if axis != form.woven]
-        if pair is not None:
-            options = [(form, axis) for form, axis in options if axis == pair[pair[0] >= len(node.shape)]]
+        options = [(form, axis) for form in forms for axis in reversed(vectors) if axis != form.woven]
         form, vector = min(options, key=lambda option: option[0].cycles_per_point(option[1]))
-        return ir.replace(form.order(vector), pair=pair)
+        return form.order(vector)
 
     def _sequential_order(
         self, node: Operation, own: int, serial: set[int], fixed: tuple[int, ...] | None
@@ -221,14 +228,13 @@ class _Chooser(ir.Mutator):
         dtypes = [element.dtype for element in nodes.formula(node.elements) if isinstance(element, Element)]
         return LoopOrder(order, vector, min(vector_lanes(self.target, dtypes), 1 << (extents[vector] - 1).bit_length()))
 
-    def _repacked(self, node: Map | Reduce, order: LoopOrder) -> Map | Reduce:
+    def _repacked(self, node: Map | Reduce, order: LoopOrder, vectors: Sequence[int]) -> Map | Reduce:
         if order.vector is None:
             return node
         replacements, tables = {}, nodes.looked_up(node)
         for read in nodes.reads(node):
             each = self.layouts.access(read, len(node.extents))
-            # A twin has its lanes on the other axis of the pair.
-            along = next((axis for axis in order.pair or [order.vector] if each.is_gather(axis)), None)
+            along = next((axis for axis in vectors or [order.vector] if each.is_gather(axis)), None)
             if along is not None and _reuse(each, node.extents) >= _REPACK_REUSE and read.source not in tables:
                 axes = [axis for axis in order.axes if each.uses(axis) and axis != along] + [along]
                 replacements[read] = self._copy(read, node, axes)

@@ -22,7 +22,7 @@ from tilewise.graph import conditions, nodes
 from tilewise.graph import index as ix
 from tilewise.graph.files import transfer
 from tilewise.graph.nodes import Apply, Contract, Graph, Iota, Opaque, Operation, Read, Reduce, Scan, Value
-from tilewise.graph.pairs import with_twins
+from tilewise.graph.pairs import together
 from tilewise.graph.pieces import shares
 from tilewise.graph.strands import formulas
 from tilewise.schedule.blocking import blocking
@@ -96,8 +96,8 @@ def _count(plan: Plan) -> Work:
             if step.value not in rates:
                 rates[step.value] = _rates(step.value, step.woven if isinstance(step, Compute) else None)
             each, once = rates[step.value]
-            if isinstance(step, Compute) and step.is_twin:
-                each = _rates(with_twins(*step.paired))[0] - each
+            if isinstance(step, Compute) and step.twins:
+                each = _rates(together(*step.twins))[0] - _rates(step.twins.host)[0]
             if isinstance(step, Multiply):
                 block = blocking(plan.target, step.value.dtypes[0])
                 points = round(points * computed_share(step.value, step.axes, step.region, step.extents, block))
