@@ -120,6 +120,7 @@ def _watched(seeds):
             stack.enter_context(mock.patch("tilewise.schedule.cost._WAKE_CYCLES", 0))
             stack.enter_context(mock.patch("tilewise.graph.strands._LEAST_POINTS", 8))
             stack.enter_context(mock.patch("tilewise.schedule.masks._LEAST_POINTS", 8))
+            stack.enter_context(mock.patch.multiple("tilewise.schedule.twins", _LEAST_POINTS=8, _SHORTEST_AXIS=3))
         yield plans
     cache.clear()
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import tilewise as tw
-from support import assert_as_accurate, assert_exact, integers, normal, plan_of, steps_of
+from support import assert_as_accurate, assert_exact, integers, loops_of, normal, plan_of, steps_of
 from tilewise.graph import index as ix
 from tilewise.graph import pairs, substitution
 from tilewise.graph.evaluate import evaluate
@@ -16,6 +16,7 @@ from tilewise.schedule import twins
 from tilewise.schedule.plan import Compute
 from tilewise.schedule.sizing import Tiling
 from tilewise.schedule.tiles import TileSearch
+from tilewise.schedule.validate import InvalidPlanError, validate
 
 
 def has_twins(function, *args, **options):
@@ -110,6 +111,24 @@ def test_both_sums_keep_their_digits_along_a_long_axis(counts):
         np.testing.assert_allclose(got, wanted, rtol=2e-6)
 
 
+def nearest(x, y):
+    return gaps(x, y).min(axis=1), gaps(x, y).min(axis=0)
+
+
+def test_one_thread_which_needs_no_tiles_still_computes_the_guest():
+    args = integers(1100, 3, bound=99), integers(1000, 3, bound=99)
+    assert has_twins(nearest, *args, threads=1)
+    assert_exact(nearest, *args, threads=1)
+
+
+def test_the_validator_refuses_a_guest_that_comes_before_its_host():
+    plan = plan_of(nearest, normal(1100, 3), normal(1000, 3))
+    (loop,) = (loop for loop in loops_of(plan) if getattr(loop.body[-1], "twins", None))
+    loop.body = loop.body[::-1]
+    with pytest.raises(InvalidPlanError, match="does not follow its twin"):
+        validate(plan)
+
+
 @pytest.fixture
 def any_size(monkeypatch):
     monkeypatch.setenv("TILEWISE_CACHE_SIZE", "0")
@@ -133,13 +152,13 @@ def weighted_margins(d, w):
 )
 def test_any_tiles_of_two_reductions_take_each_term_once(function, monkeypatch):
     final = TileSearch.final
-    for counts, sizes, parts in [((67, 45), (1, 1), 1), ((4400, 150), (4300, 140), 1), ((161, 335), (13, 50), 3)]:
+    for counts, sizes, parts in [((267, 145), (1, 1), 1), ((4400, 150), (4300, 140), 1), ((161, 335), (13, 50), 3)]:
 
         def in_tiles(search, allowance_bytes, sizes=sizes, parts=parts):
             if len(search.nest.roots) != 2:
                 return final(search, allowance_bytes)
             axes = [axis for axis in range(3) if not search.nest.is_kept(axis)]
-            axes.sort(key=lambda axis: search.nest.extent(axis) in (45, 150, 335))
+            axes.sort(key=lambda axis: search.nest.extent(axis) in (145, 150, 335))
             return search.evaluate(
                 Tiling(dict(zip(axes, sizes, strict=True)), 2, (), axes[0] if parts > 1 else None, parts)
             )

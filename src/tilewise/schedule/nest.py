@@ -177,7 +177,8 @@ class Skeleton:
             self._serve(value)
             if len(self.stores) > 40 * len(nest.absorbed) + 100:
                 raise TooManyInstancesError
-        are_twins = structure.orbit == twin_orbit(nest, layouts) and all(root.scope.shared for root in roots)
+        in_one_loop = all(root.scope.shared and root.scope is not self.top for root in roots)
+        are_twins = in_one_loop and structure.orbit == twin_orbit(nest, layouts)
         self.twins = roots[-2:] if are_twins else []
         """Two steps that run as one loop, or none."""
         for work in self.twins:

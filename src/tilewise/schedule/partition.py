@@ -162,7 +162,7 @@ def _might_gain(forest: Forest, nests: list[Nest]) -> bool:
 
 def join(forest: Forest, partition: Partition, budget_bytes: int) -> Partition:
     """Give one pass to nests that compute, or read, the same large value."""
-    partition = _join_crowds(forest, partition, budget_bytes)
+    partition = _join_crowds(forest, _join_twins(forest, partition, budget_bytes), budget_bytes)
     seen: dict[Value, Operation] = {}
     owner = {root: nest for nest in partition.nests for root in nest.roots}
     for nest in partition.nests:
@@ -173,15 +173,21 @@ def join(forest: Forest, partition: Partition, budget_bytes: int) -> Partition:
         large = [
             v for v in dict.fromkeys([*sources, root]) if v.size * v.element_bytes > 4 * forest.model.target.l2_bytes
         ]
-        hosts = [twins.host] if (twins := forest.model.layouts.twins.get(root)) and twins.host is not root else []
-        earlier = [*(host for host in hosts if host in owner), *(seen[value] for value in large if value in seen)]
-        for other in dict.fromkeys(owner[value] for value in earlier):
+        for other in dict.fromkeys(owner[seen[value]] for value in large if value in seen):
             pair = [other, owner[root]]
             if not _repeats_little(forest, pair) and (trial := _joined(forest, partition, pair, budget_bytes)):
                 partition = trial
                 owner = {root: nest for nest in partition.nests for root in nest.roots}
                 break
         seen |= dict.fromkeys(large, root)
+    return partition
+
+
+def _join_twins(forest: Forest, partition: Partition, budget_bytes: int) -> Partition:
+    for twins in dict.fromkeys(forest.model.layouts.twins.values()):
+        nests = [nest for nest in partition.nests if nest.roots in ((twins.host,), (twins.guest,))]
+        if len(nests) == 2:
+            partition = _joined(forest, partition, nests, budget_bytes) or partition
     return partition
 
 

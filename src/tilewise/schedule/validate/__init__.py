@@ -10,6 +10,7 @@ Proved for all iterations, from the form of the plan:
   included. For a result the box is the whole array. All partial results are cleared, and all are merged.
 - No two tasks of a phase write the same shared bytes, and nothing writes to an argument. Where a result shares memory
   with one, no byte is read after it has been written. Nor is a value that a result's memory holds for a while.
+- Twins, which run as one loop, are neighbours, and have the same tiles the other way round.
 - Each buffer's elements are distinct and lie within its bytes. Storages that are live together do not overlap. They
   lie within their thread's area or the arena, and the arena within the budget.
 
@@ -26,6 +27,7 @@ a lookup stays within its value. So are each step's inner loop order and the gen
 from tilewise.schedule.plan import Plan
 from tilewise.schedule.validate.faults import InvalidPlanError
 from tilewise.schedule.validate.flow import check_flow
+from tilewise.schedule.validate.guests import check_guests
 from tilewise.schedule.validate.memory import check_arena
 from tilewise.schedule.validate.overwrites import check_overwrites
 from tilewise.schedule.validate.successions import check_successions
@@ -36,6 +38,7 @@ __all__ = ["InvalidPlanError", "validate"]
 def validate(plan: Plan) -> None:
     """Raise `InvalidPlanError` for the first fault found, or `OverwriteError` if results need memory of their own."""
     check_flow(plan)
+    check_guests(plan)
     check_successions(plan)
     check_arena(plan)
     check_overwrites(plan)
