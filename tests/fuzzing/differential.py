@@ -121,6 +121,7 @@ def _watched(seeds):
             stack.enter_context(mock.patch("tilewise.graph.strands._LEAST_POINTS", 8))
             stack.enter_context(mock.patch("tilewise.schedule.masks._LEAST_POINTS", 8))
             stack.enter_context(mock.patch.multiple("tilewise.schedule.twins", _LEAST_POINTS=8, _SHORTEST_AXIS=3))
+            stack.enter_context(mock.patch.multiple("tilewise.graph.siblings", _LEAST_POINTS=8, _SHORTEST_ROW=3))
         yield plans
     cache.clear()
 

@@ -91,6 +91,19 @@ def test_reductions_over_the_same_elements_share_a_pass():
     assert [fold.reducer for fold in shared.folds] == ["sum", "max", "argmin"]
 
 
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_total_is_taken_by_rows_to_share_the_pass_of_row_sums(axis):
+    def function(x, y):
+        terms = (x[:, None] - y) ** 2
+        return terms.max(), (terms * y).sum(axis)
+
+    args = integers(1100), integers(1000)
+    graph = share_passes(traced_graph(function, *args))
+    assert sorted(node.points for node in reductions(graph)) == [len(args[1 - axis]), 1100 * 1000]
+    for got, wanted in zip(evaluate(graph, args), function(*args), strict=True):
+        np.testing.assert_array_equal(got, wanted)
+
+
 def test_a_reduction_that_needs_another_does_not_share_its_pass():
     graph = traced_graph(lambda x: (x * (x - x.sum(1, keepdims=True))).sum(1), *specs((50, 60)))
     assert len(reductions(share_passes(graph))) == 2

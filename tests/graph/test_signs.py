@@ -39,3 +39,32 @@ def test_the_sign_is_known_only_where_it_is_certain(name):
     assert last.body.op == ("exp_nonpositive" if name in NEVER_POSITIVE else "exp")
     with np.errstate(all="ignore"):
         np.testing.assert_allclose(tw.jit(function, strict=True)(x), function(x), rtol=2e-5, atol=1e-44)
+
+
+ON_THE_UNIT_CIRCLE = {
+    "product": lambda x: 1j * x,
+    "scaled": lambda x: -2j * np.pi * x * x.T / 7,
+    "sum of products": lambda x: (1j * x[:, :3]) @ x[:3],
+}
+OFF_THE_UNIT_CIRCLE = {
+    "damped": lambda x: 1j * x - 0.01 * abs(x),
+    "turned twice": lambda x: 1j * (1j * x) / 100,
+    "divided by a complex number": lambda x: 1j * x / (100 + 1j),
+}
+
+
+@pytest.mark.parametrize("name", ON_THE_UNIT_CIRCLE | OFF_THE_UNIT_CIRCLE)
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_only_a_phase_factor_is_made_without_an_exponential(name, dtype):
+    def function(x):
+        return np.exp((ON_THE_UNIT_CIRCLE | OFF_THE_UNIT_CIRCLE)[name](x))
+
+    x = normal(40, 40, dtype=dtype)
+    x[5, 5:10] = 0.0, -0.0, np.inf, -np.inf, np.nan
+    formulas = (nodes.formula(each.elements) for each in nodes.operations(traced_graph(function, x)))
+    has_exponential = any(getattr(node, "op", None) == "exp" for formula in formulas for node in formula)
+    assert has_exponential == (name in OFF_THE_UNIT_CIRCLE)
+    with np.errstate(all="ignore"):
+        got, wanted = tw.jit(function, strict=True)(x), function(x)
+    for part in (np.real, np.imag):
+        np.testing.assert_allclose(part(got), part(wanted), atol=50 * np.finfo(dtype).eps)

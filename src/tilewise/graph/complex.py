@@ -17,6 +17,7 @@ from tilewise.errors import Location
 from tilewise.graph import build
 from tilewise.graph import index as ix
 from tilewise.graph.nodes import Literal, Read, Shape
+from tilewise.graph.signs import vanishes
 from tilewise.graph.view import View
 
 PART_DTYPES = {"complex64": "float32", "complex128": "float64"}
@@ -140,9 +141,14 @@ def _dot(f: _Real, a: View, b: View, c: View, d: View) -> View:
 def _divide(f: _Real, a: View, b: View, c: View, d: View) -> Pair:
     """Smith's method, as in NumPy: the divisor is scaled by its larger part, so that no square overflows."""
     wide = f("greater_equal", f("absolute", c), f("absolute", d))
-    larger, smaller = f("where", wide, c, d), f("where", wide, d, c)
+    is_real = d.element is build.literal(0, d.dtype).element
+
+    def ordered(x: View, y: View) -> tuple[View, View]:
+        return (x, y) if is_real else (f("where", wide, x, y), f("where", wide, y, x))
+
+    larger, smaller = ordered(c, d)
     ratio = f("divide", smaller, larger)
-    u, v = f("where", wide, 1, ratio), f("where", wide, ratio, 1)
+    u, v = ordered(build.literal(1, ratio.dtype), ratio)
     by_zero = f("logical_and", wide, f("equal", c, 0))
     scale = f("where", by_zero, np.inf, f("reciprocal", f("add", larger, f("multiply", smaller, ratio))))
     real = f("where", by_zero, a, _dot(f, a, u, b, v))
@@ -244,6 +250,8 @@ def _of_truths(op: str) -> Callable[..., View]:
 
 
 def _exp(f: _Real, a: View, b: View) -> Pair:
+    if vanishes(a.element):  # Adding it passes on a NaN.
+        return Pair(f("add", f("cos", b), a), f("where", f("equal", b, 0), b, f("add", f("sin", b), a)))
     # The modulus may overflow where a part does not, so a large one is applied as two factors.
     large = f("greater", a, int(np.log(np.finfo(a.dtype).max)))
     first = f("exp", f("where", large, f("multiply", a, 0.5), a))
