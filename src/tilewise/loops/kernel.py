@@ -27,6 +27,8 @@ from tilewise.target import Target
 PREFETCH_BYTES = 1536
 """How far ahead of itself a loop fetches from memory. The processor's own prefetching stops at each page."""
 
+_POLYNOMIALS = frozenset({"exp", "exp2", "exp_nonpositive", "tanh", "sin", "cos"})
+"""Those that are short enough to leave room for several copies."""
 _TERMS_PER_BLOCK = 64
 """A float accumulator takes about this many terms before it is added to a compensated total."""
 _UNROLLED_INSTRUCTIONS = 224
@@ -303,6 +305,8 @@ class _Shaping(NamedTuple):
         size = formula_cost(terms) + len(self.operands) + gathers + shuffles
         parts = sum(len(fold.terms) for fold in self.folds[: self.own])
         room = self.target.registers // 2 // parts if self.folds[0].reducer else max(1, 4 // parts)
+        if self.folds[0].reducer and any(getattr(node, "op", None) in _POLYNOMIALS for node in nodes.formula(terms)):
+            room = max(room, min(4, 2 * room))  # Its chains of dependent steps cost more than sums on the stack do.
         # The processor cannot see past one long formula to the next, so it waits unless several are interleaved.
         is_long, is_heavy = size >= _UNROLLED_INSTRUCTIONS / 2, size * math.prod(self.whole) >= _HEAVY_INSTRUCTIONS
         least = 4 if is_long and is_heavy else 1 + (size < _UNROLLED_INSTRUCTIONS)
