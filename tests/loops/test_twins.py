@@ -77,6 +77,10 @@ def test_two_sets_of_one_size_have_none():
     assert not has_twins(between, normal(3000, 3), normal(3000, 3, seed=1))
 
 
+def test_sums_along_both_axes_of_an_argument_have_none_since_they_follow_its_layout():
+    assert not has_twins(lambda x: (np.exp(x).sum(axis=1), np.exp(x).sum(axis=0)), normal(2000, 2000))
+
+
 def test_a_budget_too_small_for_partial_results_still_holds():
     args = normal(4000, 3), normal(4000)
     assert plan_of(forces, *args, memory="200kB").peak_bytes <= 200_000
@@ -97,6 +101,11 @@ def test_the_gradients_for_both_sets_come_from_one_loop():
     terms = 2 * np.exp(-gaps(x, y))[..., None] * (x[:, None] - y)
     for got, wanted in zip(tw.jit(gradient, strict=True)(x, y), (-terms.sum(axis=1), terms.sum(axis=0)), strict=True):
         np.testing.assert_allclose(got, wanted, atol=1e-11)
+
+
+def test_a_twin_stays_a_root_though_its_reader_could_compute_it():
+    gradient = tw.grad(lambda x, y: np.sqrt(gaps(x, y)).sum(), (0, 1))
+    assert has_twins(gradient, tw.spec((100_000, 2), "float32"), tw.spec((300, 2), "float32"))
 
 
 @pytest.mark.parametrize("counts", [(60_000, 300), (300, 60_000)])
@@ -147,7 +156,7 @@ def weighted_margins(d, w):
         lambda x, y, w: (gaps(x, y).min(axis=-1), gaps(x, y).min(axis=-2)),
         lambda x, y, w: ((gaps(x, y) < 9).sum(axis=-2), (gaps(x, y).astype("float32") + 1).sum(axis=-1)),
         lambda x, y, w: weighted_margins(gaps(x, y), w),
-        lambda x, y, w: weighted_margins(np.abs(x @ y.mT) ** 3, w),
+        lambda x, y, w: weighted_margins(gaps(np.tile(x, 3), np.tile(y, 3)) % 7, w),
     ],
 )
 def test_any_tiles_of_two_reductions_take_each_term_once(function, monkeypatch):

@@ -5,7 +5,7 @@ import pytest
 
 import tilewise as tw
 from support import normal
-from tilewise.loops import kernel
+from tilewise.loops import shaping
 from tilewise.trace import cache
 
 
@@ -20,7 +20,7 @@ def test_polling_changes_no_bit(monkeypatch, instructions):
     function = tw.jit(every_kind_of_loop, strict=True)
     wanted = function(x, y)
     cache.clear()
-    monkeypatch.setattr(kernel, "_INSTRUCTIONS_PER_POLL", instructions)
+    monkeypatch.setattr(shaping, "_INSTRUCTIONS_PER_POLL", instructions)
     got = function(x, y)
     cache.clear()
     for a, b in zip(got, wanted, strict=True):

@@ -15,11 +15,11 @@ _DEEPEST_LOOK = 6
 _LEAST_POINTS, _SHORTEST_ROW = 2**20, 256
 
 
-def levels(graph: Graph) -> dict[Value, int]:
+def levels(graph: Graph) -> dict[Operation, int]:
     """For each operation, in order. Reductions of one level cannot depend on one another."""
-    found: dict[Value, int] = {}
+    found: dict[Operation, int] = {}
     for node in nodes.operations(graph):
-        below = max((found.get(read.source, 0) for read in nodes.reads(node)), default=0)
+        below = max((found[r.source] for r in nodes.reads(node) if isinstance(r.source, Operation)), default=0)
         found[node] = below + (not isinstance(node, Map))
     return found
 

@@ -144,7 +144,8 @@ def _might_gain(forest: Forest, nests: list[Nest]) -> bool:
     """A quick bound on dissolving the root of the first nest into the others, which read it."""
     own, *readers = nests
     (value,), model = own.roots, forest.model
-    if not forest.matters(own):
+    # Twins of two values gain only once they are joined, as roots.
+    if not forest.matters(own) or ((twins := model.layouts.twins.get(value)) and twins.host is not twins.guest):
         return False
     shared = set(own.absorbed).intersection(member for reader in readers for member in reader.absorbed)
     if shared or mirror(value):

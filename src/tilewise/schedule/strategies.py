@@ -50,9 +50,12 @@ _REPACK_REUSE = 8
 def lay_out(graph: Graph, target: Target) -> Layouts:
     chooser = _Chooser(graph, target)
     laid_out = chooser.apply(graph)
-    news = {old: new for new, old in chooser.layouts.origins.items() if isinstance(new, Reduce)}
+    # Copies of operands may have made two steps equal, of which only the first has its own strategy.
+    news = {old: new for new, old in chooser.first_origins.items()}
     twins: dict[Value, Twins] = {
-        news[old]: Twins(news[host], news[guest], pair) for old, (host, guest, pair) in chooser.twins.items()
+        news[old]: Twins(news[host], news[guest], pair)
+        for old, (host, guest, pair) in chooser.twins.items()
+        if host in news and guest in news
     }
     return dataclasses.replace(chooser.layouts, graph=laid_out, twins=twins)
 
@@ -113,7 +116,7 @@ class _Chooser(ir.Mutator):
         for output in graph.outputs:
             self.outputs.setdefault(output.value, []).append(output)
         self.layouts = Layouts(graph, graph, {}, {}, {}, set(), {})
-        self.twins = find_twins(graph)
+        self.twins, self.first_origins = find_twins(graph), dict[Reduce, Operation]()
 
     @ir.handles(Map, Reduce, Contract, Scan, Opaque)
     def operation(self, old: Map | Reduce | Contract | Scan | Opaque, inplace: ir.InplaceMode) -> Operation:
@@ -143,6 +146,8 @@ class _Chooser(ir.Mutator):
             strategy = self._loop_order(node, self.wishes.get(old), fixed, lanes_on[:1])
             node = self._repacked(node, strategy, lanes_on)
         self.layouts.origins[node] = old
+        if isinstance(node, Reduce):
+            self.first_origins.setdefault(node, old)
         self.layouts.strategies.setdefault(node, strategy)
         self.layouts.results.update({(node, output.part): output for output in outputs})
         return node

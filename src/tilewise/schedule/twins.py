@@ -8,7 +8,7 @@ nest. Or they are of one reduction over all pairs of one set (see `graph.pairs`)
 from typing import NamedTuple
 
 from tilewise.graph import nodes, pairs, substitution
-from tilewise.graph.nodes import Apply, Graph, Map, Operation, Read, Reduce
+from tilewise.graph.nodes import Apply, Graph, Map, Operation, Read, Reduce, Value
 from tilewise.graph.pairs import Pair
 from tilewise.graph.reducers import REDUCERS
 from tilewise.graph.scalar import formula_cost
@@ -17,7 +17,8 @@ from tilewise.graph.siblings import levels, streamed_reads
 _SHORTEST_AXIS = 256
 _LEAST_POINTS = 2**20
 """Fewer would not repay compiling the longer loop."""
-_MOST_FOLDS = 6
+_MOST_FOLDS, _MOST_HOSTS = 6, 8
+_LEAST_REUSE = 8
 _LARGEST_SHARE = 0.85
 _LOAD_AND_STORE = 2
 """The guest's state lies in memory, unless it is the host's too."""
@@ -51,12 +52,19 @@ def find_twins(fused: Graph) -> dict[Operation, Twins]:
 
 
 def crossings(graph: Graph) -> list[Twins]:
-    """Reductions of which each keeps the axis that the other reduces, and which need some of the same elements."""
-    found, waiting = [], dict[object, list[Reduce]]()
+    """Reductions of which each keeps the axis that the other reduces, and which need some of the same elements.
+
+    Not those that stream through a large array, whose layout the host's loop would have to cross.
+    """
+    found, waiting, streaming = [], dict[object, list[Reduce]](), set[Value]()
     for node, level in levels(graph).items():
-        if isinstance(node, Reduce) and len(node.reduced) == 1 and (options := _pairs(node)):
+        large = (read.source for read in nodes.reads(node) if read.source.size * _LEAST_REUSE > node.points)
+        if any(not isinstance(source, Map | Reduce) or source in streaming for source in large):
+            streaming.add(node)
+        elif isinstance(node, Reduce) and len(node.reduced) == 1 and (options := _pairs(node)):
             hosts = waiting.setdefault((level, *sorted(node.extents)), [])
-            if twins := next(filter(_cross, (Twins(host, node, pair) for host in hosts for pair in options)), None):
+            candidates = (Twins(host, node, pair) for host in hosts[-_MOST_HOSTS:] for pair in options)
+            if twins := next(filter(_cross, candidates), None):
                 hosts.remove(twins.host)
                 found.append(twins)
             else:

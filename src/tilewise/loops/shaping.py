@@ -1,0 +1,107 @@
+"""Choose how a fused loop is unrolled and blocked, how long the blocks of its sums are, and where it polls."""
+
+import math
+from typing import NamedTuple
+
+from tilewise.graph import nodes
+from tilewise.graph.nodes import Fold, Shape
+from tilewise.graph.scalar import formula_cost
+from tilewise.schedule.layout import Access, LoopOrder
+from tilewise.target import Target
+
+_POLYNOMIALS = frozenset({"exp", "exp2", "exp_nonpositive", "tanh", "sin", "cos"})
+"""Those that are short enough to leave room for several copies."""
+_TERMS_PER_BLOCK = 64
+"""A float accumulator takes about this many terms before it is added to a compensated total."""
+_UNROLLED_INSTRUCTIONS = 224
+_HEAVY_INSTRUCTIONS = 2**29
+"""So much work repays compiling a long formula several times over."""
+_INSTRUCTIONS_PER_POLL = 2**24
+"""Some milliseconds, even without vectors."""
+
+
+class Shaping(NamedTuple):
+    """It chooses from the whole value's extents, so that the choices are the same for every tile."""
+
+    folds: tuple[Fold, ...]
+    order: LoopOrder
+    whole: Shape
+    kept: int
+    operands: list[Access]
+    target: Target
+    own: int
+    """The folds after so many are a guest's, and keep no state in registers."""
+
+    def length(self, group: list[int]) -> int:
+        return math.prod(self.whole[axis] for axis in group)
+
+    def unroll(self, outer: list[list[int]], inner: list[list[int]]) -> tuple[list[list[int]], int, int]:
+        """The kept groups with the blocked one moved inward, the copies of the vector, and the block."""
+        vector, terms = self.order.vector, tuple(term for fold in self.folds for term in fold.terms)
+        if vector is None:
+            return outer, 1, 1
+        gathers = sum(
+            self.order.lanes
+            for each in self.operands
+            if each.is_gather(vector) and (vector in each.irregular or not each.step(vector))
+        )
+        shuffles = sum(2 * each.step(vector) for each in self.operands if each.step(vector) > 2)
+        size = formula_cost(terms) + len(self.operands) + gathers + shuffles
+        parts = sum(len(fold.terms) for fold in self.folds[: self.own])
+        room = self.target.registers // 2 // parts if self.folds[0].reducer else max(1, 4 // parts)
+        if self.folds[0].reducer and any(getattr(node, "op", None) in _POLYNOMIALS for node in nodes.formula(terms)):
+            room = max(room, min(4, 2 * room))  # Its chains of dependent steps cost more than sums on the stack do.
+        # The processor cannot see past one long formula to the next, so it waits unless several are interleaved.
+        is_long, is_heavy = size >= _UNROLLED_INSTRUCTIONS / 2, size * math.prod(self.whole) >= _HEAVY_INSTRUCTIONS
+        least = 4 if is_long and is_heavy else 1 + (size < _UNROLLED_INSTRUCTIONS)
+        total = _power_of_two(min(room, max(_UNROLLED_INSTRUCTIONS / (size + 1), least)))
+        # Copies along another kept axis reuse each vector that the inner loop loads and that lacks that axis.
+        streamed = [
+            each
+            for each in self.operands
+            if each.uses(vector) and self.order.axes[-1] >= self.kept and each.uses(self.order.axes[-1])
+        ]
+        reusing = [
+            a
+            for a in self.order.axes[: self.kept]
+            if a != vector and self.whole[a] >= 4 and any(not e.uses(a) for e in streamed)
+        ]
+        block = min(4, total // 2) if reusing and total >= 4 and self.own == len(self.folds) else 1
+        run = self.length(next(group for group in outer + inner if vector in group))
+        copies = _power_of_two(min(4, total // block, run / self.order.lanes))
+        # What is left over runs masked, which costs a gather dearly.
+        while gathers and copies > 1 and 8 * (run % (copies * self.order.lanes) - run % self.order.lanes) > run // 2:
+            copies //= 2
+        blocked = next((group for group in reversed(outer) if group[-1] in reusing and vector not in group), None)
+        if block == 1 or blocked is None:
+            return outer, copies, 1
+        return sorted(outer, key=lambda group: (vector in group, group is blocked)), copies, block
+
+    def flush(self, inner: list[list[int]], copies: int) -> tuple[int, int] | None:
+        if not any(fold.reducer == "sum" and fold.terms[0].dtype[0] == "f" for fold in self.folds):
+            return None
+        terms = 1
+        for number in reversed(range(len(inner))):
+            iterations = self.length(inner[number])
+            if self.order.vector in inner[number]:
+                iterations = -(-iterations // (copies * self.order.lanes))
+            if terms * iterations > 2 * _TERMS_PER_BLOCK:
+                return number, _power_of_two(_TERMS_PER_BLOCK / terms)
+            terms *= iterations
+        return None
+
+    def poll(self, extents: list[int], vector: int | None, copies: int) -> tuple[int, int] | None:
+        """The innermost loop that may take long, and how many points take about long enough."""
+        size = formula_cost(tuple(term for fold in self.folds for term in fold.terms)) + len(self.operands) + 1
+        enough, points = _power_of_two(_INSTRUCTIONS_PER_POLL / size), 1
+        for number in reversed(range(len(extents))):
+            points *= extents[number]
+            # Inside the loop over the vector axis, every lane of every copy goes through the inner loops together.
+            beside = min(extents[vector], copies * self.order.lanes) if vector is not None and vector < number else 1
+            if points * beside > enough:
+                return number, max(enough // (copies * self.order.lanes), 1)
+        return None
+
+
+def _power_of_two(at_most: float) -> int:
+    return 1 << max(int(at_most).bit_length() - 1, 0)
