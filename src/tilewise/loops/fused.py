@@ -293,6 +293,10 @@ class _Writer:
                     known[node] = self.fetch(node, known, point, true)
                 case Division(dividend, divisor, remainder):
                     known[node] = known[dividend] % divisor if remainder else known[dividend] / divisor
+                case Apply(op, (Apply("divide", (dividend, Literal(divisor)), dtype),)) if node in self.multiplied:
+                    # Nothing else needs the true quotient, so LLVM drops it.
+                    quotient = divided(Floats(self.b, dtype, fma=True), known[dividend], divisor, to_round=True)
+                    known[node] = quotient.cast(node.dtype) if op == "cast" else OPS[op].emit(self.b, quotient)
                 case Apply("cast", (operand,), dtype):
                     known[node] = known[operand].cast(dtype)
                 case Apply("divide", (dividend, Literal(divisor)), dtype) if node in self.multiplied:
