@@ -97,6 +97,7 @@ def _image(
             phase.scratch_offset,
             phase.thread_bytes,
             phase.seconds,
+            phase.is_triangular,
         )
         for phase, task in zip(plan.phases, tasks, strict=True)
     ]

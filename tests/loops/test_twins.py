@@ -7,12 +7,16 @@ import pytest
 
 import tilewise as tw
 from support import assert_as_accurate, assert_exact, integers, loops_of, normal, plan_of, steps_of
+from tilewise import ir
 from tilewise.graph import index as ix
 from tilewise.graph import pairs, substitution
 from tilewise.graph.evaluate import evaluate
 from tilewise.graph.nodes import Apply, Fold, Graph, Input, Literal, Map, Output, Read, Reduce
 from tilewise.graph.scalar import formula_cost
+from tilewise.pipeline import make_image
+from tilewise.runtime.abi import PhaseRow
 from tilewise.schedule import twins
+from tilewise.schedule.listing import format_plan
 from tilewise.schedule.plan import Compute
 from tilewise.schedule.sizing import Tiling
 from tilewise.schedule.tiles import TileSearch
@@ -68,6 +72,20 @@ def test_the_report_counts_what_twins_share_once():
     report = tw.jit(density, threads=2).explain(tw.spec((20000, 3), "float32"), tw.spec(20000, "float32"))
     assert "the other way round, in the loop above" in str(report)
     assert 0.5 < report.recompute < 0.65
+
+
+def test_a_listing_names_the_host_of_a_guest():
+    text = format_plan(plan_of(forces, tw.spec((8000, 3)), tw.spec(8000)))
+    assert "twins=v3 with i0 and i1 swapped" in text
+    assert len(text.splitlines()) < 40
+
+
+def test_the_threads_take_the_rows_of_a_triangle_from_one_range():
+    plan = plan_of(forces, tw.spec((8000, 3)), tw.spec(8000))
+    (phase,) = (phase for phase in plan.phases if phase.is_triangular)
+    assert any(step.twins for step in ir.walk(phase) if isinstance(step, Compute))
+    rows = make_image(plan).rows([0] * len(plan.phases))
+    assert [row[PhaseRow.RANGES] for row in rows] == [1 if each is phase else each.threads for each in plan.phases]
 
 
 def test_two_sets_of_one_size_have_none():

@@ -1,8 +1,8 @@
 """The function that every thread runs: it hands out the tasks of each phase, and waits for the phase to end.
 
 Each thread starts on a range of its own, and then helps with the others'. So threads seldom touch the same fresh page,
-which the system would clear once for each of them. A phase ends when its tasks are done, whoever did them, so no
-thread waits for one that has not started.
+which the system would clear once for each of them. Tasks that get ever shorter make one range, so that the threads end
+together. A phase ends when its tasks are done, whoever did them, so no thread waits for one that has not started.
 """
 
 from tilewise import ir
@@ -33,13 +33,13 @@ def driver_function() -> ir.Function:
     with b.loop(0, word(job, Job.PHASE_COUNT), name="phase") as phase:
         row = b.offset(word(job, Job.PHASES, "ptr"), phase * (len(PhaseRow) * WORD_BYTES))
         done = b.offset(word(job, Job.COUNTERS, "ptr"), word(row, PhaseRow.FIRST_COUNTER) * WORD_BYTES)
-        tasks, threads = word(row, PhaseRow.TASKS), word(row, PhaseRow.THREADS)
+        tasks, threads, ranges = (word(row, field) for field in (PhaseRow.TASKS, PhaseRow.THREADS, PhaseRow.RANGES))
         offset = word(row, PhaseRow.SCRATCH_OFFSET) + thread * word(row, PhaseRow.THREAD_BYTES)
         scratch = b.offset(word(job, Job.ARENA, "ptr"), offset)
         previous = b.declare(b.term(-1), "previous")
-        with b.loop(thread, b.select(thread < threads, thread + threads, 0), name="turn") as turn:
-            owner = turn % threads
-            start, stop = (tasks / threads * n + b.minimum(tasks % threads, n) for n in (owner, owner + 1))
+        with b.loop(thread, b.select(thread < threads, thread + ranges, 0), name="turn") as turn:
+            owner = turn % ranges
+            start, stop = (tasks / ranges * n + b.minimum(tasks % ranges, n) for n in (owner, owner + 1))
             working = b.declare(is_running(b, job), "working")
             with b.repeat(working):
                 index = start + b.call_for("int64", "fetch_add", b.offset(done, (owner + 1) * WORD_BYTES), 1)

@@ -38,5 +38,7 @@ class PhaseRow(enum.IntEnum):
     THREADS = 3
     SCRATCH_OFFSET = 4
     THREAD_BYTES = 5
-    FIRST_COUNTER = 6
-    """Where its counters start: of the tasks done, and then of those taken from each thread's range."""
+    RANGES = 6
+    """Into how many its tasks are divided: one for each thread, or one for all."""
+    FIRST_COUNTER = 7
+    """Where its counters start: of the tasks done, and then of those taken from each range."""

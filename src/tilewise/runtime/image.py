@@ -42,6 +42,8 @@ class Phase(NamedTuple):
     thread_bytes: int
     seconds: float = 0.0
     """About how long it takes."""
+    in_order: bool = False
+    """Whether all threads take its tasks from one range."""
 
 
 class Result(NamedTuple):
@@ -78,7 +80,8 @@ class Image(NamedTuple):
         first_counter = 0
         for phase, table in zip(self.phases, tables, strict=True):
             row = phase.task, table, phase.tasks, phase.threads, phase.scratch_offset, phase.thread_bytes
-            rows.append(dict(zip(PhaseRow, (*row, first_counter), strict=True)))
+            ranges = 1 if phase.in_order else phase.threads
+            rows.append(dict(zip(PhaseRow, (*row, ranges, first_counter), strict=True)))
             first_counter += 1 + phase.threads
         return rows
 

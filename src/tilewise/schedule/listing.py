@@ -7,8 +7,10 @@ from tilewise.graph import listing, nodes
 from tilewise.schedule.layout import LoopOrder
 from tilewise.schedule.plan import Loop, Phase, Plan, Space, Step, Storage
 from tilewise.schedule.regions import Span
+from tilewise.schedule.twins import Twins
 
 _FOLD = ["value", "span", "extents", "sources", "results", "source", "destination", "rows", "columns", "order"]
+_RARE = ["slot", "mirrored", "twins"]
 _HIDE = ["region", "axes", "extent", "seconds", "scratch_offset"]
 
 
@@ -31,15 +33,16 @@ def _order(order: LoopOrder) -> str:
 
 
 def _folded(phase: Phase) -> list[str]:
-    """A folded field is shown even when it is empty, so these two are folded only where some step has them."""
+    """A folded field is shown even when it is empty, so these are folded only where some step has them."""
     steps = [
         node for node in ir.walk(phase, enter=lambda node: isinstance(node, Phase | Loop)) if isinstance(node, Step)
     ]
-    return _FOLD + [name for name in ("slot", "mirrored") if any(getattr(step, name, ()) for step in steps)]
+    return _FOLD + [name for name in _RARE if any(getattr(step, name, ()) for step in steps)]
 
 
 def format_plan(plan: Plan) -> str:
     formatters: dict[type, Any] = {**listing.formatters(plan.names), Storage: _storage, Span: _span, LoopOrder: _order}
+    formatters[Twins] = lambda twins: f"{plan.names[twins.host]} with i{twins.pair[0]} and i{twins.pair[1]} swapped"
     trees = [
         ir.format_tree(phase, fold=_folded(phase), hide=_HIDE, fold_formatters=formatters) for phase in plan.phases
     ]

@@ -235,6 +235,12 @@ class Phase(ir.Node):
             item = item.body[-1]
         return loops
 
+    @property
+    def is_triangular(self) -> bool:
+        """Whether the tasks of its one parallel loop get ever shorter, as each runs over the tiles after its own."""
+        inside = ir.walk(self.body, enter=lambda node: isinstance(node, Loop)) if self.parallel == 1 else ()
+        return any(isinstance(node, Loop) and node.span.loops and not node.span.last.terms for node in inside)
+
 
 class Plan(ir.Node):
     """How to run `graph`, whose operations are the steps, within `budget_bytes`.
