@@ -13,6 +13,7 @@ peer's failure is only reported.
 """
 
 import argparse
+import compileall
 import difflib
 import importlib
 import json
@@ -22,6 +23,7 @@ import sys
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
+import tilewise
 from benchmarks import report, suites
 from benchmarks.comparison import SPECIALIST, compare
 from benchmarks.machine import describe_machine
@@ -39,6 +41,8 @@ _SYSTEMS = (*SYSTEMS, SPECIALIST)
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parse_arguments(argv)
+    # pip gives the peers their bytecode. A checkout has none where Python is told not to write it.
+    compileall.compile_dir(Path(tilewise.__file__).parent, quiet=2)
     machine = describe_machine()
     print(", ".join(f"{name} {value}" for name, value in machine.items()))
     saved = {"machine": machine, "scale": arguments.scale, "budget_scale": arguments.budget_scale}
