@@ -27,7 +27,7 @@ HEADER = _COLUMNS.format(
 
 # The program, and how many times longer its axes are.
 CASES = {name: (name, 1.0) for name in WORKLOADS}
-CASES |= {"long gravity": ("gravity", 17.0), "long df_mp2": ("df_mp2", 2.0), "long triples": ("triples", 1.75)}
+CASES |= {"long gravity": ("gravity", 25.0), "long df_mp2": ("df_mp2", 2.15), "long triples": ("triples", 1.75)}
 
 
 @contextlib.contextmanager
@@ -38,6 +38,15 @@ def two_workers() -> Iterator[Any]:
     local = {"host": "127.0.0.1", "dashboard_address": None, "memory_limit": 0}
     with LocalCluster(n_workers=2, threads_per_worker=1, **local) as cluster, Client(cluster) as client:
         yield client
+
+
+def wait_until_forgotten(client: Any, seconds: float = 30) -> None:
+    """Dask drops the tasks of a call a moment after it has returned."""
+    end = time.monotonic() + seconds
+    while any(client.run(lambda dask_worker: len(dask_worker.state.tasks)).values()):
+        if time.monotonic() > end:
+            raise TimeoutError("the workers still hold tasks of a call that has returned")
+        time.sleep(0.05)
 
 
 def rows(settings: Settings) -> Iterator[Row]:
@@ -66,6 +75,7 @@ def _measure(case: str, settings: Settings, client: Any) -> Row:
     report = remote.explain(*inputs)
     # Long work is timed on its first call, compiling included. Memory is always that of the second.
     first_seconds, _ = _timed(remote, inputs)
+    wait_until_forgotten(client)
     client.run(_start_watching)
     second_seconds, got = _timed(remote, inputs)
     rises, held = zip(*client.run(_stop_watching).values(), strict=True)
@@ -99,9 +109,12 @@ class _Watch:
         self.worker, self.meter, self.held_bytes = worker, PeakMeter(), 0
 
     def transition(self, key: Any, start: str, finish: str, **_: Any) -> None:
-        if finish == "memory":
-            ours = (each for each in self.worker.data if each[0].startswith(("tilewise-send", "tilewise-result")))
-            self.held_bytes = max(self.held_bytes, sum(part.nbytes for each in ours for part in self.worker.data[each]))
+        pieces = []
+        for name, task in self.worker.state.tasks.items():
+            if name[0].startswith(("tilewise-send", "tilewise-result")):
+                # A piece of an argument arrives inside its task, which keeps it.
+                pieces += self.worker.data.get(name) or getattr(task.run_spec, "value", ())
+        self.held_bytes = max(self.held_bytes, sum(part.nbytes for part in pieces))
 
 
 def _start_watching(dask_worker: Any) -> None:

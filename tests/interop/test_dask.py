@@ -1,7 +1,9 @@
 """Calls on a Dask cluster of two processes, and the plans for larger ones."""
 
+import gc
 import os
 import signal
+import time
 
 import dask.array as da
 import numpy as np
@@ -11,7 +13,7 @@ from distributed import SchedulerPlugin
 import random_programs
 import stores
 import tilewise as tw
-from benchmarks.suites.cluster import two_workers
+from benchmarks.suites.cluster import two_workers, wait_until_forgotten
 from benchmarks.workloads import WORKLOADS, attention, df_mp2, gravity
 from tilewise.schedule.cluster.tasks import Distribution, Kind
 
@@ -225,6 +227,21 @@ def test_a_dask_array_survives_a_break_and_a_call_too_small_to_compile(client):
     x = whole_numbers(6, 6) + 40 * np.eye(6)
     got = tw.jit(lambda x: np.linalg.inv(x) * float(x.sum()), executor=client)(da.from_array(x, chunks=4))
     np.testing.assert_allclose(got.compute(), np.linalg.inv(x) * x.sum())
+
+
+def test_a_slow_call_leaves_nothing_on_the_cluster_for_the_garbage_collector(client):
+    x = whole_numbers(2000, 100)
+    compiled = spread(np.negative, client)
+    gc.collect()
+    gc.disable()
+    try:
+        delays = client.map(time.sleep, [1, 1], pure=False)
+        np.testing.assert_array_equal(compiled(x), -x)
+        del delays
+        wait_until_forgotten(client)
+    finally:
+        gc.enable()
+    assert not client.cluster.scheduler.tasks
 
 
 def test_what_cannot_work_is_refused_with_its_cause(client):

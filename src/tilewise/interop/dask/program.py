@@ -3,17 +3,16 @@
 Arguments travel as part of the graph, not by `scatter`, so that Dask can make again whatever a dead worker held.
 """
 
-import contextlib
 import operator
 import pickle
 import string
+import time
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import dask
 import dask.array as da
-import distributed
 import numpy as np
 from dask.task_spec import DataNode, List, TaskRef
 from dask.task_spec import Task as Call
@@ -33,7 +32,9 @@ from tilewise.schedule.cluster.stages import Box, Stored
 from tilewise.schedule.cluster.tasks import Distribution, Kind, Task
 from tilewise.schedule.plan import Plan
 
-_TICK_SECONDS = 0.25
+_LEAST_NAP_SECONDS, _TICK_SECONDS = 0.002, 0.25
+_NAP_SHARE = 0.005
+"""Of the time that a stage has taken so far."""
 _MOST_FETCHED_BYTES = 2**26
 
 
@@ -131,9 +132,10 @@ class _Run:
         return list(futures)
 
     def _wait(self, futures: list[Any], tick: Callable[[], None]) -> None:
+        """Each timeout of `distributed.wait` would leave a cycle that keeps the futures, and so the workers' memory."""
+        start = time.monotonic()
         while not all(future.status == "finished" for future in futures):
-            with contextlib.suppress(TimeoutError):
-                distributed.wait(futures, timeout=_TICK_SECONDS)
+            time.sleep(min(_LEAST_NAP_SECONDS + (time.monotonic() - start) * _NAP_SHARE, _TICK_SECONDS))
             for future in futures:
                 if future.status in ("error", "cancelled"):
                     future.result()
