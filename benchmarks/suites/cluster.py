@@ -43,9 +43,9 @@ def two_workers() -> Iterator[Any]:
 def wait_until_forgotten(client: Any, seconds: float = 30) -> None:
     """Dask drops the tasks of a call a moment after it has returned."""
     end = time.monotonic() + seconds
-    while any(client.run(lambda dask_worker: len(dask_worker.state.tasks)).values()):
+    while held := [key for keys in client.run(lambda dask_worker: [*dask_worker.state.tasks]).values() for key in keys]:
         if time.monotonic() > end:
-            raise TimeoutError("the workers still hold tasks of a call that has returned")
+            raise TimeoutError(f"the workers still hold tasks of a call that has returned: {held}")
         time.sleep(0.05)
 
 

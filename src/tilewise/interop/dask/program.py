@@ -138,7 +138,11 @@ class _Run:
             time.sleep(min(_LEAST_NAP_SECONDS + (time.monotonic() - start) * _NAP_SHARE, _TICK_SECONDS))
             for future in futures:
                 if future.status in ("error", "cancelled"):
-                    future.result()
+                    try:
+                        future.result()
+                    except BaseException:
+                        future.release()  # The client keeps the error, whose traceback keeps the future.
+                        raise
             tick()
 
     def _node(self, number: int, task: Task) -> Any:

@@ -9,7 +9,7 @@ import math
 from tilewise.graph.files import is_load
 from tilewise.graph.nodes import Read, Value
 from tilewise.schedule import regions
-from tilewise.schedule.cluster.grid import SHARDS_PER_THREAD, ClusterTarget, Cuttable, cuts
+from tilewise.schedule.cluster.grid import MOST_SHARDS_PER_THREAD, ClusterTarget, Cuttable, cuts
 from tilewise.schedule.cost import CostModel, Estimate
 from tilewise.schedule.layout import Layouts, MatrixAxes
 from tilewise.schedule.nest import Kind, Scope, Skeleton, Work
@@ -53,7 +53,7 @@ class ClusterModel(CostModel):
             if (partials := math.prod(count for count, summed in zip(shards, reducing, strict=True) if summed)) > 1:
                 all_bytes = root.size * root.element_bytes * partials
                 moved_bytes += all_bytes
-                nbytes += all_bytes * min(2 * SHARDS_PER_THREAD, math.prod(shards)) // math.prod(shards)
+                nbytes += all_bytes * min(2 * MOST_SHARDS_PER_THREAD, math.prod(shards)) // math.prod(shards)
         cycles += NETWORK_CYCLES_PER_BYTE * moved_bytes / min(cluster.workers, math.prod(shards))
         return alone._replace(cycles=cycles, split_cycles=cycles, nbytes=nbytes)
 

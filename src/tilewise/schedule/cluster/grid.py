@@ -9,7 +9,7 @@ from typing import NamedTuple
 from tilewise.graph.nodes import Apply, Contract, Operation, formula
 from tilewise.target import Target
 
-SHARDS_PER_THREAD = 4
+_LEAST_SHARDS_PER_THREAD, MOST_SHARDS_PER_THREAD = 4, 8
 """Several, so that a slow worker does not hold up the rest, and a lost one takes little with it."""
 
 _PRODUCTS_PER_OPERATION = 8
@@ -30,8 +30,10 @@ class ClusterTarget(Target):
         return self.workers * self.threads
 
     def shards_for(self, values: Iterable[Operation]) -> int:
-        work = sum(map(_work, values))
-        return max(1, min(SHARDS_PER_THREAD * self.slots, work // max(self.least_work, 1)))
+        affordable = sum(map(_work, values)) // max(self.least_work, 1)
+        # Near the root, the scheduler's time for the tasks equals the wait for the last of them.
+        each = min(max(math.isqrt(affordable // 4) // self.slots, _LEAST_SHARDS_PER_THREAD), MOST_SHARDS_PER_THREAD)
+        return max(1, min(each * self.slots, affordable))
 
 
 @functools.lru_cache(maxsize=1024)
