@@ -81,8 +81,9 @@ def check_random_program(seed, client):
             np.testing.assert_array_equal(a, b, strict=True, err_msg=f"seed {seed}")
 
 
-def test_random_programs_match_numpy(client):
+def test_random_programs_match_numpy(client, monkeypatch):
     for seed in range(20):
+        monkeypatch.setattr("tilewise.interop.dask.program._BATCH_BYTES", 2**24 if seed % 2 else 1)
         check_random_program(seed, client)
 
 
@@ -203,6 +204,7 @@ def test_a_file_that_a_worker_cannot_open_is_named(client, tmp_path):
     file = stores.store(tmp_path, "memmap, removed", whole_numbers(1000, 300))
     with pytest.raises(OSError, match=tmp_path.name):
         spread(np.sum, client, "16MB")(file)
+    wait_until_forgotten(client)
 
 
 @pytest.mark.parametrize("dtype", ["float64", "complex64", "float16"])

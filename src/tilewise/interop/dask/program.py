@@ -36,6 +36,7 @@ _LEAST_NAP_SECONDS, _TICK_SECONDS = 0.002, 0.25
 _NAP_SHARE = 0.005
 """Of the time that a stage has taken so far."""
 _MOST_FETCHED_BYTES = 2**26
+_BATCH_BYTES = 2**24
 
 
 def for_plan(graph: Graph, plan: Plan, options: Options) -> Callable[..., list[Any]]:
@@ -110,26 +111,35 @@ class _Run:
     def _submit(self, number: int, kept: list[Task], wish: bool | None) -> list[Any]:
         """The futures to wait for."""
         tasks = self.distribution.tasks[number]
-        graph: dict[Any, Any] = {}
-        for position in {position for task in tasks for position in task.loads} & self.chunks.keys():
-            graph |= self.chunks[position].flat[0].dask
-        wanted: list[Task | None] = [*kept]
-        if number == 0:
-            graph[self.keys[None]] = DataNode(self.keys[None], self.parcel)
-            wanted.append(None)
         # Dask learns how long the tasks of one name take, and drops what is not a letter from the name.
         digest = int.from_bytes(self.parcel.digest[:8]) + number
         name = "".join(string.ascii_lowercase[digest // 26**place % 26] for place in range(7))
         for index, task in enumerate(tasks):
             kind = "result" if task in self.results else task.kind.name.lower()
-            key = self.keys[task] = f"tilewise-{kind}-{name}-{self.token}", index
-            graph[key] = self._node(number, task)
+            self.keys[task] = f"tilewise-{kind}-{name}-{self.token}", index
         # The future of a shard keeps its piece, so one is asked for only to show progress, and of small pieces.
         marks = [t for t in tasks if t.is_partial and t.stored and t.stored.nbytes(t.box) < 1024 and wish is not False]
+        watched = [*kept, *marks]
+        own, batches = set(tasks), _batches(tasks)
+        last = {need: place for place, batch in enumerate(batches) for task in batch for need in task.needs}
+        last |= dict.fromkeys(watched, len(batches))
+        for place, batch in enumerate(batches):
+            self._submit_batch(number, batch, [task for task in batch if last.get(task, 0) > place])
+            for need in (need for task in batch for need in task.needs if need in own and last[need] == place):
+                self.futures.pop(need, None)
+        return [self.futures[task] for task in (None, *watched)]
+
+    def _submit_batch(self, number: int, tasks: Sequence[Task], kept: Sequence[Task]) -> None:
+        graph = {self.keys[task]: self._node(number, task) for task in tasks}
+        for position in {position for task in tasks for position in task.loads} & self.chunks.keys():
+            graph |= self.chunks[position].flat[0].dask
+        wanted: list[Task | None] = [*kept]
+        if None not in self.futures:
+            graph[self.keys[None]] = DataNode(self.keys[None], self.parcel)
+            wanted.append(None)
         with dask.config.set({"distributed.admin.large-graph-warning-threshold": 2**62}):
-            futures = self.client.get(graph, [self.keys[task] for task in (*wanted, *marks)], sync=False)
-        self.futures |= zip(wanted, futures, strict=False)
-        return list(futures)
+            futures = self.client.get(graph, [self.keys[task] for task in wanted], sync=False)
+        self.futures |= zip(wanted, futures, strict=True)
 
     def _wait(self, futures: list[Any], tick: Callable[[], None]) -> None:
         """Each timeout of `distributed.wait` would leave a cycle that keeps the futures, and so the workers' memory."""
@@ -217,6 +227,19 @@ class _Run:
         for box, index in files.cells(tuple(map(range, file.shape)), cell):
             write(box, np.asarray(self.client.compute(array[index]).result()))
         write.finish()
+
+
+def _batches(tasks: Sequence[Task]) -> list[list[Task]]:
+    """Dask starts on a graph once it has all of it. With several, the first shards run while later pieces travel."""
+    batches, sent_bytes = [list[Task]()], 0
+    for task in tasks:
+        if task.kind is Kind.SEND and task.stored is not None:
+            if sent_bytes >= _BATCH_BYTES and batches[-1][-1].kind is not Kind.SEND:
+                batches.append([])
+                sent_bytes = 0
+            sent_bytes += task.stored.nbytes(task.box)
+        batches[-1].append(task)
+    return batches
 
 
 def _index(box: Box) -> tuple[Any, ...]:
