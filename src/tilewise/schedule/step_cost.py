@@ -15,7 +15,7 @@ from tilewise.graph.pieces import shares
 from tilewise.graph.reducers import REDUCERS
 from tilewise.graph.scalar import formula_cost
 from tilewise.graph.strands import formulas
-from tilewise.schedule.blocking import blocking
+from tilewise.schedule.blocking import LONG_RUN_BYTES, blocking
 from tilewise.schedule.layout import Access, Layouts, LoopOrder, MatrixAxes, contiguous_run
 from tilewise.schedule.nest import Kind
 from tilewise.schedule.sizing import product
@@ -202,12 +202,14 @@ class StepModel:
         passes = -(-panels * block.columns // block.cached_columns(sweep, panels * block.columns))
         cycles += batch * row_blocks * passes * (sweeps * 40 + (0 if axes.row_run > 1 else 3 * depth))
         # Both the rows and the result are prefetched, and a deep or wide product hides most of their traffic.
-        exposed = 0.25 + 0.75 * min(1, 32 / min(depth, panels * block.columns))
-        source = self._sources[0]
+        # Of rows in long runs it hides nearly all.
+        thinness, source = min(1, 32 / min(depth, panels * block.columns)), self._sources[0]
+        exposed = 0.25 + 0.75 * thinness
+        rows_exposed = 0.05 + 0.95 * thinness**3 if source.run_bytes(extents) >= LONG_RUN_BYTES else exposed
         # After the first pass, the rows come from whichever cache holds the tile.
         again = self.caches.byte_cycles(2 * product(extents, source.axes) * source.itemsize + block.cached_bytes)
         nearness = (1 + (passes - 1) * min(1, again / source.byte_cycles)) / passes
-        rows = source.traffic(extents, passes * exposed, nearness * (1 + 256 / source.run_bytes(extents)))
+        rows = source.traffic(extents, passes * rows_exposed, nearness * (1 + 256 / source.run_bytes(extents)))
         packed = Traffic(batch * depth * panels * block.columns * block.itemsize * _EXPOSED_PANELS, 0)
         return StepCost(cycles, [self._result.written(extents, sweeps * max(exposed, 0.6)), rows, packed])
 
