@@ -76,13 +76,16 @@ class StripWriter(Walker):
         self.lines = Rounds(b, b.param("lines", "ptr"), b.param("count", "int64"))
         self.spilled = self.stack(block.rows * block.columns * block.itemsize)
         self.results = [b.offset(result, self.entry(result_rows, row)) for row in range(block.rows)]
+        self.prefetch_results(b.term(0))  # A panel fetches only the lines in which its vectors end.
         rows = [b.offset(source, self.entry(source_rows, row)) for row in range(block.rows)]
         if self.strip.rows is Rows.COPIED:
             rows = self.copied(rows, source_rows)
         turn, panel = b.declare(b.term(block.rows), "turn"), b.declare(panels, "panel")
 
         def multiply(j: Term, vectors: int) -> None:
-            self.prefetch_result(j, vectors)
+            step, last = LINE_BYTES // block.itemsize, vectors * block.lanes - 1
+            for column in (*range(step - 1, last, step), last):
+                self.prefetch_results(j + column)
             later_rows = [b.offset(source, self.entry(source_rows, turn + n)) for n in range(self.strip.followed)]
             b.assign(turn, b.minimum(turn + len(later_rows), 2 * block.rows - len(later_rows)))
             self.write_back(self.sums(rows, panel, vectors, later_rows), j)
@@ -108,13 +111,10 @@ class StripWriter(Walker):
                 b.store(copy, k * pitch + number * block.itemsize, b.load(row, depth, self.dtype))
         return [b.offset(copy, number * block.itemsize) for number in range(block.rows)]
 
-    def prefetch_result(self, j: Term, vectors: int) -> None:
-        b, block = self.b, self.block
-        step, last = LINE_BYTES // block.itemsize, vectors * block.lanes - 1
-        for column in (*range(step - 1, last, step), last):
-            offset = self.entry(self.columns, j + column)
-            for row in self.results:
-                b.call("prefetch", b.offset(row, offset))
+    def prefetch_results(self, column: Term) -> None:
+        offset = self.entry(self.columns, column)
+        for row in self.results:
+            self.b.call("prefetch", self.b.offset(row, offset))
 
     def sums(self, rows: list[Term], panel: Term, vectors: int, later_rows: list[Term]) -> list[list[Term]]:
         """For each vector of columns, and in it for each row. `panel` moves on to the next."""
