@@ -90,7 +90,14 @@ def positions(x, extent, count=None):
     return (np.ravel(np.real(x))[:count].astype(np.int64) * 7 + 3) % extent
 
 
-SCOPE = {"np": np, "whole": whole, "fits": fits, "plain": plain, "apart": apart, "positions": positions}
+def square(x):
+    """If only the first axis is empty, NumPy's einsum gives a diagonal that lies outside the array."""
+    if np.shape(x)[0] != np.shape(x)[1]:
+        raise ValueError("not square")
+    return x
+
+
+SCOPE = {"np": np} | {function.__name__: function for function in (whole, fits, plain, apart, positions, square)}
 
 
 # Arguments.
@@ -230,7 +237,7 @@ class _Writer:
             x = self.pick(
                 [f"{x}[{self.key(x)}]"] * 6
                 + [f"{x}.T", f"{x}.transpose({self.rng.sample(range(rank), rank)})", f"{x}[..., None]"]
-                + [f"{x}.reshape(-1)", f"{x}.reshape({x}.shape[::-1])", f"np.einsum('ii...->i...', {x})"]
+                + [f"{x}.reshape(-1)", f"{x}.reshape({x}.shape[::-1])", f"np.einsum('ii...->i...', square({x}))"]
                 + [f"{x}.real", f"{x}.imag"] * (2 * np.iscomplexobj(self.value(x)))
             )
         return x

@@ -59,6 +59,11 @@ def test_the_other_byte_order_is_read_and_written(dtype):
         np.quantile(x, 0.5, axis=0, method="lower"), np.quantile(x, 0.5, axis=0)
         np.round(x, 1), np.round(x), np.round(x, -1)
         np.choose((x > 0).astype(int), [x, x[::-1]])
+        np.zeros(50_000, x.dtype), np.ones((300, 200), x.dtype, "F"), np.full((900, 7, 9), x, x.dtype)
+        np.arange(3, 150_000, 2, x.dtype), np.eye(300, dtype=x.dtype), np.tri(300, dtype=x.dtype)
+        np.indices((300, 200), x.dtype), *np.indices((50_000, 2), x.dtype, sparse=True)
+        *np.linspace(0, 50_000, 50_001, retstep=True, dtype=x.dtype), np.full((), x[0, 0], x.dtype)
+        np.fromfunction(np.add, (300, 200), dtype=x.dtype), np.full_like(x, 2, shape=50_000), np.ones_like(x)
     """),
 )
 @pytest.mark.parametrize("dtype", [">f8", ">i4"])

@@ -17,7 +17,7 @@ from tilewise.trace.call import Call
 from tilewise.trace.functions import making, views
 from tilewise.trace.functions.operands import arrays, compiled, integers, order_letter
 from tilewise.trace.layout import Shape
-from tilewise.trace.lazy import NO_KEYWORDS, Lazy, LazyScalar
+from tilewise.trace.lazy import NO_KEYWORDS, Lazy, LazyScalar, LazyArray
 from tilewise.trace.registry import UnsupportedError
 from tilewise.trace.spec import DType
 
@@ -57,7 +57,11 @@ def create(
             return constants.counted(call, function(*arguments, **keywords))
         if fits and size <= constants.SMALL_WORK and function is not np.fromfunction:
             return trees.map_leaves(lambda leaf: constants.keep(call, leaf), function(*arguments, **keywords))
-    return recipe.make(call)
+    made = recipe.make(call)
+    if dtype.isnative or function is np.fromfunction:
+        return made
+    # Scalars and arithmetic have the machine's byte order.
+    return trees.map_leaves(lambda leaf: leaf.astype(dtype, copy=False) if type(leaf) is LazyArray else leaf, made)
 
 
 def _on_this_device(keywords: Mapping[str, Any]) -> dict[str, Any]:
