@@ -17,7 +17,7 @@ from tilewise.trace.call import Call
 from tilewise.trace.functions import making, views
 from tilewise.trace.functions.operands import arrays, compiled, integers, order_letter
 from tilewise.trace.layout import Shape
-from tilewise.trace.lazy import NO_KEYWORDS, Lazy, LazyScalar, LazyArray
+from tilewise.trace.lazy import NO_KEYWORDS, Lazy, LazyArray, LazyScalar
 from tilewise.trace.registry import UnsupportedError
 from tilewise.trace.spec import DType
 
