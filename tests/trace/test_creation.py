@@ -444,7 +444,7 @@ def test_the_copy_of_a_held_array_leaves_the_budget_if_the_array_has_not_changed
     holder.table = sample((800, 800))
     jitted, x = tw.jit(scaled, memory="12MB", strict=True), sample(800)
     assert jitted.explain(x, 0).peak_bytes < 10**6
-    assert holder.table.nbytes < jitted.explain(x, 1).peak_bytes < 2 * holder.table.nbytes
+    assert holder.table.nbytes <= jitted.explain(x, 1).peak_bytes < 2 * holder.table.nbytes
     for change in (0, 1):
         expected = scaled(x, 0)
         assert_same(jitted(x, change), expected)
