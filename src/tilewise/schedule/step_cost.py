@@ -204,12 +204,12 @@ class StepModel:
         # Both the rows and the result are prefetched, and a deep or wide product hides most of their traffic.
         # Of rows in long runs it hides nearly all.
         thinness, source = min(1, 32 / min(depth, panels * block.columns)), self._sources[0]
-        exposed = 0.25 + 0.75 * thinness
-        rows_exposed = 0.05 + 0.95 * thinness**3 if source.run_bytes(extents) >= LONG_RUN_BYTES else exposed
+        exposed, row_run_bytes = 0.25 + 0.75 * thinness, source.run_bytes(extents)
+        rows_exposed = 0.05 + 0.95 * thinness**3 if row_run_bytes >= LONG_RUN_BYTES else exposed
         # After the first pass, the rows come from whichever cache holds the tile.
         again = self.caches.byte_cycles(2 * product(extents, source.axes) * source.itemsize + block.cached_bytes)
         nearness = (1 + (passes - 1) * min(1, again / source.byte_cycles)) / passes
-        rows = source.traffic(extents, passes * rows_exposed, nearness * (1 + 256 / source.run_bytes(extents)))
+        rows = source.traffic(extents, passes * rows_exposed, nearness * (1 + 256 / row_run_bytes))
         packed = Traffic(batch * depth * panels * block.columns * block.itemsize * _EXPOSED_PANELS, 0)
         return StepCost(cycles, [self._result.written(extents, sweeps * max(exposed, 0.6)), rows, packed])
 
