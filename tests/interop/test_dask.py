@@ -133,9 +133,9 @@ def test_the_task_count_follows_the_workers_and_not_the_tiles():
         function = tw.jit(attention, memory="64MB", executor=tw.cluster_spec(workers))
         return len(tasks_of(function.explain(*[tw.spec((8, points, 64), "float32")] * 3), Kind.RUN))
 
-    assert tasks(2**14, 2) == tasks(2**18, 2) == 16
+    assert tasks(2**16, 2) == tasks(2**18, 2) == 32
     assert tasks(2**10, 2) <= 8
-    assert 3 * 100 <= tasks(2**18, 100) <= 8 * 100  # The tiles, which bound it, follow the caches.
+    assert 3 * 100 <= tasks(2**18, 100) <= 16 * 100  # The tiles, which bound it, follow the caches.
 
 
 def test_a_shared_operand_is_sent_once_and_a_shard_gets_only_its_rows():

@@ -66,6 +66,15 @@ class ClusterProgram:
             run.futures.clear()  # A traceback would keep them, and so the work going.
 
 
+class _Sent(DataNode):
+    """A piece of an argument. Its key is unique, which spares Dask a hash of the contents to name the graph by."""
+
+    __slots__ = ()
+
+    def __dask_tokenize__(self) -> Any:
+        return self.key
+
+
 class _Run:
     def __init__(
         self,
@@ -170,7 +179,7 @@ class _Run:
             return Call(key, worker.run, parcel, *(DataNode(None, each) for each in plain), List(*chunks), *needs)
         assert stored is not None
         if task.kind is Kind.SEND:
-            return DataNode(key, (self._sent(stored, task.box),))
+            return _Sent(key, (self._sent(stored, task.box),))
         if task.kind is Kind.GATHER:
             box, *boxes = (tuple(each.box[axis] for axis in stored.order) for each in (task, *task.needs))
             return Call(key, worker.gather, box, boxes, *needs)

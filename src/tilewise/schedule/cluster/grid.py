@@ -9,7 +9,7 @@ from typing import NamedTuple
 from tilewise.graph.nodes import Apply, Contract, Operation, formula
 from tilewise.target import Target
 
-_LEAST_SHARDS_PER_THREAD, MOST_SHARDS_PER_THREAD = 4, 8
+_LEAST_SHARDS_PER_THREAD, MOST_SHARDS_PER_THREAD = 4, 16
 """Several, so that a slow worker does not hold up the rest, and a lost one takes little with it."""
 
 _PRODUCTS_PER_OPERATION = 8
