@@ -1,7 +1,8 @@
 """The programs give their results on two Dask workers within each one's budget, and long work loses little speed.
 
 A worker's scratch is the rise of its peak resident memory in a warm call, less the most that it held at once of the
-arguments and the results. The long cases run on two single-threaded workers and on two local threads, in turns.
+arguments and the results. Two single-threaded workers and two local threads take turns. A long case has the mean of all
+its calls, compiling included, and any other has its second.
 """
 
 import contextlib
@@ -19,6 +20,7 @@ from tilewise.resident import PeakMeter
 from tilewise.units import format_bytes
 
 _LEAST_SPEED = 0.8
+_LONG_ROUNDS = 3
 _MOST_ERROR = 1e-4
 _COLUMNS = "{:>10}{:>10}{:>7}{:>7}{:>11}{:>11}{:>11}{:>9}{:>9}  {}"
 HEADER = _COLUMNS.format(
@@ -29,14 +31,22 @@ HEADER = _COLUMNS.format(
 CASES = {name: (name, 1.0) for name in WORKLOADS}
 CASES |= {"long gravity": ("gravity", 25.0), "long df_mp2": ("df_mp2", 2.15), "long triples": ("triples", 1.75)}
 
+_QUIET = {
+    "distributed.admin.tick.interval": "1s",
+    "distributed.admin.system-monitor.interval": "5s",
+    "distributed.worker.profile.enabled": False,
+}
+"""With Dask's own monitoring, an idle cluster takes a tenth of two cores, and would slow the local threads beside it."""
+
 
 @contextlib.contextmanager
 def two_workers() -> Iterator[Any]:
     """A client of two single-threaded processes on the loopback interface."""
+    import dask
     from distributed import Client, LocalCluster
 
-    local = {"host": "127.0.0.1", "dashboard_address": None, "memory_limit": 0}
-    with LocalCluster(n_workers=2, threads_per_worker=1, **local) as cluster, Client(cluster) as client:
+    local = {"n_workers": 2, "threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None, "memory_limit": 0}
+    with dask.config.set(_QUIET), LocalCluster(**local) as cluster, Client(cluster) as client:
         yield client
 
 
@@ -52,6 +62,7 @@ def wait_until_forgotten(client: Any, seconds: float = 30) -> None:
 def rows(settings: Settings) -> Iterator[Row]:
     if cases := settings.select(CASES):
         with two_workers() as client:
+            client.run(_load_compiler)
             for case in cases:
                 yield attempt(case, _measure, settings, client)
 
@@ -73,16 +84,18 @@ def _measure(case: str, settings: Settings, client: Any) -> Row:
     remote = tw.jit(workload.fn, memory=budget_bytes, executor=client, strict=True)
     local = tw.jit(workload.fn, memory=budget_bytes, threads=2, strict=True)
     report = remote.explain(*inputs)
-    # Long work is timed on its first call, compiling included. Memory is always that of the second.
-    first_seconds, _ = _timed(remote, inputs)
-    wait_until_forgotten(client)
-    client.run(_start_watching)
-    second_seconds, got = _timed(remote, inputs)
-    rises, held = zip(*client.run(_stop_watching).values(), strict=True)
-    remote_seconds = first_seconds if is_long else second_seconds
-    if not is_long:
-        local(*inputs)
-    local_seconds, wanted = _timed(local, inputs)
+    rounds = []
+    for number in range(_LONG_ROUNDS if is_long else 2):
+        client.run(_start_watching)
+        remote_seconds, got = _timed(remote, inputs)
+        watched = client.run(_stop_watching)
+        if number == 1:
+            rises, held = zip(*watched.values(), strict=True)
+        wait_until_forgotten(client)
+        local_seconds, wanted = _timed(local, inputs)
+        rounds.append((remote_seconds, local_seconds))
+    if is_long:
+        remote_seconds, local_seconds = np.mean(rounds, axis=0).tolist()
     if (error := error_against(got, wanted)) > _MOST_ERROR:
         raise MismatchError(f"differs from the local result by {error:.1e} of the largest magnitude")
     scratch_bytes = max(max(rise - nbytes, 0) for rise, nbytes in zip(rises, held, strict=True))
@@ -115,6 +128,11 @@ class _Watch:
                 # A piece of an argument arrives inside its task, which keeps it.
                 pieces += self.worker.data.get(name) or getattr(task.run_spec, "value", ())
         self.held_bytes = max(self.held_bytes, sum(part.nbytes for part in pieces))
+
+
+def _load_compiler() -> None:
+    """A short call may pass a worker by, which would then load the compiler while its memory is watched."""
+    tw.jit(np.exp, strict=True)(np.zeros(100))
 
 
 def _start_watching(dask_worker: Any) -> None:
