@@ -36,7 +36,7 @@ _QUIET = {
     "distributed.admin.system-monitor.interval": "5s",
     "distributed.worker.profile.enabled": False,
 }
-"""With Dask's own monitoring, an idle cluster takes a tenth of two cores, and would slow the local threads beside it."""
+"""With Dask's own monitoring, an idle cluster takes a tenth of two cores from the local threads beside it."""
 
 
 @contextlib.contextmanager

@@ -100,6 +100,16 @@ def _has_several_tiles(plan):
 
 
 @contextlib.contextmanager
+def everything_staggered():
+    """However short its formula and its loop are."""
+    with (
+        mock.patch.multiple("tilewise.loops.shaping", _STAGGERED_INSTRUCTIONS=0, _LEAST_STAGGERED_ROUNDS=0),
+        mock.patch.multiple("tilewise.loops.staggering", _SHORTEST_CHAIN=1, _MOST_CARRIED=1000),
+    ):
+        yield
+
+
+@contextlib.contextmanager
 def _watched(seeds):
     """Collect the plans that are compiled. With `seeds`, of the tiled axes and of their sizes, tiles are random."""
     plans, make_program, search = [], pipeline.make_program, TileSearch._search
@@ -122,6 +132,8 @@ def _watched(seeds):
             stack.enter_context(mock.patch("tilewise.schedule.masks._LEAST_POINTS", 8))
             stack.enter_context(mock.patch.multiple("tilewise.schedule.twins", _LEAST_POINTS=8, _SHORTEST_AXIS=3))
             stack.enter_context(mock.patch.multiple("tilewise.graph.siblings", _LEAST_POINTS=8, _SHORTEST_ROW=3))
+            if seeds[0] < 0.5:
+                stack.enter_context(everything_staggered())
         yield plans
     cache.clear()
 

@@ -10,10 +10,12 @@ import pytest
 
 import tilewise as tw
 from support import assert_as_accurate, assert_exact, integers, normal, plan_of, steps_of
-from tilewise import images
+from tests.fuzzing.differential import everything_staggered
+from tilewise import images, ir
 from tilewise.graph.scalar import DTYPES, OPS
 from tilewise.loops.kernel import invocation
 from tilewise.schedule.plan import Compute
+from tilewise.trace import cache
 
 EXACT = [
     *("add", "subtract", "multiply", "divide", "negative", "positive", "absolute", "fabs", "square", "reciprocal"),
@@ -133,14 +135,60 @@ def test_the_last_lanes_of_a_reversed_or_stepping_read_end_with_the_argument():
             np.testing.assert_array_equal(ours, theirs)
 
 
-def test_a_loop_prefetches_each_large_stream_once_and_no_small_one():
-    def leading(length):
+def test_a_loop_prefetches_each_large_stream_once_and_no_small_one(monkeypatch):
+    def leading(length, last=np.negative):
         x = tw.spec((length,), "float64")
-        plan = plan_of(lambda x, y: x[2:] + x[1:-1] + x[:-2] * y[2:], x, x)
+        plan = plan_of(lambda x, y: last(x[2:] + x[1:-1] + x[:-2] * y[2:]), x, x)
         (step,) = steps_of(plan, Compute)
         return sum(address.leads for address in invocation(step, plan.target).kernel.addresses)
 
-    assert (leading(10**9), leading(10**3)) == (2, 0)
+    monkeypatch.setenv("TILEWISE_CPU", "haswell")
+    assert (leading(10**9), leading(10**3), leading(10**3, np.exp)) == (3, 0, 0)
+    assert (leading(10**5), leading(10**5, np.exp)) == (0, 3)
+
+
+def in_place(x, w):
+    x[:-1] = np.tanh(x[1:]) * np.cos(x[:-1])
+    return x
+
+
+STAGGERED = {
+    "map": lambda x, w: np.exp(np.sin(x)) / np.log1p(x * x) + x**5,
+    "sums": lambda x, w: (np.exp(-np.abs(x[:, None] - w)).sum(0), np.cos(x[:, None] * w).sum(1)),
+    "argmax": lambda x, w: np.tanh(x[:, None] * w).argmax(0),
+    "scan": lambda x, w: np.cumsum(np.exp(-np.abs(x[:, None] * w)), axis=0),
+    "lookup": lambda x, w: np.exp(w[(np.abs(np.tanh(x)) * 40).astype(np.int64)]),
+    "pieces": lambda x, w: np.tanh(np.concatenate([np.sin(x), np.exp(w)])),
+    "in place": in_place,
+}
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
+@pytest.mark.usefixtures("each_width")
+@pytest.mark.parametrize("name", STAGGERED)
+def test_staggering_changes_no_bit_and_reads_nothing_further(name, monkeypatch):
+    def results(length):
+        x = normal(length)
+        x[::17] *= 1e18  # These take the rare paths.
+        cache.clear()
+        got = tw.jit(STAGGERED[name], strict=True)(guarded(x, True), guarded(normal(41, seed=1), True))
+        return [each.tobytes() for each in (got if isinstance(got, tuple) else [got])]
+
+    lengths, functions, write = (33, 64, 65, 300), [], images.fused_function
+    wanted = [*map(results, lengths)]
+    monkeypatch.setattr(images, "fused_function", lambda *given: functions.append(write(*given)) or functions[-1])
+    with everything_staggered():
+        assert [*map(results, lengths)] == wanted
+    cache.clear()
+    assert name == "pieces" or "carried" in ir.format_tree(functions)
+
+
+def test_only_much_work_in_long_loops_is_staggered():
+    def is_staggered(rows, terms):
+        plan = plan_of(lambda x, y: np.exp(x[:, None] * y).sum(1), tw.spec((rows,)), tw.spec((terms,)))
+        return any(invocation(step, plan.target).kernel.staggered for step in steps_of(plan, Compute))
+
+    assert (is_staggered(10**4, 10**4), is_staggered(100, 1000), is_staggered(10**7, 7)) == (True, False, False)
 
 
 def test_a_new_length_needs_a_new_plan_but_no_new_code(monkeypatch):

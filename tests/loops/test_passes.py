@@ -3,6 +3,7 @@
 from tilewise import ir
 from tilewise.ir.builder import Builder
 from tilewise.loops.passes import Hoist, Simplify, Unroll
+from tilewise.loops.staggering import Stagger
 
 
 def kinds(statement):
@@ -72,3 +73,29 @@ def test_a_pass_edits_in_place_only_a_function_that_it_owns():
     function = Hoist(function.params[:1]).apply(function, ir.InplaceMode.ALLOW)
     assert ir.structural_equal(function, copied)
     assert id(function) == identity or not ir.is_unique([])
+
+
+def chain(length):
+    """`x[i]` is squared so many times, and stored to `out[i]`."""
+    b = Builder()
+    x, out, n = b.param("x", "ptr"), b.param("out", "ptr"), b.param("n", "int64")
+    with b.loop(0, n, 8, kind=ir.LoopKind.STAGGERED) as i:
+        value = b.load(x, i, "float64")
+        for _ in range(length):
+            value = value * value
+        b.store(out, i, value)
+    return b.function("chain")
+
+
+def test_staggering_runs_half_of_a_long_chain_an_iteration_early():
+    function = chain(20)
+    (guard,) = Stagger(function.params[:1]).apply(function).body.body[1:]
+    loop = guard.body.body[-1]
+    assert kinds(guard.body) == ["Let", *["mul"] * 10, "Declare", "For"]
+    assert (kinds(loop.body).count("mul"), kinds(loop.body)[-2:]) == (20, ["Store", "Assign"])
+
+
+def test_staggering_leaves_a_short_chain_and_one_from_memory_that_may_change():
+    short, long = chain(5), chain(20)
+    assert Stagger(short.params[:1]).apply(short) is short
+    assert Stagger([]).apply(long) is long

@@ -204,10 +204,12 @@ class Builder:
         self.statements.append(Return(None if value is None else value.expr))
 
     @contextlib.contextmanager
-    def loop(self, start: Operand, stop: Operand, step: Operand = 1, name: str = "i") -> Iterator[Term]:
+    def loop(
+        self, start: Operand, stop: Operand, step: Operand = 1, name: str = "i", kind: LoopKind = LoopKind.SEQUENTIAL
+    ) -> Iterator[Term]:
         var = self._variable(name, PrimType("int64"))
         first, last, stride = (self.term(bound).expr for bound in (start, stop, step))
-        with self._block(lambda body: For(var, first, last, body, stride)):
+        with self._block(lambda body: For(var, first, last, body, stride, kind)):
             yield Term(self, var)
 
     @contextlib.contextmanager

@@ -9,6 +9,9 @@ import enum
 from tilewise.ir.node import Node, field
 from tilewise.ir.variables import Expr, PrimType, Var
 
+RARELY = "rarely_"
+"""`rarely_f(mask, usual, *operands)` is `select(mask, f(*operands), usual)`, and runs `f` only if some lane is set."""
+
 
 class Const(Expr):
     """A number, the same in every lane."""
@@ -92,6 +95,8 @@ class LoopKind(enum.Enum):
     """The bounds are constant and the iterations may be interleaved, statement by statement."""
     JAMMED = enum.auto()
     """The same, but between inner loops each iteration's statements stay together, which takes fewer registers."""
+    STAGGERED = enum.auto()
+    """Each iteration may begin before the one before it has ended."""
 
 
 class For(Stmt):

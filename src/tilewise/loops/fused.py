@@ -22,6 +22,7 @@ from tilewise.loops.kernel import Kernel
 from tilewise.loops.memory import Memory, Point, lanes_of
 from tilewise.loops.operands import Division, Fetch
 from tilewise.loops.passes import Hoist, Simplify, Unroll
+from tilewise.loops.staggering import Stagger
 from tilewise.loops.vector_math import ExpandMath
 from tilewise.loops.vector_math.floats import Floats
 from tilewise.target import Target
@@ -34,7 +35,8 @@ def fused_function(kernel: Kernel, target: Target) -> ir.Function:
     writer.kept_loops(Point())
     function = writer.b.function("fused")
     read_only = [base.expr for base in writer.memory.bases[: writer.memory.first_written]]
-    for rewrite in (ExpandMath(target.fma), Simplify(), Hoist(read_only), Unroll()):
+    stagger = [Stagger(read_only)] if kernel.staggered else []
+    for rewrite in (ExpandMath(target.fma), Simplify(), Hoist(read_only), Unroll(), *stagger):
         function = rewrite.apply(function, InplaceMode.ALLOW)
     return function
 
@@ -61,19 +63,23 @@ class _Writer:
             if (type(node) is Fetch and memory.has_lanes(node.number)) or not self.wide.isdisjoint(ir.children(node)):
                 self.wide.add(node)
 
+    def kind(self, axis: int) -> LoopKind:
+        return LoopKind.STAGGERED if self.kernel.staggered and axis == self.rank - 1 else LoopKind.SEQUENTIAL
+
     @contextlib.contextmanager
-    def loop(self, axis: int, start: Operand, stop: Term, step: int = 1, name: str = "i") -> Iterator[Term]:
+    def loop(self, axis: int, start: Operand, stop: Term, step: int = 1, blocks: bool = False) -> Iterator[Term]:
         """A loop over an axis. The one that polls runs in stretches, so that its body is as it would be otherwise."""
         b, poll = self.b, self.kernel.poll
+        name, kind = ("block", LoopKind.SEQUENTIAL) if blocks else ("i", self.kind(axis))
         if self.job is None or poll is None or poll[0] != axis:
-            with b.loop(start, stop, step, name) as counter:
+            with b.loop(start, stop, step, name, kind) as counter:
                 yield counter
             return
         points = functools.reduce(operator.mul, self.extents[axis + 1 :], b.term(step))
         length = (poll[1] / b.maximum(points, 1) + 1) * step
         with b.loop(start, stop, length, "stretch") as first:
             leave_if_cancelled(b, self.job)
-            with b.loop(first, b.minimum(first + length, stop), step, name) as counter:
+            with b.loop(first, b.minimum(first + length, stop), step, name, kind) as counter:
                 yield counter
 
     def kept_loops(self, point: Point) -> None:
@@ -231,8 +237,8 @@ class _Writer:
             run(*self.bounds(point), functools.partial(self.loop, axis))
             return
         length = kernel.flush[1] * width
-        with self.loop(axis, 0, self.extents[axis], length, "block") as start:
-            run(start, b.minimum(start + length, self.extents[axis]), b.loop)
+        with self.loop(axis, 0, self.extents[axis], length, blocks=True) as start:
+            run(start, b.minimum(start + length, self.extents[axis]), functools.partial(b.loop, kind=self.kind(axis)))
             flush()
 
     def step(self, state: State, point: Point) -> None:

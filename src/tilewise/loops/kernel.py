@@ -32,7 +32,7 @@ class Address(ir.Node, interned=True):
     """A base, plus for each axis its counter times the stride argument with that number.
 
     With lanes `step` elements apart, the vector axis has no stride argument. If it `leads`, it is the first to reach
-    each line of an array that no cache holds. If it is `turned`, it is contiguous along the axis before the vector's.
+    each line of a distant array. If it is `turned`, it is contiguous along the axis before the vector's.
     """
 
     strides: tuple[int | None, ...]
@@ -58,7 +58,7 @@ class Kernel(ir.Node, interned=True):
     One that may run for long takes the job too, and sees whether it is cancelled after about `poll[1]` points, in the
     loop over axis `poll[0]`. If it `interleaves`, its results are neighbours, which together leave no gaps.
     `guest` has the folds of a twin. With the vector on a kept axis, that has results of its own along the reduced
-    axis, whose addresses come just before the kernel's own.
+    axis, whose addresses come just before the kernel's own. The innermost loop may be `staggered`.
     """
 
     kept: int
@@ -76,6 +76,7 @@ class Kernel(ir.Node, interned=True):
     poll: tuple[int, int] | None = None
     interleaves: bool = False
     guest: tuple[Fold, ...] = ()
+    staggered: bool = False
 
     @property
     def terms(self) -> tuple[Element, ...]:
@@ -180,8 +181,7 @@ def invocation(step: Compute | Clear, target: Target, guest: Compute | None = No
     vector = next((number for number, group in enumerate(groups) if order.vector in group), None)
 
     numbers: dict[tuple[object, int], int] = {}
-
-    running, turned = isinstance(value, Scan), list[int]()
+    running, turned, near_bytes = isinstance(value, Scan), list[int](), shaping.near_bytes()
     if vector and vector == len(groups) - 1 and block == 1 and not running and binning is None:
         turned = worth_turning(lowered, accesses, groups[-2:], step.extents)
 
@@ -194,12 +194,13 @@ def invocation(step: Compute | Clear, target: Target, guest: Compute | None = No
             else None
             for axis, stride in enumerate(strides)
         )
-        leads = apart == 1 and _leads(each, operands.places, step.extents, target)
+        leads = apart == 1 and _leads(each, operands.places, step.extents, near_bytes)
         return Address(tuple(arguments), apart, leads, number in turned)
 
     # A tile with few terms needs no blocks, unless a step with other tiles must give the same bits.
     flush = (shaping if repeated else shaping._replace(whole=step.extents)).flush(inner, copies)
     flush = None if running or crossing else flush
+    trips = [math.prod(step.extents[axis] for axis in group) for group in groups]
     kernel = Kernel(
         len(outer),
         len(inner),
@@ -213,9 +214,10 @@ def invocation(step: Compute | Clear, target: Target, guest: Compute | None = No
         accumulate,
         running,
         choice,
-        shaping.poll([math.prod(step.extents[axis] for axis in group) for group in groups], vector, copies),
+        shaping.poll(trips, vector, copies),
         woven is not None and _are_neighbours(step.results[0], order),
         lowered[own:],
+        shaping.staggers(trips, vector, copies),
     )
     extents = [[sizes[axis] for axis in group] for group in groups]
     return Invocation(kernel, extents, [each.base for each in places], [stride for _, stride in numbers])
@@ -234,10 +236,10 @@ def _are_neighbours(result: Buffer, order: LoopOrder) -> bool:
     return (result.strides[order.vector], result.strides[-1]) == (result.extents[-1] * result.itemsize, result.itemsize)
 
 
-def _leads(place: Place, operands: list[Place], extents: Shape, target: Target) -> bool:
+def _leads(place: Place, operands: list[Place], extents: Shape, near_bytes: int) -> bool:
     """Not if the step reads each line many times, or reads a little further on as well, as a stencil does."""
     (buffer, offset), access = place
-    if buffer is None or buffer.nbytes < target.l3_bytes // 2 or place not in operands:
+    if buffer is None or buffer.nbytes < near_bytes:
         return False
     used = [axis for axis in range(len(extents)) if access.uses(axis)]
     run = contiguous_run(access.strides.index(access.itemsize), used, extents, [access])

@@ -110,8 +110,8 @@ class Memory:
             return b.load(base, offset, dtype)
         mask = functools.reduce(lambda so_far, each: each if so_far is None else so_far & each, masks, point.mask)
         if step == 1 and offset.lanes == 1:
-            if self.kernel.addresses[number].leads and point.mask is None:
-                b.call("prefetch", b.offset(base, offset + PREFETCH_BYTES))
+            if point.mask is None:
+                self.prefetch(number, offset)
             return b.load(base, offset, dtype, self.lanes, mask)
         if masks or offset.lanes > 1 or stride is None:
             return b.load(
@@ -126,6 +126,10 @@ class Memory:
             return self.picked(loaded, [n + overlap * (n >= overlap * self.lanes) for n in places])
         lanes = [b.load(base, each, dtype) for each in self.lane_offsets(offset, stride, point)]
         return b.op("vector", *lanes, ty=PrimType(dtype, self.lanes))
+
+    def prefetch(self, number: int, offset: Term) -> None:
+        if self.kernel.addresses[number].leads:
+            self.b.call("prefetch", self.b.offset(self.bases[number], offset + PREFETCH_BYTES))
 
     def reach(self, point: Point, start: int, step: int) -> Term | None:
         """Which elements from `start` on come no later than the last valid lane, if lanes are `step` apart."""
@@ -157,6 +161,8 @@ class Memory:
             for lane, each in reversed(list(enumerate(self.lane_offsets(offset, stride, point)))):
                 b.store(base, each, lanes_of(b, term, lane, 1))
         elif point.valid is None:
+            if not self.kernel.accumulate:
+                self.prefetch(number, offset)
             b.store(base, offset, term)
         elif self.target.masks:
             b.store(base, offset, term, point.mask)

@@ -25,7 +25,7 @@ class StatementPass(ir.Mutator):
         node = self.apply_children(node, inplace)
         if not any(type(child) is Seq for child in node.body):
             return node
-        return Seq([statement for child in node.body for statement in _statements(child)])
+        return Seq([statement for child in node.body for statement in statements_of(child)])
 
 
 class Simplify(StatementPass):
@@ -108,7 +108,7 @@ class Substitute(Simplify):
         return self.apply_children(node, InplaceMode.DISALLOW)
 
 
-class _LoopPass(StatementPass):
+class LoopPass(StatementPass):
     """Moves and copies whole statements, so it need not look inside them. It notes which variables can change."""
 
     def __init__(self) -> None:
@@ -125,7 +125,7 @@ class _LoopPass(StatementPass):
         return node
 
 
-class Unroll(_LoopPass):
+class Unroll(LoopPass):
     """Unroll and jam: each statement of an unrolled loop is followed by its copies, also inside inner loops.
 
     That puts independent chains of arithmetic side by side. A value that is the same in every copy is made once.
@@ -147,11 +147,11 @@ class Unroll(_LoopPass):
         waiting: list[Stmt] = []
 
         def catch_up() -> None:
-            result.extend(each for copy in copies[1:] for late in waiting for each in _statements(copy.apply(late)))
+            result.extend(each for copy in copies[1:] for late in waiting for each in statements_of(copy.apply(late)))
             waiting.clear()
 
-        for statement in _statements(body):
-            if isinstance(statement, Let) and varying.isdisjoint(_operands(statement.value)):
+        for statement in statements_of(body):
+            if isinstance(statement, Let) and varying.isdisjoint(operands_of(statement.value)):
                 result.append(statement)
             elif isinstance(statement, For) and varying.isdisjoint((statement.start, statement.stop, statement.step)):
                 catch_up()
@@ -159,7 +159,7 @@ class Unroll(_LoopPass):
             else:
                 if isinstance(statement, Let | Declare | ir.Call) and statement.var is not None:
                     varying.add(statement.var)
-                result += _statements(copies[0].apply(statement))
+                result += statements_of(copies[0].apply(statement))
                 waiting.append(statement)
                 if kind is LoopKind.UNROLLED:
                     catch_up()
@@ -167,7 +167,7 @@ class Unroll(_LoopPass):
         return Seq(result)
 
 
-class Hoist(_LoopPass):
+class Hoist(LoopPass):
     """Move values out of the loops that they do not depend on.
 
     Loads move only from the `constant` pointers, whose memory the function never writes. The caller vouches that
@@ -184,7 +184,7 @@ class Hoist(_LoopPass):
         inside: set[Expr] = {node.var}
         before: list[Stmt] = []
         body: list[Stmt] = []
-        for statement in _statements(node.body):
+        for statement in statements_of(node.body):
             if isinstance(statement, Let) and self._is_invariant(statement.value, inside):
                 before.append(statement)
                 continue
@@ -201,15 +201,15 @@ class Hoist(_LoopPass):
     def _is_invariant(self, value: Expr, inside: set[Expr]) -> bool:
         if isinstance(value, Load) and value.source not in self.constant:
             return False
-        operands = _operands(value)
+        operands = operands_of(value)
         return inside.isdisjoint(operands) and self.mutable.isdisjoint(operands)
 
 
-def _statements(node: Stmt) -> list[Stmt]:
+def statements_of(node: Stmt) -> list[Stmt]:
     return node.body if isinstance(node, Seq) else [node]
 
 
-def _operands(value: Expr) -> Iterable[ir.Node]:
+def operands_of(value: Expr) -> Iterable[ir.Node]:
     if isinstance(value, Op):
         return value.args
     return ir.children(value) if isinstance(value, Load) else (value,)

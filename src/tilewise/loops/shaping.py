@@ -1,11 +1,11 @@
-"""Choose how a fused loop is unrolled and blocked, how long the blocks of its sums are, and where it polls."""
+"""Choose how a fused loop is unrolled, blocked and staggered, what it prefetches, and where it flushes and polls."""
 
 import math
 from typing import NamedTuple
 
 from tilewise.graph import nodes
-from tilewise.graph.nodes import Fold, Shape
-from tilewise.graph.scalar import formula_cost
+from tilewise.graph.nodes import Element, Fold, Shape
+from tilewise.graph.scalar import OPS, formula_cost
 from tilewise.schedule.layout import Access, LoopOrder
 from tilewise.target import Target
 
@@ -14,8 +14,12 @@ _POLYNOMIALS = frozenset({"exp", "exp2", "exp_nonpositive", "tanh", "sin", "cos"
 _TERMS_PER_BLOCK = 64
 """A float accumulator takes about this many terms before it is added to a compensated total."""
 _UNROLLED_INSTRUCTIONS = 224
-_HEAVY_INSTRUCTIONS = 2**29
+_HEAVY_INSTRUCTIONS = 2**28
 """So much work repays compiling a long formula several times over."""
+_WIDE_COST = 75
+"""The functions that cost this much work in twice the precision, and so hold twice the registers."""
+_STAGGERED_INSTRUCTIONS, _LEAST_STAGGERED_ROUNDS = 2**25, 12
+_SHORT_INSTRUCTIONS = 12
 _INSTRUCTIONS_PER_POLL = 2**24
 """Some milliseconds, even without vectors."""
 
@@ -32,13 +36,25 @@ class Shaping(NamedTuple):
     own: int
     """The folds after so many are a guest's, and keep no state in registers."""
 
+    @property
+    def terms(self) -> tuple[Element, ...]:
+        return tuple(term for fold in self.folds for term in fold.terms)
+
+    @property
+    def instructions(self) -> float:
+        """At one point."""
+        return formula_cost(self.terms) + len(self.operands) + 1
+
+    def near_bytes(self) -> int:
+        """A smaller array needs no prefetch. A short formula has loads enough under way to hide the last cache."""
+        return self.target.l3_bytes // 2 if self.instructions < _SHORT_INSTRUCTIONS else self.target.l2_bytes
+
     def length(self, group: list[int]) -> int:
         return math.prod(self.whole[axis] for axis in group)
 
     def unroll(self, outer: list[list[int]], inner: list[list[int]]) -> tuple[list[list[int]], int, int]:
         """The kept groups with the blocked one moved inward, the copies of the vector, and the block."""
-        vector, terms = self.order.vector, tuple(term for fold in self.folds for term in fold.terms)
-        if vector is None:
+        if (vector := self.order.vector) is None:
             return outer, 1, 1
         gathers = sum(
             self.order.lanes
@@ -46,15 +62,7 @@ class Shaping(NamedTuple):
             if each.is_gather(vector) and (vector in each.irregular or not each.step(vector))
         )
         shuffles = sum(2 * each.step(vector) for each in self.operands if each.step(vector) > 2)
-        size = formula_cost(terms) + len(self.operands) + gathers + shuffles
-        parts = sum(len(fold.terms) for fold in self.folds[: self.own])
-        room = self.target.registers // 2 // parts if self.folds[0].reducer else max(1, 4 // parts)
-        if self.folds[0].reducer and any(getattr(node, "op", None) in _POLYNOMIALS for node in nodes.formula(terms)):
-            room = max(room, min(4, 2 * room))  # Its chains of dependent steps cost more than sums on the stack do.
-        # The processor cannot see past one long formula to the next, so it waits unless several are interleaved.
-        is_long, is_heavy = size >= _UNROLLED_INSTRUCTIONS / 2, size * math.prod(self.whole) >= _HEAVY_INSTRUCTIONS
-        least = 4 if is_long and is_heavy else 1 + (size < _UNROLLED_INSTRUCTIONS)
-        total = _power_of_two(min(room, max(_UNROLLED_INSTRUCTIONS / (size + 1), least)))
+        total = self.interleaved(formula_cost(self.terms) + len(self.operands) + gathers + shuffles)
         # Copies along another kept axis reuse each vector that the inner loop loads and that lacks that axis.
         streamed = [
             each
@@ -77,6 +85,22 @@ class Shaping(NamedTuple):
             return outer, copies, 1
         return sorted(outer, key=lambda group: (vector in group, group is blocked)), copies, block
 
+    def interleaved(self, size: float) -> int:
+        """How many vectors to compute side by side, if each takes so many instructions."""
+        ops = {node.op for node in nodes.formula(self.terms) if isinstance(node, nodes.Apply)}
+        registers, parts = self.target.registers, sum(len(fold.terms) for fold in self.folds[: self.own])
+        room = registers // 2 // parts if self.folds[0].reducer else max(1, 4 // parts)
+        if self.folds[0].reducer and ops & _POLYNOMIALS:
+            room = max(room, min(4, 2 * room))  # Its chains of dependent steps cost more than sums on the stack do.
+        # The processor cannot see past one long formula to the next, so it waits unless several are interleaved.
+        work = size * math.prod(self.whole)
+        if registers < 32:
+            wants_four = size >= _UNROLLED_INSTRUCTIONS / 2 and work >= 2 * _HEAVY_INSTRUCTIONS
+        else:  # Four copies of a formula with many live values could not be staggered, which gains more.
+            wants_four = work >= _HEAVY_INSTRUCTIONS and parts <= 2 and all(OPS[op].cost < _WIDE_COST for op in ops)
+        least = 4 if wants_four else 1 + (size < _UNROLLED_INSTRUCTIONS or work >= _HEAVY_INSTRUCTIONS)
+        return _power_of_two(min(room, max(_UNROLLED_INSTRUCTIONS / (size + 1), least)))
+
     def flush(self, inner: list[list[int]], copies: int) -> tuple[int, int] | None:
         if not any(fold.reducer == "sum" and fold.terms[0].dtype[0] == "f" for fold in self.folds):
             return None
@@ -90,10 +114,15 @@ class Shaping(NamedTuple):
             terms *= iterations
         return None
 
+    def staggers(self, extents: list[int], vector: int | None, copies: int) -> bool:
+        """Whether the work repays compiling half of the formula twice, and each loop running that half once more."""
+        if vector is None or self.instructions * math.prod(self.whole) < _STAGGERED_INSTRUCTIONS:
+            return False
+        return extents[-1] >= _LEAST_STAGGERED_ROUNDS * (copies * self.order.lanes if vector == len(extents) - 1 else 1)
+
     def poll(self, extents: list[int], vector: int | None, copies: int) -> tuple[int, int] | None:
         """The innermost loop that may take long, and how many points take about long enough."""
-        size = formula_cost(tuple(term for fold in self.folds for term in fold.terms)) + len(self.operands) + 1
-        enough, points = _power_of_two(_INSTRUCTIONS_PER_POLL / size), 1
+        enough, points = _power_of_two(_INSTRUCTIONS_PER_POLL / self.instructions), 1
         for number in reversed(range(len(extents))):
             points *= extents[number]
             # Inside the loop over the vector axis, every lane of every copy goes through the inner loops together.

@@ -66,7 +66,7 @@ class ClusterProgram:
             run.futures.clear()  # A traceback would keep them, and so the work going.
 
 
-class _Sent(DataNode):
+class _Sent(DataNode):  # type: ignore[misc]
     """A piece of an argument. Its key is unique, which spares Dask a hash of the contents to name the graph by."""
 
     __slots__ = ()

@@ -45,10 +45,7 @@ EXPANSIONS: dict[str, Callable[..., Term]] = {
 
 
 class ExpandMath(StatementPass):
-    """Replace each `Let` of a function in `EXPANSIONS`. `fma` says whether `muladd` rounds once.
-
-    Run it once: the calls that it leaves on rare paths have the names of the functions that they serve.
-    """
+    """Replace each `Let` of a function in `EXPANSIONS`. `fma` says whether `muladd` rounds once."""
 
     def __init__(self, fma: bool) -> None:
         super().__init__()

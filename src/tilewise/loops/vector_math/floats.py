@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tilewise.ir.builder import Builder, Operand, Term
+from tilewise.ir.code import RARELY
 from tilewise.loops.vector_math.coefficients import Table
 
 Pair = tuple[Term, Term]
@@ -103,11 +104,7 @@ class Floats:
 
     def unless(self, rare: Term, result: Term, name: str, *operands: Term) -> Term:
         """`result`, but the C library's function `name` in the `rare` lanes."""
-        b = self.b
-        chosen = b.declare(result)
-        with b.when(b.any(rare), rare=True):
-            b.assign(chosen, b.select(rare, b.op(name, *operands), result))
-        return chosen
+        return self.b.op(RARELY + name, rare, result, *operands, ty=result.expr.ty)
 
     # Arithmetic that also gives what its rounding lost.
 
