@@ -127,7 +127,7 @@ def _watched(seeds):
         )
         if seeds:
             stack.enter_context(mock.patch.object(TileSearch, "_search", random_search))
-            stack.enter_context(mock.patch("tilewise.schedule.cost._WAKE_CYCLES", 0))
+            stack.enter_context(mock.patch.multiple("tilewise.schedule.cost", _WAKE_CYCLES=0, _DISTANT_L2_SIZES=0))
             stack.enter_context(mock.patch("tilewise.graph.strands._LEAST_POINTS", 8))
             stack.enter_context(mock.patch("tilewise.schedule.masks._LEAST_POINTS", 8))
             stack.enter_context(mock.patch.multiple("tilewise.schedule.twins", _LEAST_POINTS=8, _SHORTEST_AXIS=3))

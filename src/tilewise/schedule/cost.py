@@ -4,11 +4,12 @@ import math
 from typing import NamedTuple
 
 from tilewise.graph import nodes
-from tilewise.graph.nodes import Operation
+from tilewise.graph.nodes import Operation, Read
 from tilewise.schedule.arena import ALIGNMENT
 from tilewise.schedule.grain import grains
-from tilewise.schedule.layout import Layouts
-from tilewise.schedule.nest import Kind, Scope, Skeleton, Store
+from tilewise.schedule.layout import Layouts, MatrixAxes
+from tilewise.schedule.nest import Kind, Scope, Skeleton, Store, Work
+from tilewise.schedule.reuse import Reuse, find_reuse
 from tilewise.schedule.sizing import Sizing, TileLayouts, Tiling
 from tilewise.schedule.step_cost import Caches, StepModel
 from tilewise.target import Target
@@ -21,6 +22,7 @@ _CALL_CYCLES = 80
 _TASK_CYCLES = 200
 _WAKE_CYCLES = 100_000
 _ROUNDS_TO_DRIFT = 1
+_DISTANT_L2_SIZES = 4
 _LONGEST_STEP_CYCLES = 3e7
 """Cancelling waits for the step in progress, so longer ones are slightly discouraged."""
 
@@ -53,11 +55,27 @@ class CostModel:
         self.twin_shares = {value: twins.share for value, twins in layouts.twins.items()}
         self.tiles = TileLayouts(layouts, target)
         self.caches = Caches(target)
+        self.distant_bytes = _DISTANT_L2_SIZES * target.l2_bytes
+        """An array of this size is worth reading only once."""
+        self._reuses: dict[Skeleton, Reuse] = {}
         self.effort = 0
         """How many steps it has estimated: a measure of the time spent planning that does not depend on the clock."""
         self.steps: dict[Operation, StepModel] = {
             value: StepModel(value, reads, layouts, target, self.caches) for value, reads in self.reads.items()
         }
+
+    def reads_of(self, work: Work) -> list[Read]:
+        """In the order of its sources."""
+        axes = self.layouts.strategies[work.value]
+        if not isinstance(axes, MatrixAxes):
+            return self.reads[work.value]
+        operand = axes.column_operand if work.kind is Kind.PACK else axes.row_operand
+        return [operand(work.value)]  # type: ignore[arg-type]
+
+    def _reuse(self, skeleton: Skeleton) -> Reuse:
+        if (found := self._reuses.get(skeleton)) is None:
+            found = self._reuses[skeleton] = find_reuse(skeleton, self.reads_of, self.distant_bytes)
+        return found
 
     def estimate(self, skeleton: Skeleton, tiling: Tiling) -> Estimate:
         sizing, top, byte_cycles = Sizing(skeleton, tiling), skeleton.top, self.caches.byte_cycles
@@ -79,6 +97,12 @@ class CostModel:
         rates = [byte_cycles(1.5 * min(sum(at_depth[d:]), thread_bytes)) if n else 0 for d, n in enumerate(at_depth)]
         rates[0] = byte_cycles(1.5 * (shared_bytes + thread_bytes)) if shared_bytes else 0
 
+        reuse = self._reuse(skeleton)
+        again = {
+            scope: byte_cycles(2 * reuse.touched_bytes(scope, sizing) + sum(at_depth[scope.depth + 1 :]))
+            for scope in reuse.parts
+        }
+
         self.effort += len(skeleton.works) + 2
         levels = [0.0] * (len(skeleton.parallel) + 1)
         serial_cycles = shared_cycles = touched = 0.0
@@ -86,8 +110,11 @@ class CostModel:
             cycles, traffic = self.steps[work.value].cost(work.kind, sizing.extents(work.bounds, work.scope))
             cycles *= self.twin_shares[work.value] if work in skeleton.twins else 1
             times = 1 + (work.accumulate and work.kind is Kind.COMPUTE)
-            for (nbytes, whole_cycles), tile in zip(traffic, (work.result, *work.sources), strict=False):
+            arrays = zip(traffic, (work.result, *work.sources), strict=False)
+            for number, ((nbytes, whole_cycles), tile) in enumerate(arrays):
                 if tile is None:
+                    if again and (scope := reuse.loops.get((work, number))):
+                        whole_cycles = min(whole_cycles, nbytes * again[scope])
                     cycles += whole_cycles * times
                     touched += nbytes
                 else:

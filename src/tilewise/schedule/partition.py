@@ -19,6 +19,7 @@ from tilewise.schedule.nest import Nest
 _LARGEST_VOLUNTARY_NEST = 24
 _MOST_BETWEEN = 4
 _WORTHWHILE_GAIN = 0.01
+_THIN_SHARE = 0.1
 
 
 def store_what_fits(forest: Forest, capacity_bytes: int) -> Partition:
@@ -171,9 +172,7 @@ def join(forest: Forest, partition: Partition, budget_bytes: int) -> Partition:
             continue
         root = nest.roots[-1]
         sources = [source for member in nest.absorbed + nest.roots for source in forest.sources[member]]
-        large = [
-            v for v in dict.fromkeys([*sources, root]) if v.size * v.element_bytes > 4 * forest.model.target.l2_bytes
-        ]
+        large = [v for v in dict.fromkeys([*sources, root]) if v.size * v.element_bytes > forest.model.distant_bytes]
         for other in dict.fromkeys(owner[seen[value]] for value in large if value in seen):
             pair = [other, owner[root]]
             if not _repeats_little(forest, pair) and (trial := _joined(forest, partition, pair, budget_bytes)):
@@ -249,11 +248,15 @@ def _between(forest: Forest, partition: Partition, nests: list[Nest]) -> list[Ne
 
 
 def _repeats_little(forest: Forest, pair: list[Nest]) -> bool:
-    """Contractions gain too little from reading an operand together to be worth a search."""
+    """Only thin contractions gain enough from reading an operand together to be worth a search."""
     members = [member for nest in pair for member in nest.absorbed + nest.roots]
     if len(set(members)) > _LARGEST_VOLUNTARY_NEST:
         return True
-    return len(set(members)) == len(members) and any(isinstance(member, Contract) for member in members)
+    if len(set(members)) < len(members) or not any(isinstance(member, Contract) for member in members):
+        return False
+    one, other = ({s for member in nest.absorbed + nest.roots for s in forest.sources[member]} for nest in pair)
+    nbytes = sum(source.size * source.element_bytes for source in one & other)
+    return nbytes * forest.model.caches.byte_cycles(2 * nbytes) < _THIN_SHARE * sum(map(forest.untiled_cycles, pair))
 
 
 def _in_order(forest: Forest, nests: list[Nest]) -> list[Nest] | None:

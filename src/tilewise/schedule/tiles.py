@@ -393,7 +393,8 @@ class TileSearch:
         large = any(root.size * root.element_bytes > self.model.target.l1_bytes for root in nest.roots)
         each = ((1, 4) if large else (2, 16)) + (32,) * (choice.cycles > _LONG_CYCLES)
         each += (8, 16) * bool(tiling.orbit)  # Its tasks are unequal.
-        counts = sorted({-(-tiling.threads * many // tasks) for many in each} - {1})
+        even = tiling.threads // math.gcd(tasks, tiling.threads)
+        counts = sorted({even, *(-(-tiling.threads * many // tasks) for many in each)} - {1})
         # With several roots, another axis may have smaller partial results.
         for axis in (enough + others)[: len(nest.roots)]:
             options = (self.evaluate(tiling._replace(split=axis, parts=parts)) for parts in counts)

@@ -7,12 +7,12 @@ others work too. It charges for what every shard repeats, for operands that seve
 import math
 
 from tilewise.graph.files import is_load
-from tilewise.graph.nodes import Read, Value
+from tilewise.graph.nodes import Value
 from tilewise.schedule import regions
 from tilewise.schedule.cluster.grid import MOST_SHARDS_PER_THREAD, ClusterTarget, Cuttable, cuts
 from tilewise.schedule.cost import CostModel, Estimate
-from tilewise.schedule.layout import Layouts, MatrixAxes
-from tilewise.schedule.nest import Kind, Scope, Skeleton, Work
+from tilewise.schedule.layout import Layouts
+from tilewise.schedule.nest import Scope, Skeleton
 from tilewise.schedule.sizing import Sizing, Tiling
 
 NETWORK_CYCLES_PER_BYTE = 2.0
@@ -69,15 +69,8 @@ class ClusterModel(CostModel):
             found = self._operands[skeleton] = {}
             for work in (work for work in skeleton.works if not is_load(work.value)):
                 shared = {scope.depth for scope in work.scope.path[1:] if scope.shared}
-                for read, store in zip(self._reads_of(work), work.sources, strict=False):
+                for read, store in zip(self.reads_of(work), work.sources, strict=False):
                     if store is None:
                         depths = frozenset(d for span in regions.needed(read, work.region) for d in span.loops) & shared
                         found[read.source] = found.get(read.source, depths) & depths
         return found
-
-    def _reads_of(self, work: Work) -> list[Read]:
-        axes = self.layouts.strategies[work.value]
-        if not isinstance(axes, MatrixAxes):
-            return self.reads[work.value]
-        operand = axes.column_operand if work.kind is Kind.PACK else axes.row_operand
-        return [operand(work.value)]  # type: ignore[arg-type]
