@@ -132,6 +132,8 @@ def _watched(seeds):
             stack.enter_context(mock.patch("tilewise.schedule.masks._LEAST_POINTS", 8))
             stack.enter_context(mock.patch.multiple("tilewise.schedule.twins", _LEAST_POINTS=8, _SHORTEST_AXIS=3))
             stack.enter_context(mock.patch.multiple("tilewise.graph.siblings", _LEAST_POINTS=8, _SHORTEST_ROW=3))
+            short = {"_ALONG_MEMORY": 4, "_ACROSS_MEMORY": 3, "_CACHED_TERMS": {4: 8, 3: 5}}
+            stack.enter_context(mock.patch.multiple("tilewise.graph.moments", _LEAST_POINTS=8, **short))
             if seeds[0] < 0.5:
                 stack.enter_context(everything_staggered())
         yield plans

@@ -5,18 +5,19 @@ be taken over each stretch of the axis with that stretch's own maximum, and the 
 that are constant along the axis move out of the sum. Softmax, logsumexp, attention and entropy are all of this kind.
 """
 
+import functools
 import graphlib
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TypeGuard
 
 import numpy as np
 
-from tilewise.graph import build, conditions, nodes, substitution
+from tilewise.graph import build, nodes, substitution
 from tilewise.graph import index as ix
 from tilewise.graph.nodes import Apply, Element, Graph, Map, Operation, Read, Reduce, Shape, Value
 from tilewise.graph.simplify import Replace
+from tilewise.graph.stretches import fold_stretches
 from tilewise.graph.substitution import opened
 from tilewise.graph.view import View
 
@@ -206,32 +207,14 @@ class _Stream:
 
     def state(self, extra: Shape, weighted: list[_Sum], linear: bool) -> list[View]:
         """The maximum, the sum of `exp(d)`, that of `exp(d) * d` if `linear`, and the weighted sums."""
-        shape = self.top.shape + extra
-        reducer = "exp_sums_linear" if linear else "exp_sums"
-        states = [
-            build.fold_all(
-                reducer, shape, (count,), self.stretches(extra, weighted, linear, start, count, width), self.location
-            )
-            for start, count, width in _cut(self.top.reduced)
-        ]
-        if len(states) == 1:
-            return states[0]
-        *variables, which = ix.axes((*shape, 2))
-        terms = tuple(
-            conditions.choose(which, [self.at(part, tuple(variables)) for part in pair])
-            for pair in zip(*states, strict=True)
-        )
-        return build.fold_all(reducer, shape, (2,), terms, self.location)
+        reducer, states = "exp_sums_linear" if linear else "exp_sums", functools.partial(self.states, weighted, linear)
+        return fold_stretches(reducer, self.top.shape + extra, self.top.reduced, _STRETCH, states, self.location)
 
-    def stretches(
-        self, extra: Shape, weighted: list[_Sum], linear: bool, start: int, count: int, width: int
+    def states(
+        self, weighted: list[_Sum], linear: bool, kept: Shape, within: Shape, reduced: tuple[ix.Index, ...]
     ) -> tuple[Element, ...]:
-        """The state of each of `count` stretches, over the maximum's axes, the extra ones, and the stretch."""
-        rank, location = len(self.top.shape), self.location
-        kept, within = (*self.top.shape, *extra, count), (width, *self.top.reduced[1:])
-        variables = ix.axes(kept + within)
-        stretch, first, *rest = variables[len(kept) - 1 :]
-        reduced = (stretch * width + first + start, *rest)
+        """Over the maximum's axes, the extra ones, and the stretch."""
+        rank, location, variables = len(self.top.shape), self.location, ix.axes(kept + within)
         z = View(kept + within, substitution.reindex(self.top.elements[0], variables[:rank] + reduced))
         top = build.fold("max", kept, within, (z.element,), location)
         # A stretch of nothing but -inf has weight zero, not NaN.
@@ -253,17 +236,3 @@ class _Stream:
         for view in others:
             product = build.apply("multiply", product, view, location=self.location)
         return product.element
-
-
-def _cut(reduced: Shape) -> Iterator[tuple[int, int, int]]:
-    """Runs of equal stretches along the first reduced axis, as (start, count, width)."""
-    extent, ideal = reduced[0], max(1, _STRETCH // math.prod(reduced[1:]))
-    even = [
-        width
-        for width in range(ideal - ideal // 4, 2 * ideal + 1)
-        if extent % width == 0 and (ideal < 64 or width % 16 == 0)
-    ]
-    width = min(even, key=lambda candidate: abs(candidate - ideal), default=ideal)
-    yield 0, extent // width, width
-    if extent % width:
-        yield extent - extent % width, 1, extent % width
