@@ -16,6 +16,8 @@ from tilewise.schedule.regions import Bounds, Region
 from tilewise.schedule.sizing import Sizing
 
 _MOST_EARLIER = 4
+_MOST_STEPS = 24
+"""Beside more, a second read counts for too little to be worth looking for."""
 
 
 class _Touch(NamedTuple):
@@ -51,7 +53,7 @@ def find_reuse(skeleton: Skeleton, reads_of: Callable[[Work], Sequence[Read]], l
     """Among the arrays of at least that size."""
     touches: dict[Value, list[_Touch]] = defaultdict(list)
     loops: dict[tuple[Work, int], Scope] = {}
-    for work in skeleton.works:
+    for work in skeleton.works if len(skeleton.works) <= _MOST_STEPS else ():
         if work.kind is Kind.CLEAR or work.scope is skeleton.top or transfer(work.value):
             continue
         own: dict[Value, list[_Touch]] = defaultdict(list)
