@@ -31,7 +31,7 @@ _LARGEST_STEP = 400
 
 _MOST_PRODUCTS = 4
 
-_Site = tuple[Operation, tuple[Index, ...]]
+Site = tuple[Operation, tuple[Index, ...]]
 """A step, and the index at which it needs a value."""
 
 
@@ -40,11 +40,11 @@ def fuse(graph: Graph, budget_bytes: int = 0, inline: Collection[Value] = ()) ->
     operations = nodes.operations(graph)
     steps: set[Value | None] = {output.value for output in graph.outputs}
     costs = {operation: formula_cost(operation.elements) for operation in operations}
-    sites: dict[Value, dict[_Site, float]] = defaultdict(dict)
+    sites: dict[Value, dict[Site, float]] = defaultdict(dict)
     sizes: dict[Operation, float] = defaultdict(float)
     products: dict[Operation, int] = defaultdict(int)
     locations: dict[Operation, set[Location]] = defaultdict(set)
-    guests: dict[Operation, _Site] = {t.guest: (t.host, swapped(t.host, t.pair)) for t in crossings(graph)}
+    guests: dict[Operation, Site] = {t.guest: (t.host, swapped(t.host, t.pair)) for t in crossings(graph)}
     inlined: set[Value] = set()
     stacking: set[Operation] = set()
     for operation in reversed(operations):
@@ -71,7 +71,7 @@ def fuse(graph: Graph, budget_bytes: int = 0, inline: Collection[Value] = ()) ->
             if tiny_axis(step) is not None and index[-1:] == ix.axes(step.shape)[-1:] and is_stack(operation):
                 stacking.add(step)
             for read in reads:
-                at, part, theirs = _composed(read, index), share * needed.get(read, 1), sites[read.source]
+                at, part, theirs = composed(read, index), share * needed.get(read, 1), sites[read.source]
                 if step in stacking and not any(tiny_axis(step) in ix.positions(i) for i in at):
                     part = min(part, 1 / step.shape[-1])  # It will be woven, and its strands share this.
                 theirs[step, at] = max(theirs.get((step, at), 0), part)
@@ -80,7 +80,8 @@ def fuse(graph: Graph, budget_bytes: int = 0, inline: Collection[Value] = ()) ->
     return assign_results(_Inline(inlined, locations).apply(graph))
 
 
-def _composed(read: Read, index: tuple[Index, ...]) -> tuple[Index, ...]:
+def composed(read: Read, index: tuple[Index, ...]) -> tuple[Index, ...]:
+    """Where a read falls, if its operation is needed at `index`."""
     return tuple(ix.substitute(i, index) for i in read.index)
 
 
@@ -89,7 +90,7 @@ def _takes(step: Operation, cost: float) -> bool:
     return isinstance(step, Map | Reduce) or (isinstance(step, Scan) and cost <= _CHEAP_COST)
 
 
-def _chain_cost(top: Map, costs: Mapping[Operation, float], sites: Mapping[Value, Collection[_Site]]) -> float:
+def _chain_cost(top: Map, costs: Mapping[Operation, float], sites: Mapping[Value, Collection[Site]]) -> float:
     """Of a map together with the maps below it that are no smaller, which would be repeated with it.
 
     A dear one is not, if a step that would take this map needs it in any case.
@@ -121,7 +122,7 @@ def _joins(operation: Map) -> bool:
     return sum(isinstance(read.source, Operation) for read in nodes.reads(operation)) > 1
 
 
-def _repeats_little(operation: Map, sites: Mapping[_Site, float], cost: float) -> bool:
+def _repeats_little(operation: Map, sites: Mapping[Site, float], cost: float) -> bool:
     """`sites` have the share of each step's points that need the map: a step skips the pieces that it is not in."""
     points = sum(step.points if share == 1 else int(step.points * (share - 1e-9)) for (step, _), share in sites.items())
     if points <= operation.size or conditions.as_within(operation.body):

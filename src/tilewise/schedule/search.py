@@ -5,15 +5,14 @@ on the budget, so that a call with `needed_bytes` always succeeds.
 """
 
 import itertools
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from tilewise import ir
-from tilewise.graph import listing, nodes
+from tilewise.graph import listing
 from tilewise.graph.einsum import Pairwise, has_order_to_choose
 from tilewise.graph.moments import merge_moments
-from tilewise.graph.nodes import Contract, Graph, Map, Operation, Value
+from tilewise.graph.nodes import Graph, Operation, Value
 from tilewise.graph.pushdown import push_slices
 from tilewise.graph.siblings import share_passes
 from tilewise.graph.simplify import Simplify
@@ -26,6 +25,7 @@ from tilewise.schedule.cluster.grid import ClusterTarget
 from tilewise.schedule.cost import FRESH_CYCLES_PER_BYTE, CostModel
 from tilewise.schedule.forest import Forest, Partition
 from tilewise.schedule.fuse import fuse
+from tilewise.schedule.inlining import cheap_stencils, unshared_maps
 from tilewise.schedule.legality import TilePolicy, analyze_legality
 from tilewise.schedule.lodgers import merge_results
 from tilewise.schedule.partition import dissolve, join, store_what_fits
@@ -124,30 +124,14 @@ def _forest(fused: Graph, threads: int, target: Target) -> Forest:
 
 
 def _fastest(program: _Program, budget_bytes: int, threads: int, target: Target) -> _Found | None:
-    forest = _forest(fuse(program.simple, budget_bytes), threads, target)
-    found = _best_partition(program, forest, budget_bytes)
-    # A map was made a step because it has several readers. If they ended up in different nests, it needs no tile.
-    if found and (unshared := _read_once_in_each_nest(forest, found.choices)):
-        layouts = forest.model.layouts
-        refused = fuse(layouts.given, budget_bytes, inline={layouts.origins[value] for value in unshared})
-        again = _best_partition(program, _forest(refused, threads, target), budget_bytes)
-        return again if again and again.cycles < found.cycles else found
+    found = _best_partition(program, _forest(fuse(program.simple, budget_bytes), threads, target), budget_bytes)
+    for propose in (unshared_maps, cheap_stencils):
+        if found and (maps := propose(found.forest, found.choices)):
+            layouts = found.forest.model.layouts
+            inlined = fuse(layouts.given, budget_bytes, inline={layouts.origins[value] for value in maps})
+            again = _best_partition(program, _forest(inlined, threads, target), budget_bytes)
+            found = again if again and again.cycles < found.cycles else found
     return found
-
-
-def _read_once_in_each_nest(forest: Forest, choices: list[Choice]) -> set[Value]:
-    nests: Counter[Value] = Counter()
-    reads: Counter[Value] = Counter()
-    for skeleton, *_ in choices:
-        nest, guests = skeleton.nest, [work.value for work in skeleton.twins[1:]]
-        nests.update(
-            value for value in nest.absorbed if isinstance(value, Map) and value in forest.model.layouts.origins
-        )
-        for reader in (member for member in nest.absorbed + nest.roots if member not in guests):
-            for read in forest.model.reads[reader]:
-                once = not isinstance(reader, Contract) and len(nodes.used_axes(read)) == len(reader.extents)
-                reads[read.source] += 1 if once else 2
-    return {value for value, count in nests.items() if count > 1 and reads[value] == count}
 
 
 def _best_partition(program: _Program, forest: Forest, budget_bytes: int) -> _Found | None:
