@@ -54,7 +54,7 @@ def compare(program, draw, counts):
     try:
         for _ in range(8):
             ours, our_buffers = make_arguments(program, draw)
-            with _watched((family.random(), rng.random()) if forced else None) as plans:
+            with watched((family.random(), rng.random()) if forced else None) as plans:
                 try:
                     results = tw.jit(defined["program"], **options)(*ours)
                     break
@@ -110,7 +110,7 @@ def everything_staggered():
 
 
 @contextlib.contextmanager
-def _watched(seeds):
+def watched(seeds):
     """Collect the plans that are compiled. With `seeds`, of the tiled axes and of their sizes, tiles are random."""
     plans, make_program, search = [], pipeline.make_program, TileSearch._search
 
@@ -134,6 +134,10 @@ def _watched(seeds):
             stack.enter_context(mock.patch.multiple("tilewise.graph.siblings", _LEAST_POINTS=8, _SHORTEST_ROW=3))
             short = {"_ALONG_MEMORY": 4, "_ACROSS_MEMORY": 3, "_CACHED_TERMS": {4: 8, 3: 5}}
             stack.enter_context(mock.patch.multiple("tilewise.graph.moments", _LEAST_POINTS=8, **short))
+            stack.enter_context(mock.patch("tilewise.schedule.inlining._LEAST_CYCLES", 0))
+            if seeds[1] < 0.5:
+                stack.enter_context(mock.patch("tilewise.loops.shaping._LEAST_INTERIOR_VECTORS", 1))
+                stack.enter_context(mock.patch("tilewise.graph.conditions._WIDEST_RIM", 0.45))
             if seeds[0] < 0.5:
                 stack.enter_context(everything_staggered())
         yield plans

@@ -12,6 +12,7 @@ from numpy.lib.array_utils import byte_bounds
 import random_programs
 import tilewise as tw
 from support import assert_exact, integers
+from tests.fuzzing import stencils
 from tilewise.runtime import arena, arrays
 from tilewise.runtime.program import Program
 from tilewise.schedule.arena import ALIGNMENT
@@ -94,6 +95,21 @@ def test_random_programs_touch_nothing_outside_their_buffers(monkeypatch):
     for seed in range(1000, 1018):
         monkeypatch.setenv("TILEWISE_CPU", random_programs.CPUS[seed % 3])
         random_programs.check(seed)
+
+
+@pytest.mark.usefixtures("guards")
+def test_random_stencils_with_boundaries_touch_nothing_outside_their_buffers(monkeypatch):
+    for seed in range(15):
+        monkeypatch.setenv("TILEWISE_CPU", random_programs.CPUS[seed % 3])
+        stencils.check(seed)
+
+
+@pytest.mark.usefixtures("guards")
+def test_a_load_that_is_the_same_along_a_row_is_not_made_for_a_row_on_the_rim():
+    def bordered(column, x):
+        return np.pad(np.broadcast_to(column, (40, 98)), 1) + x
+
+    assert_exact(bordered, integers(40, 1), integers(42, 100))
 
 
 def test_more_than_two_to_the_31_elements_are_all_visited_and_counted():

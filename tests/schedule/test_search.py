@@ -70,6 +70,37 @@ def test_chained_stencils_compute_overlapping_tiles():
     assert_exact(smoothed, integers(509, 613), memory="100kB")
 
 
+@pytest.mark.parametrize(
+    "neighbours",
+    [
+        lambda u: np.roll(u, 1, 0) + np.roll(u, -1, 0) + np.roll(u, 1, 1) + np.roll(u, -1, 1),
+        lambda u: (p := np.pad(u, 1))[2:, 1:-1] + p[:-2, 1:-1] + p[1:-1, 2:] + p[1:-1, :-2],
+    ],
+)
+def test_chained_stencils_with_boundaries_have_one_tile_each(neighbours):
+    def smoothed(u):
+        for _ in range(3):
+            u = np.abs(neighbours(u) - 4 * u) // 3
+        return u
+
+    assert recompute(smoothed, *specs((3000, 3000)), memory="2MB") < 1.3
+    assert_exact(smoothed, integers(309, 413), memory="200kB")
+
+
+def test_a_cheap_stencil_is_computed_again_in_the_registers_of_the_next_and_a_dear_one_is_not():
+    def conserved(flux):
+        def step(u, k):
+            f = flux(k[1:] * (u[1:] - u[:-1]))
+            return u[1:-1] + f[1:] - f[:-1]
+
+        return step
+
+    large = specs((3000, 3000), (3000, 3000))
+    assert len(steps_of(plan_of(conserved(np.abs), *large), Compute)) == 1
+    assert len(steps_of(plan_of(conserved(lambda d: np.tan(np.log(d))), *large), Compute)) == 2
+    assert_exact(conserved(np.abs), integers(1501, 1003), integers(1501, 1003, seed=1))
+
+
 def test_reductions_along_different_axes_share_a_pass():
     def both(x, y):
         k = np.abs(x @ y)

@@ -9,6 +9,7 @@ from tilewise.graph.index import Index
 from tilewise.graph.nodes import Apply, Element, Iota, Literal
 
 _DEEPEST_POSITION = 6
+_WIDEST_RIM = 1 / 12
 
 
 def choose(index: Index, choices: Sequence[Element]) -> Element:
@@ -35,6 +36,13 @@ def as_within(element: ir.Node) -> tuple[Index, int] | None:
         case Apply("less", (Iota(position, "uint32" | "uint64"), Literal(extent))):
             return position, int(extent)
     return None
+
+
+def usual_side(position: Index, extent: int) -> int | None:
+    """-1, 0 or 1 if a position lies before, within or after `range(extent)` everywhere but on a narrow rim."""
+    low, high = ix.bounds(position)
+    counts = (min(high + 1, 0) - low, min(high + 1, extent) - max(low, 0), high + 1 - max(low, extent))
+    return counts.index(max(counts)) - 1 if max(counts) >= (1 - _WIDEST_RIM) * (high - low + 1) else None
 
 
 def outcome(test: Element) -> bool | None:

@@ -13,6 +13,9 @@ from tilewise.graph import index as ix
 from tilewise.graph.nodes import Apply, Element, Iota, Literal
 from tilewise.graph.view import View
 
+_RIM_VECTORS = 8
+"""What a row's first vector and those after its last whole round count as, with their masked loads."""
+
 
 def update(old: View, box: Sequence[range], new: View, location: Location | None = None) -> View:
     """`old` with `new` at the positions `box`, which has a range for each axis. `new` has the box's shape."""
@@ -58,7 +61,8 @@ def concatenate(views: Sequence[View], axis: int, location: Location | None = No
 def shares(elements: tuple[Element, ...], vector: int | None = None, lanes: int = 1) -> dict[ir.Node, float]:
     """About how much of the iteration space needs each node of some formulas, if not all of it.
 
-    With `lanes` along the axis `vector`, a piece is needed by every vector that touches it.
+    With `lanes` along the axis `vector`, a piece is needed by every vector that touches it. A test that
+    only a rim answers otherwise is made only there, and so is the choice.
     """
     formula = list(nodes.formula(elements))
     if not any(type(node) is Iota and node.dtype[0] == "u" for node in formula):
@@ -71,9 +75,11 @@ def shares(elements: tuple[Element, ...], vector: int | None = None, lanes: int 
                 low, high = ix.bounds(position)
                 inside, total = max(min(high + 1, extent) - max(low, 0), 0), high - low + 1
                 spread = (lanes - 1) * (vector in ix.positions(position))
-                found[args[0]] = max(found.get(args[0], 0), found[node])
                 for arm, count in zip(args[1:], (inside, total - inside), strict=True):
                     found[arm] = min(found.get(arm, 0) + found[node] * min((count + spread) / total, 1), 1)
+                if conditions.usual_side(position, extent) is not None:
+                    found[node] *= min((min(inside, total - inside) + _RIM_VECTORS * spread) / total, 1)
+                found[args[0]] = max(found.get(args[0], 0), found[node])
             case Apply(_, args):
                 found.update({arg: max(found.get(arg, 0), found[node]) for arg in args})
     return found

@@ -1,6 +1,6 @@
 """Write a kernel as explicit vector loops.
 
-Each unrolled loop is followed by one for the remainder, in which a mask guards the last vector.
+Each unrolled loop has one beside it for the remainder, in which a mask guards the last vector.
 """
 
 import contextlib
@@ -9,22 +9,20 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 
 from tilewise import ir
-from tilewise.graph.nodes import Apply, Element, Fold, Literal
+from tilewise.graph.nodes import Fold
 from tilewise.graph.reducers import REDUCERS, initial_numbers
-from tilewise.graph.scalar import OPS
 from tilewise.ir import InplaceMode, LoopKind
 from tilewise.ir.builder import Builder, Operand, Term
-from tilewise.loops.branches import Arm, by_arm
 from tilewise.loops.crossing import Crossing
-from tilewise.loops.division import divided, worth_multiplying
 from tilewise.loops.driver import leave_if_cancelled
+from tilewise.loops.formulas import Formulas, Known
+from tilewise.loops.interior import interior
 from tilewise.loops.kernel import Kernel
 from tilewise.loops.memory import Memory, Point, lanes_of
-from tilewise.loops.operands import Division, Fetch
+from tilewise.loops.operands import Fetch
 from tilewise.loops.passes import Hoist, Simplify, Unroll
 from tilewise.loops.staggering import Stagger
 from tilewise.loops.vector_math import ExpandMath
-from tilewise.loops.vector_math.floats import Floats
 from tilewise.target import Target
 
 State = list[Term]
@@ -51,42 +49,35 @@ class _Writer:
         self.kernel, self.b = kernel, Builder()
         self.lanes, self.rank = kernel.lanes, kernel.kept + kernel.reduced
         self.extents = [self.b.param(f"extent{axis}", "int64") for axis in range(self.rank)]
-        self.memory = memory = Memory(self.b, kernel, self.extents, target)
+        self.memory = Memory(self.b, kernel, self.extents, target)
         self.job = None if kernel.poll is None else self.b.param("job", "ptr")
         self.reduces_lanes = kernel.vector is not None and kernel.vector >= kernel.kept
-        self.multiplied = worth_multiplying(kernel.formulas) if target.fma and self.lanes > 1 else set()
         self.crossing = Crossing(self.b, kernel) if kernel.crossing else None
-        self.arms = by_arm(kernel.formulas)
-        self.wide: set[ir.Node] = set()
-        """The nodes that differ from lane to lane."""
-        for node in ir.walk((kernel.formulas, kernel.choice)):
-            if (type(node) is Fetch and memory.has_lanes(node.number)) or not self.wide.isdisjoint(ir.children(node)):
-                self.wide.add(node)
+        self.formulas = Formulas(self.b, kernel, self.memory, target)
 
     def kind(self, axis: int) -> LoopKind:
         return LoopKind.STAGGERED if self.kernel.staggered and axis == self.rank - 1 else LoopKind.SEQUENTIAL
 
     @contextlib.contextmanager
-    def loop(self, axis: int, start: Operand, stop: Term, step: int = 1, blocks: bool = False) -> Iterator[Term]:
+    def loop(self, axis: int, start: Operand, stop: Term, step: int = 1, plain: bool = False) -> Iterator[Term]:
         """A loop over an axis. The one that polls runs in stretches, so that its body is as it would be otherwise."""
         b, poll = self.b, self.kernel.poll
-        name, kind = ("block", LoopKind.SEQUENTIAL) if blocks else ("i", self.kind(axis))
+        kind = LoopKind.SEQUENTIAL if plain else self.kind(axis)
         if self.job is None or poll is None or poll[0] != axis:
-            with b.loop(start, stop, step, name, kind) as counter:
+            with b.loop(start, stop, step, kind=kind) as counter:
                 yield counter
             return
         points = functools.reduce(operator.mul, self.extents[axis + 1 :], b.term(step))
         length = (poll[1] / b.maximum(points, 1) + 1) * step
         with b.loop(start, stop, length, "stretch") as first:
             leave_if_cancelled(b, self.job)
-            with b.loop(first, b.minimum(first + length, stop), step, name, kind) as counter:
+            with b.loop(first, b.minimum(first + length, stop), step, kind=kind) as counter:
                 yield counter
 
     def kept_loops(self, point: Point) -> None:
         b, kernel, axis = self.b, self.kernel, len(point.counters)
         if kernel.choice is not None and point.bins is None and axis == kernel.kept - (kernel.vector is not None):
-            known: dict[ir.Node, Term] = {}
-            self.define(list(ir.walk(ir.children(kernel.choice))), known, point, frozenset())
+            known = self.formulas.of_choice(kernel.choice, point)
             chosen = known[kernel.choice.bin]
             with b.when(chosen < known[kernel.choice.bins]):
                 offsets = ((chosen * known[stride]).cast("int64") for stride in kernel.choice.strides)
@@ -100,19 +91,48 @@ class _Writer:
             return
         if axis == kernel.vector:
             point = self.memory.with_turned(point, b.term(True, "bool"))
-        first, extent = self.bounds(point)
         innermost_scalar = kernel.kept - 1 - (kernel.vector == kernel.kept - 1)
         width = self.lanes if axis == kernel.vector else 1
         copies = kernel.copies if axis == kernel.vector else kernel.block if axis == innermost_scalar else 1
-        done = first
-        if width * copies > 1:
-            done = extent & -(width * copies)
+        if width * copies == 1:
+            with self.loop(axis, *self.bounds(point)) as counter:
+                self.kept_loops(point.at(counter))
+            return
+
+        def rounds(point: Point, start: Term, stop: Term) -> None:
             # A short formula needs no interleaving to keep the processor busy, and a full block has no registers left.
             kind = LoopKind.JAMMED if width == 1 and copies * kernel.copies > 4 else LoopKind.UNROLLED
-            with self.loop(axis, first, done, width * copies) as start, b.unrolled(copies, kind) as copy:
-                self.kept_loops(point.at(start + copy * width))
-        with b.loop(done, extent, width) if width * copies > 1 else self.loop(axis, first, extent) as counter:
-            self.kept_loops(self.masked(point, counter) if width > 1 else point.at(counter))
+            with self.loop(axis, start, stop, width * copies) as counter, b.unrolled(copies, kind) as copy:
+                self.kept_loops(point.at(counter + copy * width))
+
+        def rest(start: Term, stop: Term) -> None:
+            with self.remainder(axis, start, stop, width) as counter:
+                self.kept_loops(self.masked(point, counter) if width > 1 else point.at(counter))
+
+        self.in_rounds(point, self.bounds(point), width * copies, rounds, rest)
+
+    def in_rounds(
+        self,
+        point: Point,
+        bounds: tuple[Term, Term],
+        width: int,
+        rounds: Callable[[Point, Term, Term], None],
+        rest: Callable[[Term, Term], None],
+    ) -> None:
+        """Divide the next loop, in order, into whole rounds of `width` and the rest. Each is written once."""
+        b, (first, stop) = self.b, bounds
+        if len(point.counters) != self.kernel.vector or not self.kernel.usual:
+            rounds(point, first, done := stop & -width)
+            rest(done, stop)
+            return
+        start, done = interior(self.memory, point, first, stop, width)
+        with b.loop(0, 2, name="side") as side:
+            rest(b.select(before := side.eq(0), first, done), b.select(before, start, stop))
+            rounds(point._replace(interior=start < done), start, b.select(before, done, start))
+
+    def remainder(self, axis: int, start: Term, stop: Term, step: int) -> contextlib.AbstractContextManager[Term]:
+        """On the rim it is a whole row, which may take long."""
+        return self.loop(axis, start, stop, step, plain=True) if self.kernel.usual else self.b.loop(start, stop, step)
 
     def in_stretches(self, point: Point, crossing: Crossing) -> None:
         """The last two loops, in stretches after which the guest's states go into its results."""
@@ -143,7 +163,8 @@ class _Writer:
         kernel = self.kernel
         # A single term is a state already, if it is to be merged into another.
         if not kernel.folds[0].reducer or (kernel.accumulate and not kernel.reduced):
-            state = self.evaluate(point, kernel.terms)
+            known = self.formulas.values(point)
+            state = [known[term] for term in kernel.terms]
         else:
             state = self.reduce_lanes(point) if self.reduces_lanes else self.reduce(point, None)
         if kernel.accumulate:
@@ -222,27 +243,32 @@ class _Writer:
         if copy is not None and axis == kernel.vector:
             point = self.memory.with_turned(point, copy.eq(0))
 
-        def run(start: Operand, stop: Term, loop: Callable[..., contextlib.AbstractContextManager[Term]]) -> None:
+        def run(start: Term, stop: Term, loop: Callable[..., contextlib.AbstractContextManager[Term]]) -> None:
             if copy is None or axis != kernel.vector:
                 with loop(start, stop) as counter:
                     self.reduced_loops(point.at(counter), copy, step, flush)
                 return
-            done = stop & -width
-            with loop(start, done, width) as counter:
-                step(point.at(counter + copy * self.lanes))
-            with b.when(copy.eq(0)), b.loop(done, stop, self.lanes) as counter:
-                step(self.masked(point, counter))
+
+            def rounds(point: Point, start: Term, stop: Term) -> None:
+                with loop(start, stop, width) as counter:
+                    step(point.at(counter + copy * self.lanes))
+
+            def rest(start: Term, stop: Term) -> None:
+                with b.when(copy.eq(0)), self.remainder(axis, start, stop, self.lanes) as counter:
+                    step(self.masked(point, counter))
+
+            self.in_rounds(point, (start, stop), width, rounds, rest)
 
         if kernel.flush is None or kernel.flush[0] != axis:
             run(*self.bounds(point), functools.partial(self.loop, axis))
             return
         length = kernel.flush[1] * width
-        with self.loop(axis, 0, self.extents[axis], length, blocks=True) as start:
+        with self.loop(axis, 0, self.extents[axis], length, plain=True) as start:
             run(start, b.minimum(start + length, self.extents[axis]), functools.partial(b.loop, kind=self.kind(axis)))
             flush()
 
     def step(self, state: State, point: Point) -> None:
-        b, kernel, known = self.b, self.kernel, self.values(point)
+        b, kernel, known = self.b, self.kernel, self.formulas.values(point)
         updated = self.folded(state, kernel.folds, known)
         if self.crossing:
             place = point.counters[-1] - point.stretches[self.rank - 1][0], point.counters[-2]
@@ -259,84 +285,16 @@ class _Writer:
     def where_valid(self, new: State, old: State, point: Point) -> State:
         return new if point.mask is None else [self.b.select(point.mask, x, y) for x, y in zip(new, old, strict=True)]
 
-    def folded(self, state: State, folds: Sequence[Fold], known: dict[ir.Node, Term]) -> State:
+    def folded(self, state: State, folds: Sequence[Fold], known: Known) -> State:
         """The state with the terms of one more point."""
         b, updated = self.b, list[Term]()
         for fold, parts in _by_fold(state, folds):
             reducer = REDUCERS[fold.reducer]
             if fold.reducer == "sum":
-                updated.append(self.accumulate(parts[0], fold.terms[0], known))
+                updated.append(self.formulas.accumulate(parts[0], fold.terms[0], known))
             else:
                 # Positions that are loaded are those of partial results, whose ranges may interleave.
                 loaded = isinstance(last := fold.terms[-1], Fetch) and last.memory and reducer.positional
                 merge = reducer.way_to_fold(fold.terms, in_order=self.kernel.reduced == 1 and not loaded)
                 updated += merge(b, parts, [known[term] for term in fold.terms])
         return updated
-
-    def accumulate(self, total: Term, term: Element, known: dict[ir.Node, Term]) -> Term:
-        if isinstance(term, Apply) and term.op in ("multiply", "square") and term.dtype[0] == "f":
-            return self.b.muladd(known[term.args[0]], known[term.args[-1]], total)
-        return OPS["accumulate"].emit(self.b, total, known[term])
-
-    def evaluate(self, point: Point, elements: Sequence[Element]) -> State:
-        known = self.values(point)
-        return [known[element] for element in elements]
-
-    def values(self, point: Point) -> dict[ir.Node, Term]:
-        known: dict[ir.Node, Term] = {}
-        self.define(self.arms[None], known, point, frozenset())
-        return known
-
-    def define(self, nodes: list[ir.Node], known: dict[ir.Node, Term], point: Point, true: frozenset[Element]) -> None:
-        """Add the values of some nodes to `known`, in a branch where some conditions are `true`."""
-        for node in nodes:
-            match node:
-                case Literal(value, dtype):
-                    known[node] = self.b.term(value, dtype)
-                case Fetch(number, dtype, False):
-                    known[node] = self.memory.position(number, dtype, point)
-                case Fetch():
-                    known[node] = self.fetch(node, known, point, true)
-                case Division(dividend, divisor, remainder):
-                    known[node] = known[dividend] % divisor if remainder else known[dividend] / divisor
-                case Apply(op, (Apply("divide", (dividend, Literal(divisor)), dtype),)) if node in self.multiplied:
-                    # Nothing else needs the true quotient, so LLVM drops it.
-                    quotient = divided(Floats(self.b, dtype, fma=True), known[dividend], divisor, to_round=True)
-                    known[node] = quotient.cast(node.dtype) if op == "cast" else OPS[op].emit(self.b, quotient)
-                case Apply("cast", (operand,), dtype):
-                    known[node] = known[operand].cast(dtype)
-                case Apply("divide", (dividend, Literal(divisor)), dtype) if node in self.multiplied:
-                    known[node] = divided(Floats(self.b, dtype, fma=True), known[dividend], divisor)
-                case Apply("accumulate", (total, term)):
-                    known[node] = self.accumulate(known[total], term, known)
-                case Apply("where", (test, _, _)):
-                    chosen, otherwise = (self.arm((node, number), known, point, true) for number in (1, 2))
-                    known[node] = self.b.select(known[test], chosen, otherwise)
-                case Apply(op, args):
-                    known[node] = OPS[op].emit(self.b, *(known[arg] for arg in args))
-
-    def arm(self, arm: Arm, known: dict[ir.Node, Term], point: Point, true: frozenset[Element]) -> Term:
-        """One choice of a `where`, computed only if some lane takes it."""
-        b, (node, number) = self.b, arm
-        test, choice = node.args[0], node.args[number]
-        if arm not in self.arms:
-            return known[choice]
-        result, inside = self.variable_for(choice), dict(known)
-        with b.when(b.any(known[test] if number == 1 else ~known[test])):
-            self.define(self.arms[arm], inside, point, true | {test} if number == 1 and test not in self.wide else true)
-            b.assign(result, inside[choice])
-        return result
-
-    def variable_for(self, node: Element) -> Term:
-        return self.b.declare(self.b.term(0, node.dtype).broadcast(self.lanes if node in self.wide else 1))
-
-    def fetch(self, node: Fetch, known: dict[ir.Node, Term], point: Point, true: frozenset[Element]) -> Term:
-        b, guards = self.b, [guard for guard in node.guards if guard not in true]
-        shift = None if node.shift is None else known[node.shift]
-        masks = [known[guard] for guard in guards if guard in self.wide]
-        if not (tests := [known[guard] for guard in guards if guard not in self.wide]):
-            return self.memory.load(node.number, node.dtype, point, shift, masks)
-        result = self.variable_for(node)
-        with b.when(functools.reduce(Term.__and__, tests)):
-            b.assign(result, self.memory.load(node.number, node.dtype, point, shift, masks))
-        return result

@@ -15,7 +15,7 @@ from tilewise.graph import nodes, pairs, strands, substitution
 from tilewise.graph.index import Index
 from tilewise.graph.nodes import Element, Fold, Iota, Literal, Map, Opaque, Read, Reduce, Scan, Shape
 from tilewise.graph.reducers import initial_numbers
-from tilewise.loops.operands import Base, Operands, Place, place
+from tilewise.loops.operands import Base, Operands, Place, Usual, place
 from tilewise.loops.shaping import Shaping
 from tilewise.loops.turning import worth_turning
 from tilewise.schedule.layout import Access, LoopOrder, contiguous_run, vector_lanes
@@ -58,7 +58,8 @@ class Kernel(ir.Node, interned=True):
     One that may run for long takes the job too, and sees whether it is cancelled after about `poll[1]` points, in the
     loop over axis `poll[0]`. If it `interleaves`, its results are neighbours, which together leave no gaps.
     `guest` has the folds of a twin. With the vector on a kept axis, that has results of its own along the reduced
-    axis, whose addresses come just before the kernel's own. The innermost loop may be `staggered`.
+    axis, whose addresses come just before the kernel's own. The innermost loop may be `staggered`. The full rounds of
+    the vector axis keep to where the tests have their `usual` answers, and leave those out.
     """
 
     kept: int
@@ -77,6 +78,7 @@ class Kernel(ir.Node, interned=True):
     interleaves: bool = False
     guest: tuple[Fold, ...] = ()
     staggered: bool = False
+    usual: tuple[Usual, ...] = ()
 
     @property
     def terms(self) -> tuple[Element, ...]:
@@ -184,6 +186,11 @@ def invocation(step: Compute | Clear, target: Target, guest: Compute | None = No
     running, turned, near_bytes = isinstance(value, Scan), list[int](), shaping.near_bytes()
     if vector and vector == len(groups) - 1 and block == 1 and not running and binning is None:
         turned = worth_turning(lowered, accesses, groups[-2:], step.extents)
+    usual: tuple[Usual, ...] = ()
+    if vector is not None and not (running or crossing or turned) and binning is None:
+        run, blocked = shaping.length(groups[vector]), outer[-1 - (vector < len(outer))] if block > 1 else []
+        if usual := shaping.usual(operands.tests, run, blocked):
+            copies = shaping.copies_in_interior(copies, run)
 
     def address(number: int, each: Place) -> Address:
         strides = [each.access.strides[group[-1]] for group in groups]
@@ -218,6 +225,7 @@ def invocation(step: Compute | Clear, target: Target, guest: Compute | None = No
         woven is not None and _are_neighbours(step.results[0], order),
         lowered[own:],
         shaping.staggers(trips, vector, copies),
+        usual,
     )
     extents = [[sizes[axis] for axis in group] for group in groups]
     return Invocation(kernel, extents, [each.base for each in places], [stride for _, stride in numbers])

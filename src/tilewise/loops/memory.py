@@ -27,6 +27,8 @@ class Point(NamedTuple):
     """The present row of each operand that is turned."""
     stretches: Mapping[int, tuple[Term, Term]] = {}
     """The start and the stop of each loop that does not run over its whole axis."""
+    interior: Term | None = None
+    """In the loop over the interior of a row, whether there is any."""
 
     def at(self, counter: Term) -> "Point":
         return self._replace(counters=(*self.counters, counter))

@@ -8,6 +8,7 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from tilewise import ir
 from tilewise.graph import conditions, nodes
 from tilewise.graph import index as ix
 from tilewise.graph.index import Index
@@ -40,6 +41,13 @@ class Division(Element):
     divisor: int
     remainder: bool
     dtype: str
+
+
+class Usual(ir.Node, interned=True):
+    """The position in `test` nearly always lies on this `side`: -1 before its extent, 0 within it, or 1 after it."""
+
+    test: Apply
+    side: int
 
 
 class Base(NamedTuple):
@@ -75,6 +83,8 @@ class Operands:
         self._region, self._sources = region, sources
         self._numbers: dict[object, int] = {}
         self.places: list[Place] = []
+        self.tests: dict[Apply, tuple[Index, int]] = {}
+        """Each test of whether an affine position lies within an extent, with those two."""
 
     def lowered(self, elements: tuple[Element, ...]) -> tuple[Element, ...]:
         done: dict[object, Element] = {}
@@ -83,7 +93,11 @@ class Operands:
                 done[node] = self._leaf(node)
             elif isinstance(node, Apply):
                 args = [done.get(arg, arg) for arg in node.args]
-                done[node] = Apply(node.op, tuple(map(self._bound, args) if node.op in _BOUNDED else args), node.dtype)
+                done[node] = new = Apply(
+                    node.op, tuple(map(self._bound, args) if node.op in _BOUNDED else args), node.dtype
+                )
+                if (test := conditions.as_within(node)) and type(args[0]) is Fetch:
+                    self.tests[new] = ix.unclamped(test[0])[0], test[1]
         return tuple(done.get(element, element) for element in elements)
 
     def _bound(self, element: Element) -> Element:

@@ -1,12 +1,16 @@
 """Choose how a fused loop is unrolled, blocked and staggered, what it prefetches, and where it flushes and polls."""
 
 import math
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from tilewise.graph import nodes
-from tilewise.graph.nodes import Element, Fold, Shape
+from tilewise.graph.conditions import usual_side
+from tilewise.graph.index import Index
+from tilewise.graph.nodes import Apply, Element, Fold, Shape
 from tilewise.graph.scalar import OPS, formula_cost
-from tilewise.schedule.layout import Access, LoopOrder
+from tilewise.loops.operands import Usual
+from tilewise.schedule.layout import STEPS, Access, LoopOrder
 from tilewise.target import Target
 
 _POLYNOMIALS = frozenset({"exp", "exp2", "exp_nonpositive", "tanh", "sin", "cos"})
@@ -22,6 +26,7 @@ _STAGGERED_INSTRUCTIONS, _LEAST_STAGGERED_ROUNDS = 2**25, 12
 _SHORT_INSTRUCTIONS = 12
 _INSTRUCTIONS_PER_POLL = 2**24
 """Some milliseconds, even without vectors."""
+_LEAST_INTERIOR_VECTORS, _ROUNDS_IN_INTERIOR = 4, 8
 
 
 class Shaping(NamedTuple):
@@ -85,9 +90,24 @@ class Shaping(NamedTuple):
             return outer, copies, 1
         return sorted(outer, key=lambda group: (vector in group, group is blocked)), copies, block
 
+    def usual(self, tests: Mapping[Apply, tuple[Index, int]], run: int, blocked: list[int]) -> tuple[Usual, ...]:
+        """The tests that only the rim answers otherwise. A row has `run` points, and those of a block go together."""
+        if (vector := self.order.vector) is None or run < _LEAST_INTERIOR_VECTORS * self.order.lanes:
+            return ()
+        sides = {
+            test: usual_side(position, extent)
+            for test, (position, extent) in tests.items()
+            if position.coefficient(vector) in (0, *STEPS) and not any(map(position.coefficient, blocked))
+        }
+        return tuple(Usual(test, side) for test, side in sides.items() if side is not None)
+
+    def copies_in_interior(self, copies: int, run: int) -> int:
+        """What is left over runs with the rim, and so with all its tests."""
+        return _power_of_two(min(copies, run / self.order.lanes / _ROUNDS_IN_INTERIOR))
+
     def interleaved(self, size: float) -> int:
         """How many vectors to compute side by side, if each takes so many instructions."""
-        ops = {node.op for node in nodes.formula(self.terms) if isinstance(node, nodes.Apply)}
+        ops = {node.op for node in nodes.formula(self.terms) if isinstance(node, Apply)}
         registers, parts = self.target.registers, sum(len(fold.terms) for fold in self.folds[: self.own])
         room = registers // 2 // parts if self.folds[0].reducer else max(1, 4 // parts)
         if self.folds[0].reducer and ops & _POLYNOMIALS:

@@ -1,10 +1,14 @@
 """Maps that fusion left as steps, but that may do better in their readers' registers. The search tries both ways."""
 
+import itertools
+import math
 from collections import Counter, defaultdict
+from collections.abc import Mapping
 
 from tilewise.graph import index as ix
 from tilewise.graph import nodes
 from tilewise.graph.nodes import Contract, Map, Operation, Reduce, Value
+from tilewise.graph.pieces import shares
 from tilewise.graph.scalar import formula_cost
 from tilewise.schedule.forest import Forest
 from tilewise.schedule.fuse import Site, composed
@@ -13,7 +17,9 @@ from tilewise.schedule.tiles import Choice
 _MOST_STEPS = 24
 _LEAST_CYCLES = 300_000
 """A shorter plan does not repay a second search."""
-_MOST_REPEATED_INSTRUCTIONS = 32
+_MOST_FOR_PADDING, _MOST_FOR_STENCIL = 2, 32
+"""The instructions that inlining one map may add at each point."""
+_MOST_REPEATS = 32
 
 
 def unshared_maps(forest: Forest, choices: list[Choice]) -> set[Value]:
@@ -32,31 +38,40 @@ def unshared_maps(forest: Forest, choices: list[Choice]) -> set[Value]:
     return {value for value, count in nests.items() if count > 1 and reads[value] == count}
 
 
+def paddings(forest: Forest, choices: list[Choice]) -> set[Value]:
+    """Those that a stencil reads, and that only put pieces together."""
+    return _read_by_stencils(forest, choices, _MOST_FOR_PADDING)
+
+
 def cheap_stencils(forest: Forest, choices: list[Choice]) -> set[Value]:
-    """Those that one step reads at a few neighbouring places, where its wait for memory may hide the repeated work."""
+    """Those that a stencil reads, where its wait for memory may hide the repeated work."""
+    return _read_by_stencils(forest, choices, _MOST_FOR_STENCIL)
+
+
+def _read_by_stencils(forest: Forest, choices: list[Choice], most_instructions: float) -> set[Value]:
     steps, chosen = forest.steps, set[Value]()
     is_brief = sum(choice.cycles for choice in choices) < _LEAST_CYCLES
     if is_brief or len(steps) > _MOST_STEPS or any(isinstance(step, Contract) for step in steps):
         return chosen
-    sites: dict[Value, set[Site]] = defaultdict(set)
+    sites: dict[Value, dict[Site, float]] = defaultdict(dict)
     for step in reversed(steps):
-        own = sites[step]
-        if step in forest.model.layouts.origins and step not in forest.results and _is_cheap_stencil(step, own):
+        own, needed = sites[step], shares(step.elements)
+        may_go = isinstance(step, Map) and step in forest.model.layouts.origins and step not in forest.results
+        repeats = _repeats(step, own) if may_go else math.inf
+        if repeats <= _MOST_REPEATS and repeats * formula_cost(step.elements, needed) <= most_instructions:
             chosen.add(step)
         else:
-            own = {(step, ix.axes(step.extents))}
-        for read in forest.model.reads[step]:
-            sites[read.source].update((reader, composed(read, index)) for reader, index in own)
+            own = {(step, ix.axes(step.extents)): 1.0}
+        for read, ((reader, index), share) in itertools.product(forest.model.reads[step], own.items()):
+            site, theirs = (reader, composed(read, index)), sites[read.source]
+            theirs[site] = max(theirs.get(site, 0), share * needed.get(read, 1))
     return chosen
 
 
-def _is_cheap_stencil(step: Operation, sites: set[Site]) -> bool:
-    walks = {(reader, *(frozenset(ix.positions(each)) for each in index)) for reader, index in sites}
-    if not isinstance(step, Map) or len(sites) < 2 or len(walks) > 1:
-        return False
-    reader, _ = next(iter(sites))
-    repeats = len(sites) * reader.points / step.size - 1
-    return (
-        isinstance(reader, Map | Reduce)
-        and repeats * max(formula_cost(step.elements), 1) <= _MOST_REPEATED_INSTRUCTIONS
-    )
+def _repeats(step: Operation, sites: Mapping[Site, float]) -> float:
+    """How many more times it would be computed, if it is a stencil's operand. Sites have shares, as in `fuse`."""
+    common = [site for site, share in sites.items() if share > 0.5]
+    walks = {(reader, *map(ix.positions, index)) for reader, index in common}
+    if len(common) < 2 or len(walks) > 1 or not all(isinstance(reader, Map | Reduce) for reader, _ in sites):
+        return math.inf
+    return sum(share * reader.points for (reader, _), share in sites.items()) / step.size - 1

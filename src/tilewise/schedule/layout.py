@@ -20,6 +20,8 @@ from tilewise.graph.nodes import (
 from tilewise.schedule.twins import Twins
 from tilewise.target import LINE_BYTES, Target
 
+STEPS = (1, -1, 2, 3, 4)
+"""Lanes that lie so many elements apart can be shuffled out of whole vectors."""
 ALIASING_BYTES = 512
 """Rows a multiple of this apart fall into the same few sets of the cache."""
 _WIDEST_PADDED_ROW = 2**15
@@ -71,9 +73,9 @@ class Access(NamedTuple):
         return self.strides[axis] != 0 or axis in self.irregular
 
     def step(self, axis: int) -> int:
-        """How many elements apart the lanes are, if they can be shuffled out of whole vectors. Otherwise 0."""
+        """How many elements apart the lanes are, if that is among `STEPS`. Otherwise 0."""
         step, rest = divmod(self.strides[axis], self.itemsize)
-        return step if step in (1, -1, 2, 3, 4) and not rest else 0
+        return step if step in STEPS and not rest else 0
 
     def load_cycles(self, axis: int, lanes: int) -> float:
         """For one vector along the axis, from the first cache level."""

@@ -4,7 +4,7 @@ A span is symbolic in the variables of the tile loops, and knows a bound on its 
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from tilewise import ir
@@ -164,16 +164,49 @@ def contains(outer: Region, inner: Region, shape: Sequence[int]) -> bool:
 
 def merge(one: Region, other: Region) -> Region | None:
     """One region with a halo that covers both, if they are shifts of each other that lie close."""
-    if not all(map(_is_shift, one, other)):
-        return None
     merged = []
     for a, b in zip(one, other, strict=True):
-        low, high = min(a.first.offset, b.first.offset), max(a.last.offset, b.last.offset)
-        growth = (a.first.offset - low) + (high - a.last.offset)
-        if growth > (_WIDEST_HALO if a.loops else b.slack + 2):
+        if (span := a if a is b else _with_halo(a, b)) is None:
             return None
-        merged.append(_span(Index(a.first.terms, low), Index(a.last.terms, high), dict(a.slopes), a.slack + growth))
+        merged.append(span)
     return tuple(merged)
+
+
+class _End(NamedTuple):
+    """One end of a span: `terms` plus `offset`, held between `low` and `high`. Padding and rolling give such ends."""
+
+    terms: tuple[tuple[ix.Atom, int], ...]
+    offset: int
+    low: int
+    high: int
+
+    @staticmethod
+    def of(index: Index) -> "_End":
+        match index.terms:
+            case ((ix.Clamp(position), 1),):
+                return _End(position.terms, position.offset + index.offset, *ix.bounds(index))
+        return _End(index.terms, index.offset, *ix.bounds(index))
+
+    def outermost(self, other: "_End", pick: Callable[[int, int], int]) -> "_End":
+        return _End(self.terms, *map(pick, self[1:], other[1:]))
+
+    def as_index(self) -> Index:
+        return ix.clamp(Index(self.terms, self.offset - self.low), self.high - self.low + 1) + self.low
+
+
+@functools.lru_cache(maxsize=4096)
+def _with_halo(a: Span, b: Span) -> Span | None:
+    start, other_start, end, other_end = map(_End.of, (a.first, b.first, a.last, b.last))
+    if (start.terms, end.terms) != (other_start.terms, other_end.terms):
+        return None
+    first, last = start.outermost(other_start, min), end.outermost(other_end, max)
+    slack = a.slack + (start.offset - first.offset) + (last.offset - end.offset)
+    if not _is_shift(a, b) or any(type(atom) is ix.Clamp for atom, _ in a.first.terms + a.last.terms):
+        # While one end is held, the other goes on to its own limit.
+        slack = max(slack, last.high - first.high, last.low - first.low)
+    if slack - a.slack > (_WIDEST_HALO if a.loops else b.slack + 2):
+        return None
+    return _span(first.as_index(), last.as_index(), dict(a.slopes), slack)
 
 
 def _is_shift(a: Span, b: Span) -> bool:

@@ -25,7 +25,7 @@ from tilewise.schedule.cluster.grid import ClusterTarget
 from tilewise.schedule.cost import FRESH_CYCLES_PER_BYTE, CostModel
 from tilewise.schedule.forest import Forest, Partition
 from tilewise.schedule.fuse import fuse
-from tilewise.schedule.inlining import cheap_stencils, unshared_maps
+from tilewise.schedule.inlining import cheap_stencils, paddings, unshared_maps
 from tilewise.schedule.legality import TilePolicy, analyze_legality
 from tilewise.schedule.lodgers import merge_results
 from tilewise.schedule.partition import dissolve, join, store_what_fits
@@ -125,7 +125,7 @@ def _forest(fused: Graph, threads: int, target: Target) -> Forest:
 
 def _fastest(program: _Program, budget_bytes: int, threads: int, target: Target) -> _Found | None:
     found = _best_partition(program, _forest(fuse(program.simple, budget_bytes), threads, target), budget_bytes)
-    for propose in (unshared_maps, cheap_stencils):
+    for propose in (unshared_maps, paddings, cheap_stencils):
         if found and (maps := propose(found.forest, found.choices)):
             layouts = found.forest.model.layouts
             inlined = fuse(layouts.given, budget_bytes, inline={layouts.origins[value] for value in maps})

@@ -1,0 +1,115 @@
+"""Write the code that evaluates a kernel's formulas at one point."""
+
+import functools
+
+from tilewise import ir
+from tilewise.graph.nodes import Apply, Element, Literal
+from tilewise.graph.scalar import OPS
+from tilewise.ir.builder import Builder, Term
+from tilewise.loops.branches import Arm, by_arm
+from tilewise.loops.division import divided, worth_multiplying
+from tilewise.loops.kernel import Choice, Kernel
+from tilewise.loops.memory import Memory, Point
+from tilewise.loops.operands import Division, Fetch
+from tilewise.loops.vector_math.floats import Floats
+from tilewise.target import Target
+
+Known = dict[ir.Node, Term]
+
+
+class Formulas:
+    def __init__(self, b: Builder, kernel: Kernel, memory: Memory, target: Target) -> None:
+        self.b, self.kernel, self.memory, self.lanes = b, kernel, memory, kernel.lanes
+        self.multiplied = worth_multiplying(kernel.formulas) if target.fma and self.lanes > 1 else set()
+        self.arms = by_arm(kernel.formulas)
+        self.wide: set[ir.Node] = set()
+        """The nodes that differ from lane to lane."""
+        for node in ir.walk((kernel.formulas, kernel.choice)):
+            if (type(node) is Fetch and memory.has_lanes(node.number)) or not self.wide.isdisjoint(ir.children(node)):
+                self.wide.add(node)
+
+    def values(self, point: Point) -> Known:
+        known: Known = {}
+        self.define(self.arms[None], known, point)
+        return known
+
+    def of_choice(self, choice: Choice, point: Point) -> Known:
+        known: Known = {}
+        self.define(list(ir.walk(ir.children(choice))), known, point)
+        return known
+
+    def accumulate(self, total: Term, term: Element, known: Known) -> Term:
+        if isinstance(term, Apply) and term.op in ("multiply", "square") and term.dtype[0] == "f":
+            return self.b.muladd(known[term.args[0]], known[term.args[-1]], total)
+        return OPS["accumulate"].emit(self.b, total, known[term])
+
+    def define(self, nodes: list[ir.Node], known: Known, point: Point, true: frozenset[Element] = frozenset()) -> None:
+        """Add the values of some nodes to `known`, in a branch where some conditions are `true`."""
+        answers = self.answers(point)
+        for node in nodes:
+            match node:
+                case Apply() if node in answers:
+                    known[node] = self.b.term(answers[node], "bool")
+                case Apply("where", (test, *_) as args) if test in answers:
+                    number = 1 if answers[test] else 2
+                    self.define(self.arms.get((node, number), []), known, point, true)
+                    known[node] = known[args[number]]
+                case Literal(value, dtype):
+                    known[node] = self.b.term(value, dtype)
+                case Fetch(number, dtype, False):
+                    known[node] = self.memory.position(number, dtype, point)
+                case Fetch():
+                    known[node] = self.fetch(node, known, point, true)
+                case Division(dividend, divisor, remainder):
+                    known[node] = known[dividend] % divisor if remainder else known[dividend] / divisor
+                case Apply(op, (Apply("divide", (dividend, Literal(divisor)), dtype),)) if node in self.multiplied:
+                    # Nothing else needs the true quotient, so LLVM drops it.
+                    quotient = divided(Floats(self.b, dtype, fma=True), known[dividend], divisor, to_round=True)
+                    known[node] = quotient.cast(node.dtype) if op == "cast" else OPS[op].emit(self.b, quotient)
+                case Apply("cast", (operand,), dtype):
+                    known[node] = known[operand].cast(dtype)
+                case Apply("divide", (dividend, Literal(divisor)), dtype) if node in self.multiplied:
+                    known[node] = divided(Floats(self.b, dtype, fma=True), known[dividend], divisor)
+                case Apply("accumulate", (total, term)):
+                    known[node] = self.accumulate(known[total], term, known)
+                case Apply("where", (test, _, _)):
+                    chosen, otherwise = (self.arm((node, number), known, point, true) for number in (1, 2))
+                    known[node] = self.b.select(known[test], chosen, otherwise)
+                case Apply(op, args):
+                    known[node] = OPS[op].emit(self.b, *(known[arg] for arg in args))
+
+    def answers(self, point: Point) -> dict[Element, bool]:
+        """Of the tests that need not be made."""
+        return {} if point.interior is None else {usual.test: not usual.side for usual in self.kernel.usual}
+
+    def arm(self, arm: Arm, known: Known, point: Point, true: frozenset[Element]) -> Term:
+        """One choice of a `where`, computed only if some lane takes it."""
+        b, (node, number) = self.b, arm
+        test, choice = node.args[0], node.args[number]
+        if arm not in self.arms:
+            return known[choice]
+        result, inside = self.variable_for(choice), dict(known)
+        with b.when(b.any(known[test] if number == 1 else ~known[test])):
+            self.define(self.arms[arm], inside, point, true | {test} if number == 1 and test not in self.wide else true)
+            b.assign(result, inside[choice])
+        return result
+
+    def variable_for(self, node: Element) -> Term:
+        return self.b.declare(self.b.term(0, node.dtype).broadcast(self.lanes if node in self.wide else 1))
+
+    def fetch(self, node: Fetch, known: Known, point: Point, true: frozenset[Element]) -> Term:
+        b, answers = self.b, self.answers(point)
+        if not all(answers.get(guard, True) for guard in node.guards):
+            return b.term(0, node.dtype)
+        guards = [guard for guard in node.guards if guard not in true and guard not in answers]
+        shift = None if node.shift is None else known[node.shift]
+        masks = [known[guard] for guard in guards if guard in self.wide]
+        tests = [known[guard] for guard in guards if guard not in self.wide]
+        if point.interior is not None and answers.keys() & node.guards and not self.memory.has_lanes(node.number):
+            tests.append(point.interior)  # Or it could be hoisted out of an interior that is empty.
+        if not tests:
+            return self.memory.load(node.number, node.dtype, point, shift, masks)
+        result = self.variable_for(node)
+        with b.when(functools.reduce(Term.__and__, tests)):
+            b.assign(result, self.memory.load(node.number, node.dtype, point, shift, masks))
+        return result

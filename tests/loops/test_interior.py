@@ -1,0 +1,61 @@
+"""Away from its rim, a padded or rolled array is read without tests of position."""
+
+import numpy as np
+import pytest
+
+from support import assert_exact, integers, plan_of, steps_of
+from tilewise.loops.kernel import invocation
+from tilewise.schedule.plan import Compute
+
+
+def sides(function, *arrays):
+    plan = plan_of(function, *arrays)
+    return {usual.side for step in steps_of(plan, Compute) for usual in invocation(step, plan.target).kernel.usual}
+
+
+def periodic(u):
+    return np.roll(u, 1, 0) + np.roll(u, -1, 0) + np.roll(u, 2, 1) + np.roll(u, -2, 1) - 4 * u
+
+
+@pytest.mark.usefixtures("each_width")
+@pytest.mark.parametrize("columns", [64, 65, 127, 523])
+def test_positions_may_lie_before_within_or_after_a_piece(columns):
+    u = integers(29, columns, dtype="float32")
+    assert sides(periodic, u) == {-1, 0, 1}
+    assert_exact(periodic, u)
+
+
+@pytest.mark.usefixtures("each_width")
+@pytest.mark.parametrize("step", [-1, 2, 3, 4])
+def test_lanes_that_are_some_steps_apart(step):
+    def strided(u):
+        return np.pad(u, 5)[:, ::step] * 2
+
+    u = integers(150, 401)
+    assert 0 in sides(strided, u)
+    assert_exact(strided, u)
+
+
+def test_halves_and_short_rows_have_no_interior():
+    assert not sides(lambda u: np.roll(u, 100, 1) * 2, integers(30, 200))
+    assert not sides(lambda u: np.pad(u, ((1, 1), (0, 0)))[:, ::-1] * 2, integers(30, 5)[:, :3].T.copy())
+
+
+@pytest.mark.usefixtures("each_width")
+def test_the_first_of_tied_maxima_wins_whether_it_is_on_the_rim_or_inside():
+    def peaks(u):
+        return (np.roll(u, 3, 1) * 2).argmax(1)
+
+    u = np.tril(np.ones((200, 200)))[:, ::-1].copy()
+    assert sides(peaks, u)
+    assert_exact(peaks, u)
+    assert_exact(peaks, 1 - u)
+
+
+def test_a_sum_in_several_blocks():
+    def energy(u):
+        return np.sum(u * np.roll(u, 1) + u * np.roll(u, -9))
+
+    u = integers(50_021)
+    assert sides(energy, u)
+    assert_exact(energy, u, threads=1)
