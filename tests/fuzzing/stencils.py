@@ -11,7 +11,9 @@ from tests.fuzzing.differential import watched
 def check(seed):
     """Compare one program with NumPy, and return its plans."""
     rng = random.Random(seed)
-    shape = [rng.choice((3, 14, 30, 45)) for _ in range(rng.randrange(3))] + [rng.randrange(66, 200)]
+    channels = rng.choice(((), (), (2,), (3,), (7,), (2, 3)))
+    rows = [rng.choice((4, 14, 30, 45)) for _ in range(rng.randrange(2 if channels else 3))]
+    shape = (*rows, rng.randrange(66, 200), *channels)
     dtype = rng.choice(("float64", "int32", "int64", "uint8"))
     arrays = [np.random.default_rng([seed, n]).integers(0, 4, shape).astype(dtype) for n in range(2)]
     arrays = [np.asfortranarray(array.T) for array in arrays] if rng.random() < 0.2 else arrays
@@ -25,8 +27,9 @@ def check(seed):
 
 def _program(x, y, seed):
     rng, u = random.Random(f"program {seed}"), x
+    axes = [axis for axis, extent in enumerate(x.shape) if extent > 3]
     for _ in range(rng.randint(1, 3)):
-        first, second = (rng.choice(_SHIFTS)(rng, u, y, rng.randrange(u.ndim), rng.randint(1, 3)) for _ in range(2))
+        first, second = (rng.choice(_SHIFTS)(rng, u, y, rng.choice(axes), rng.randint(1, 3)) for _ in range(2))
         u = first + second - u if rng.random() < 0.8 else np.maximum(first, second)
     axis = rng.randrange(u.ndim)
     match rng.randrange(9):
@@ -53,8 +56,9 @@ def _rolled(rng, u, other, axis, width):
 
 
 def _padded(rng, u, other, axis, width):
-    padded = np.pad(u, width, mode=rng.choice(("constant", "constant", "edge", "wrap", "reflect")))
-    starts = [rng.randint(0, 2 * width) for _ in u.shape]
+    widths = [(width * (extent > 7 or own == axis),) * 2 for own, extent in enumerate(u.shape)]
+    padded = np.pad(u, widths, mode=rng.choice(("constant", "constant", "edge", "wrap", "reflect")))
+    starts = [rng.randint(0, sum(both)) for both in widths]
     return padded[tuple(slice(start, start + n) for start, n in zip(starts, u.shape, strict=True))]
 
 

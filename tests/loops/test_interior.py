@@ -52,6 +52,23 @@ def test_the_first_of_tied_maxima_wins_whether_it_is_on_the_rim_or_inside():
     assert_exact(peaks, 1 - u)
 
 
+@pytest.mark.usefixtures("each_width")
+@pytest.mark.parametrize("channels", [(3,), (9,), (2, 3)])
+@pytest.mark.parametrize("mode", ["constant", "edge", "reflect"])
+def test_the_channels_of_a_padded_image_share_a_loop_with_its_columns(channels, mode):
+    def blurred(image):
+        p = np.pad(image, [(2, 2), (2, 2)] + [(0, 0)] * len(channels), mode=mode)
+        return p[4:, 2:-2] + p[:-4, 2:-2] + p[2:-2, 4:] + p[2:-2, :-4] + image
+
+    image = integers(31, 101, *channels, dtype="float32")
+    plan = plan_of(blurred, image)
+    kernel = invocation(steps_of(plan, Compute)[-1], plan.target).kernel
+    assert (kernel.kept, kernel.addresses[-1].step, bool(kernel.usual)) == (2, 1, True)
+    assert_exact(blurred, image)
+    assert_exact(lambda image: np.sum(image * blurred(image)), image)
+    assert_exact(lambda image: blurred(image)[:, ::-1].argmax(), image)
+
+
 def test_a_sum_in_several_blocks():
     def energy(u):
         return np.sum(u * np.roll(u, 1) + u * np.roll(u, -9))

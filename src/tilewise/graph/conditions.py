@@ -38,6 +38,20 @@ def as_within(element: ir.Node) -> tuple[Index, int] | None:
     return None
 
 
+def without_division(position: Index, extent: int) -> tuple[Index, int]:
+    """The same test of an affine position, if the position has just one quotient to multiply out.
+
+    >>> print(*without_division(ix.axis(0, 90) // 3 - 1, 28))
+    i0 - 3 84
+    """
+    match [(atom, factor) for atom, factor in position.terms if type(atom) is not ix.Axis]:
+        case [(ix.Quotient(dividend, divisor), 1)] if dividend.is_affine:
+            return (position - dividend // divisor) * divisor + dividend, extent * divisor
+        case [(ix.Quotient(), -1)]:
+            return without_division(position * -1 + (extent - 1), extent)
+    return position, extent
+
+
 def usual_side(position: Index, extent: int) -> int | None:
     """-1, 0 or 1 if a position lies before, within or after `range(extent)` everywhere but on a narrow rim."""
     low, high = ix.bounds(position)

@@ -15,6 +15,7 @@ from tilewise.graph import nodes, pairs, strands, substitution
 from tilewise.graph.index import Index
 from tilewise.graph.nodes import Element, Fold, Iota, Literal, Map, Opaque, Read, Reduce, Scan, Shape
 from tilewise.graph.reducers import initial_numbers
+from tilewise.loops.lumping import space_of
 from tilewise.loops.operands import Base, Operands, Place, Usual, place
 from tilewise.loops.shaping import Shaping
 from tilewise.loops.turning import worth_turning
@@ -127,28 +128,31 @@ def coalesce(axes: Sequence[int], sizes: list[Index], accesses: Sequence[Access]
 
 def invocation(step: Compute | Clear, target: Target, guest: Compute | None = None) -> Invocation:
     value, rank = step.value, len(step.region)
-    sizes = lengths(step.region, step.extents)
+    whole, region, tile, variables = space_of(step, guest is not None)
+    sizes = lengths(region, tile)
     slot: tuple[Index, ...]
     binning, choice, woven, crossing = None, None, None, list[Place]()
     if isinstance(step, Clear):
-        whole, kept, slot, accumulate, repeated = step.results[0].value.shape, rank, (), False, False
+        kept, slot, accumulate, repeated = rank, (), False, False
         folds: tuple[Fold, ...] = (Fold("", _initial_state(step)),)
-        order, operands = _memory_order(step.results[0], target), Operands(step.region, {})
+        order, operands = _memory_order(step.results[0], target), Operands(region, {})
     else:
-        whole, kept, order = value.extents, len(value.shape), step.order
+        kept, order = len(value.shape), step.order
         slot, accumulate, repeated = step.slot, step.accumulate, step.repeated
         sources = dict(zip(nodes.reads(value), zip(step.sources, step.reads, strict=True), strict=True))
         assert not isinstance(step.value, Opaque)
         folds = _folds(step.value, binning := nodes.bins(value))
+        if whole != value.extents:
+            folds, sources = substitution.reindex(folds, variables), _reindexed(sources, [variables])
         if (woven := step.woven) is not None:
-            folds, sources = (Fold("", strands.formulas(value, woven)),), _of_strands(sources, whole)
+            folds, sources = (Fold("", strands.formulas(value, woven)),), _reindexed(sources, strands.fixings(whole))
         if guest and (twins := guest.twins):
             folds, swapped = pairs.together(*twins).folds, pairs.swapped(twins.host, twins.pair)
             reads = substitution.reindex(tuple(guest.reads), swapped)
             sources = {read: (buffer, read) for read, buffer in zip(reads, guest.sources, strict=True)} | sources
             if twins.pair[0] < kept:
-                crossing = [place(buffer, swapped[:kept], step.region, guest.slot) for buffer in guest.results]
-        operands = Operands(step.region, sources)
+                crossing = [place(buffer, swapped[:kept], region, guest.slot) for buffer in guest.results]
+        operands = Operands(region, sources)
         if binning is not None:
             chosen = binning.position - ix.axis(binning.axis, whole[binning.axis])
             strides = (ix.constant(buffer.strides[len(slot) + binning.axis]) for buffer in step.results)
@@ -159,14 +163,15 @@ def invocation(step: Compute | Clear, target: Target, guest: Compute | None = No
             )
     terms = iter(operands.lowered(tuple(term for fold in folds for term in fold.terms)))
     lowered = tuple(Fold(fold.reducer, tuple(next(terms) for _ in fold.terms)) for fold in folds)
-    written = [ix.axes(whole)[:kept]] if woven is None else strands.fixings(whole)
+    written = [variables[:kept]] if woven is None else strands.fixings(whole)
     places = [*operands.places, *crossing]
-    places += [place(buffer, index, step.region, slot) for buffer in step.results for index in written]
+    places += [place(buffer, index, region, slot) for buffer in step.results for index in written]
     accesses = [each.access for each in places]
+    assert not accesses[-1].irregular
 
     # Which axes merge depends on the buffers. That must not change the order of a sum that is computed twice.
     always = {order.vector, *range(kept, rank if repeated or guest else kept)}
-    looped = [a for a in order.axes if step.extents[a] > 1 or a in always]
+    looped = [a for a in order.axes if tile[a] > 1 or a in always]
     # A tile that has only some of the strands takes them one after another.
     looped = sorted((a for a in looped if a != woven), key=lambda a: a != order.woven)
     reduced = [value.axis] if isinstance(value, Scan) else [axis for axis in looped if axis >= kept]
@@ -185,7 +190,7 @@ def invocation(step: Compute | Clear, target: Target, guest: Compute | None = No
     numbers: dict[tuple[object, int], int] = {}
     running, turned, near_bytes = isinstance(value, Scan), list[int](), shaping.near_bytes()
     if vector and vector == len(groups) - 1 and block == 1 and not running and binning is None:
-        turned = worth_turning(lowered, accesses, groups[-2:], step.extents)
+        turned = worth_turning(lowered, accesses, groups[-2:], tile)
     usual: tuple[Usual, ...] = ()
     if vector is not None and not (running or crossing or turned) and binning is None:
         run, blocked = shaping.length(groups[vector]), outer[-1 - (vector < len(outer))] if block > 1 else []
@@ -201,13 +206,13 @@ def invocation(step: Compute | Clear, target: Target, guest: Compute | None = No
             else None
             for axis, stride in enumerate(strides)
         )
-        leads = apart == 1 and _leads(each, operands.places, step.extents, near_bytes)
+        leads = apart == 1 and _leads(each, operands.places, tile, near_bytes)
         return Address(tuple(arguments), apart, leads, number in turned)
 
     # A tile with few terms needs no blocks, unless a step with other tiles must give the same bits.
-    flush = (shaping if repeated else shaping._replace(whole=step.extents)).flush(inner, copies)
+    flush = (shaping if repeated else shaping._replace(whole=tile)).flush(inner, copies)
     flush = None if running or crossing else flush
-    trips = [math.prod(step.extents[axis] for axis in group) for group in groups]
+    trips = [math.prod(tile[axis] for axis in group) for group in groups]
     kernel = Kernel(
         len(outer),
         len(inner),
@@ -231,10 +236,12 @@ def invocation(step: Compute | Clear, target: Target, guest: Compute | None = No
     return Invocation(kernel, extents, [each.base for each in places], [stride for _, stride in numbers])
 
 
-def _of_strands(sources: Mapping[Read, tuple[Buffer, Read]], shape: Shape) -> dict[Read, tuple[Buffer, Read]]:
+def _reindexed(
+    sources: Mapping[Read, tuple[Buffer, Read]], ways: Sequence[tuple[Index, ...]]
+) -> dict[Read, tuple[Buffer, Read]]:
     return {
         substitution.reindex(read, variables): (buffer, substitution.reindex(actual, variables))
-        for variables in strands.fixings(shape)
+        for variables in ways
         for read, (buffer, actual) in sources.items()
     }
 

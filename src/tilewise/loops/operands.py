@@ -88,17 +88,28 @@ class Operands:
 
     def lowered(self, elements: tuple[Element, ...]) -> tuple[Element, ...]:
         done: dict[object, Element] = {}
+        others = (node for node in nodes.formula(elements) if type(node) is Apply and not conditions.as_within(node))
+        numbers = {*elements, *(arg for node in others for arg in node.args)}
         for node in nodes.formula(elements):
-            if isinstance(node, Read | Iota):
+            if isinstance(node, Read) or (isinstance(node, Iota) and node in numbers):
                 done[node] = self._leaf(node)
+            elif test := conditions.as_within(node):
+                done[node] = self._within(*test)
             elif isinstance(node, Apply):
                 args = [done.get(arg, arg) for arg in node.args]
-                done[node] = new = Apply(
-                    node.op, tuple(map(self._bound, args) if node.op in _BOUNDED else args), node.dtype
-                )
-                if (test := conditions.as_within(node)) and type(args[0]) is Fetch:
-                    self.tests[new] = ix.unclamped(test[0])[0], test[1]
+                done[node] = Apply(node.op, tuple(map(self._bound, args) if node.op in _BOUNDED else args), node.dtype)
         return tuple(done.get(element, element) for element in elements)
+
+    def _within(self, position: Index, extent: int) -> Element:
+        position, extent = conditions.without_division(ix.unclamped(position)[0], extent)
+        match conditions.within(position, extent):
+            case Apply(op, (Iota() as number, bound), dtype):
+                test = Apply(op, (self._leaf(number), self._bound(bound)), dtype)
+                if position.is_affine:
+                    self.tests[test] = position, extent
+                return test
+            case decided:
+                return decided
 
     def _bound(self, element: Element) -> Element:
         """A number that positions are compared with is likely to be a length, which must not call for new code."""
@@ -123,8 +134,8 @@ class Operands:
             return self._number(ix.unclamped(leaf.index)[0], leaf.dtype)
         buffer, read = self._sources[leaf]
         address, clamps = ix.unclamped(ix.combine(zip(read.index, buffer.strides, strict=True)))
-        tests = tuple(dict.fromkeys(conditions.within(held.position, held.extent) for held in clamps))
-        guards, shift = self.lowered(tests) if tests else (), self._irregular(address)
+        guards = tuple(dict.fromkeys(self._within(held.position, held.extent) for held in clamps))
+        shift = self._irregular(address)
         return Fetch(self._add(leaf, place(buffer, read.index, self._region)), leaf.dtype, True, shift, guards)
 
     def _number(self, index: Index, dtype: str) -> Element:

@@ -1,6 +1,6 @@
 """How each step runs, how its result lies in memory, and how a read moves through that. `strategies` chooses these."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -8,15 +8,9 @@ import numpy as np
 
 from tilewise import ir
 from tilewise.graph import index as ix
-from tilewise.graph.nodes import (
-    Contract,
-    Graph,
-    Input,
-    Output,
-    Read,
-    Shape,
-    Value,
-)
+from tilewise.graph import nodes
+from tilewise.graph.nodes import Contract, Element, Graph, Input, Iota, Output, Read, Shape, Value
+from tilewise.graph.pieces import shares
 from tilewise.schedule.twins import Twins
 from tilewise.target import LINE_BYTES, Target
 
@@ -24,6 +18,7 @@ STEPS = (1, -1, 2, 3, 4)
 """Lanes that lie so many elements apart can be shuffled out of whole vectors."""
 ALIASING_BYTES = 512
 """Rows a multiple of this apart fall into the same few sets of the cache."""
+_RARE_SHARE = 1 / 16
 _WIDEST_PADDED_ROW = 2**15
 """Of a value that is held whole. Those that keep their own sizes leave fewer gaps in the arena."""
 
@@ -152,21 +147,46 @@ class Layouts:
         return access(address, rank, _itemsize(read.dtype))
 
 
-def contiguous_run(axis: int, candidates: Sequence[int], extents: Sequence[int], accesses: list[Access]) -> list[int]:
-    """`axis` and the candidates that continue it in every access, so that one loop serves them. Innermost first."""
+def contiguous_run(
+    axis: int,
+    candidates: Sequence[int],
+    extents: Sequence[int],
+    accesses: list[Access],
+    positions: Sequence[Access] = (),
+) -> list[int]:
+    """`axis` and the candidates that continue it in every access, so that one loop serves them. Innermost first.
+
+    `positions` need to continue only if they move along the run.
+    """
     run, length = [axis], extents[axis]
     while not any(axis in each.irregular for each in accesses):
+        bound = [*accesses, *(each for each in positions if any(map(each.uses, run)))]
         continuing = (
             other
             for other in reversed(candidates)
             if other not in run
-            and all(other not in a.irregular and a.strides[other] == a.strides[axis] * length for a in accesses)
+            and all(other not in a.irregular and a.strides[other] == a.strides[axis] * length for a in bound)
         )
         if (outer := next(continuing, None)) is None:
             break
         run.append(outer)
         length *= extents[outer]
     return run
+
+
+def vector_run(
+    axis: int,
+    candidates: Sequence[int],
+    extents: Sequence[int],
+    elements: tuple[Element, ...],
+    reads: Mapping[Read, Access],
+    results: Sequence[Access] = (),
+) -> list[int]:
+    """The contiguous run of a fused loop. What only a rim reads does not end it (see `loops.lumping`)."""
+    needed, leaves = shares(elements), nodes.formula(elements)
+    common = [each for read, each in reads.items() if needed.get(read, 1) > _RARE_SHARE]
+    positions = [access(leaf.index, len(extents), 1) for leaf in leaves if type(leaf) is Iota] if needed else []
+    return contiguous_run(axis, candidates, extents, [*common, *results], positions)
 
 
 def vector_lanes(target: Target, dtypes: Sequence[str]) -> int:

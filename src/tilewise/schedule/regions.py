@@ -98,7 +98,7 @@ def deepest_loop(region: Region) -> int:
 
 @functools.lru_cache(maxsize=16384)
 def _needed(index: Index, region: Region, extent: int) -> Span:
-    span = _interval(index, region)
+    span = interval(index, region)
     if index.is_affine:
         return span
     # Divisions that depend on one another can make the interval wider than the axis.
@@ -116,7 +116,8 @@ def needed(read: Read, region: Region) -> Region:
     return box
 
 
-def _interval(index: Index, region: Region) -> Span:
+def interval(index: Index, region: Region) -> Span:
+    """What an index runs over within a region."""
     firsts, lasts = [], []
     slopes: dict[int, float] = {}
     slack = 0.0
@@ -128,11 +129,11 @@ def _interval(index: Index, region: Region) -> Span:
         elif isinstance(atom, ix.Lookup):
             span = whole(atom.extent)
         elif isinstance(atom, ix.Clamp):
-            inner = _interval(atom.position, region)
+            inner = interval(atom.position, region)
             first, last = _clamped(inner.first, atom.extent), _clamped(inner.last, atom.extent)
             span = _span(first, last, dict(inner.slopes), inner.slack)
         else:
-            inner, divisor = _interval(atom.dividend, region), atom.divisor
+            inner, divisor = interval(atom.dividend, region), atom.divisor
             scaled = {depth: slope / divisor for depth, slope in inner.slopes}
             span = _span(inner.first // divisor, inner.last // divisor, scaled, (inner.slack + divisor - 1) / divisor)
         firsts.append((span.first if factor > 0 else span.last, factor))

@@ -16,7 +16,7 @@ from tilewise.graph.reducers import REDUCERS
 from tilewise.graph.scalar import formula_cost
 from tilewise.graph.strands import formulas
 from tilewise.schedule.blocking import LONG_RUN_BYTES, blocking
-from tilewise.schedule.layout import Access, Layouts, LoopOrder, MatrixAxes, contiguous_run
+from tilewise.schedule.layout import Access, Layouts, LoopOrder, MatrixAxes, vector_run
 from tilewise.schedule.nest import Kind
 from tilewise.schedule.sizing import product
 from tilewise.schedule.triangle import computed_share
@@ -134,7 +134,9 @@ class StepModel:
             self._finish_cycles = 1.0
             if (vector := order.vector) is not None:
                 same_kind = [a for a in order.axes if (a < self._kept) == (vector < self._kept) and a != order.woven]
-                self._run = contiguous_run(vector, same_kind, self._whole, accesses)
+                self._run = vector_run(
+                    vector, same_kind, self._whole, value.elements, dict(zip(reads, accesses, strict=True))
+                )
                 self._finish_cycles = (1 + merges) / order.lanes if vector < self._kept else 15 + 6 * merges
 
     def _stream(self, each: Access, array: nodes.Value) -> _Stream:

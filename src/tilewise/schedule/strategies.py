@@ -31,7 +31,7 @@ from tilewise.graph.reducers import REDUCERS
 from tilewise.graph.scalar import formula_cost
 from tilewise.graph.strands import formulas, is_stack, tiny_axis
 from tilewise.schedule import masks
-from tilewise.schedule.layout import Access, Layouts, LoopOrder, MatrixAxes, contiguous_run, vector_lanes
+from tilewise.schedule.layout import Access, Layouts, LoopOrder, MatrixAxes, vector_lanes, vector_run
 from tilewise.schedule.twins import Twins, find_twins
 from tilewise.target import LINE_BYTES, Target
 
@@ -287,7 +287,8 @@ class _Loop:
 
     def run(self, axis: int) -> list[int]:
         same_kind = self.kept if axis in self.kept else self.reduced
-        return contiguous_run(axis, same_kind, self.extents, self.accesses + self.result)
+        reads = dict(zip(self.reads, self.accesses, strict=True))
+        return vector_run(axis, same_kind, self.extents, self.elements, reads, self.result)
 
     def length(self, axes: Sequence[int]) -> int:
         return math.prod(self.extents[axis] for axis in axes)
