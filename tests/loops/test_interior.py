@@ -69,6 +69,23 @@ def test_the_channels_of_a_padded_image_share_a_loop_with_its_columns(channels, 
     assert_exact(lambda image: blurred(image)[:, ::-1].argmax(), image)
 
 
+@pytest.mark.usefixtures("each_width")
+@pytest.mark.parametrize("reducer", [np.sum, np.max, np.argmin])
+def test_a_reduction_over_a_stack_is_written_out(reducer):
+    def best_shift(a, b):
+        return reducer(np.stack([np.abs(a - np.roll(b, shift, 1)) for shift in range(13)]), 0)
+
+    a, b = integers(9, 203), integers(9, 203, seed=1)
+    plan = plan_of(best_shift, a, b)
+    assert len(invocation(steps_of(plan, Compute)[0], plan.target).kernel.cases) == 13
+    assert_exact(best_shift, a, b)
+
+
+def test_a_rim_that_every_sum_crosses_leaves_no_interior():
+    assert not sides(lambda u: np.sum(u * np.roll(u, 1, 0), 0), integers(100, 200))
+    assert sides(lambda u: np.sum(u * np.roll(u, 1, 1), 0), integers(100, 200))
+
+
 def test_a_sum_in_several_blocks():
     def energy(u):
         return np.sum(u * np.roll(u, 1) + u * np.roll(u, -9))

@@ -147,6 +147,24 @@ def test_a_loop_prefetches_each_large_stream_once_and_no_small_one(monkeypatch):
     assert (leading(10**5), leading(10**5, np.exp)) == (0, 3)
 
 
+@pytest.mark.parametrize(
+    ("function", "count"),
+    [
+        (lambda x: x[:, ::2] + x[:, 1::2], 1),
+        (lambda x: x[:, 1:-1] * 2, 1),
+        (lambda x: x[::2] + x[1::2], 2),
+        (lambda x: np.concatenate([x[:, 32:], -x[:, :32]], 1), 2),
+        (lambda x: x[::2] * 2, 0),
+        (lambda x: x[:, :20] * 2, 0),
+    ],
+)
+def test_short_rows_are_prefetched_if_the_loop_reads_nearly_all_that_lies_between(function, count):
+    plan = plan_of(function, tw.spec((10**7, 64), "float64"))
+    (step,) = steps_of(plan, Compute)
+    *operands, _ = invocation(step, plan.target).kernel.addresses
+    assert sum(address.leads for address in operands) == count
+
+
 def in_place(x, w):
     x[:-1] = np.tanh(x[1:]) * np.cos(x[:-1])
     return x

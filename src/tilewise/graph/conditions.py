@@ -1,6 +1,6 @@
 """Formulas that test the position of an element, in the forms that later stages recognise."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from tilewise import ir
 from tilewise.graph import index as ix
@@ -52,11 +52,17 @@ def without_division(position: Index, extent: int) -> tuple[Index, int]:
     return position, extent
 
 
-def usual_side(position: Index, extent: int) -> int | None:
-    """-1, 0 or 1 if a position lies before, within or after `range(extent)` everywhere but on a narrow rim."""
+def usual_side(position: Index, extent: int, throughout: Collection[int] = ()) -> int | None:
+    """-1, 0 or 1 if a position lies before, within or after `range(extent)` everywhere but on a narrow rim.
+
+    It counts as on a side only if it is there `throughout` some axes.
+    """
     low, high = ix.bounds(position)
+    inner = (term for term in position.terms if type(term[0]) is ix.Axis and term[0].position in throughout)
+    least, most = ix.bounds(Index(tuple(inner), 0))
     counts = (min(high + 1, 0) - low, min(high + 1, extent) - max(low, 0), high + 1 - max(low, extent))
-    return counts.index(max(counts)) - 1 if max(counts) >= (1 - _WIDEST_RIM) * (high - low + 1) else None
+    is_usual = max(counts) - (most - least) >= (1 - _WIDEST_RIM) * (high - low + 1)
+    return counts.index(max(counts)) - 1 if is_usual else None
 
 
 def outcome(test: Element) -> bool | None:

@@ -6,9 +6,10 @@ from tilewise import ir
 from tilewise.graph.nodes import Apply, Element, Literal
 from tilewise.graph.scalar import OPS
 from tilewise.ir.builder import Builder, Term
+from tilewise.loops.binding import Choice
 from tilewise.loops.branches import Arm, by_arm
 from tilewise.loops.division import divided, worth_multiplying
-from tilewise.loops.kernel import Choice, Kernel
+from tilewise.loops.kernel import Kernel
 from tilewise.loops.memory import Memory, Point
 from tilewise.loops.operands import Division, Fetch
 from tilewise.loops.vector_math.floats import Floats
@@ -80,7 +81,8 @@ class Formulas:
 
     def answers(self, point: Point) -> dict[Element, bool]:
         """Of the tests that need not be made."""
-        return {} if point.interior is None else {usual.test: not usual.side for usual in self.kernel.usual}
+        usual = () if point.interior is None else self.kernel.usual
+        return {answer.test: not answer.side for answer in usual + point.case}
 
     def arm(self, arm: Arm, known: Known, point: Point, true: frozenset[Element]) -> Term:
         """One choice of a `where`, computed only if some lane takes it."""

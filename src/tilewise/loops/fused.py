@@ -239,6 +239,10 @@ class _Writer:
         if axis == self.rank:
             step(point)
             return
+        if kernel.cases and axis == self.rank - 1:
+            for counter, case in enumerate(kernel.cases):
+                step(point.at(b.term(counter))._replace(case=case))
+            return
         width = self.lanes * kernel.copies if axis == kernel.vector else 1
         if copy is not None and axis == kernel.vector:
             point = self.memory.with_turned(point, copy.eq(0))

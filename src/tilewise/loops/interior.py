@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from tilewise.graph.nodes import Element, Literal
 from tilewise.ir.builder import Term
 from tilewise.loops.memory import Memory, Point
-from tilewise.loops.operands import Fetch, Usual
+from tilewise.loops.operands import Answer, Fetch
 
 
 def interior(memory: Memory, point: Point, first: Term, stop: Term, width: int) -> tuple[Term, Term]:
@@ -26,7 +26,7 @@ def interior(memory: Memory, point: Point, first: Term, stop: Term, width: int) 
     return start, start + (b.maximum(end - start, 0) & -width)
 
 
-def _margins(memory: Memory, point: Point, usual: Usual) -> Iterator[tuple[Term, int]]:
+def _margins(memory: Memory, point: Point, usual: Answer) -> Iterator[tuple[Term, int]]:
     """The answer is the usual one where each `margin + step * counter` is not negative, throughout the inner loops."""
     b, (position, bound) = memory.b, usual.test.args
     assert isinstance(position, Fetch)

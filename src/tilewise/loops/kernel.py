@@ -6,27 +6,23 @@ specialised on its formula, on which strides are zero, and on whether whole vect
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from tilewise import ir
-from tilewise.graph import index as ix
-from tilewise.graph import nodes, pairs, strands, substitution
+from tilewise.graph import nodes
 from tilewise.graph.index import Index
-from tilewise.graph.nodes import Element, Fold, Iota, Literal, Map, Opaque, Read, Reduce, Scan, Shape
-from tilewise.graph.reducers import initial_numbers
+from tilewise.graph.nodes import Element, Fold, Scan
+from tilewise.loops.binding import Choice, bind, bind_clear
 from tilewise.loops.lumping import space_of
-from tilewise.loops.operands import Base, Operands, Place, Usual, place
+from tilewise.loops.operands import Answer, Base, Place
+from tilewise.loops.prefetching import leaders
 from tilewise.loops.shaping import Shaping
 from tilewise.loops.turning import worth_turning
-from tilewise.schedule.layout import Access, LoopOrder, contiguous_run, vector_lanes
+from tilewise.schedule.layout import Access, LoopOrder
 from tilewise.schedule.plan import Buffer, Clear, Compute
-from tilewise.schedule.regions import Region
-from tilewise.schedule.sizing import product
+from tilewise.schedule.regions import lengths
 from tilewise.target import Target
-
-PREFETCH_BYTES = 1536
-"""How far ahead of itself a loop fetches from memory. The processor's own prefetching stops at each page."""
 
 
 class Address(ir.Node, interned=True):
@@ -42,14 +38,6 @@ class Address(ir.Node, interned=True):
     turned: bool = False
 
 
-class Choice(ir.Node, interned=True):
-    """A scatter's terms go to `bin`, if that is among the tile's `bins`. Each result has its own stride."""
-
-    bin: Element
-    bins: Element
-    strides: tuple[Element, ...]
-
-
 class Kernel(ir.Node, interned=True):
     """Loops over `kept` and then `reduced` axes, with arguments in the order of `Invocation`.
 
@@ -60,7 +48,8 @@ class Kernel(ir.Node, interned=True):
     loop over axis `poll[0]`. If it `interleaves`, its results are neighbours, which together leave no gaps.
     `guest` has the folds of a twin. With the vector on a kept axis, that has results of its own along the reduced
     axis, whose addresses come just before the kernel's own. The innermost loop may be `staggered`. The full rounds of
-    the vector axis keep to where the tests have their `usual` answers, and leave those out.
+    the vector axis keep to where the tests have their `usual` answers, and leave those out. With `cases`, the last
+    loop is written out, and they have the answers in each iteration.
     """
 
     kept: int
@@ -79,7 +68,8 @@ class Kernel(ir.Node, interned=True):
     interleaves: bool = False
     guest: tuple[Fold, ...] = ()
     staggered: bool = False
-    usual: tuple[Usual, ...] = ()
+    usual: tuple[Answer, ...] = ()
+    cases: tuple[tuple[Answer, ...], ...] = ()
 
     @property
     def terms(self) -> tuple[Element, ...]:
@@ -105,10 +95,6 @@ class Invocation(NamedTuple):
     strides: list[int]
 
 
-def lengths(region: Region, extents: Shape) -> list[Index]:
-    return [span.last - span.first + 1 if n > 1 else ix.constant(1) for span, n in zip(region, extents, strict=True)]
-
-
 def coalesce(axes: Sequence[int], sizes: list[Index], accesses: Sequence[Access]) -> list[list[int]]:
     """Group neighbouring axes that one loop can run over. Groups and their axes are outermost first."""
     groups: list[list[int]] = []
@@ -127,47 +113,17 @@ def coalesce(axes: Sequence[int], sizes: list[Index], accesses: Sequence[Access]
 
 
 def invocation(step: Compute | Clear, target: Target, guest: Compute | None = None) -> Invocation:
-    value, rank = step.value, len(step.region)
-    whole, region, tile, variables = space_of(step, guest is not None)
-    sizes = lengths(region, tile)
-    slot: tuple[Index, ...]
-    binning, choice, woven, crossing = None, None, None, list[Place]()
+    whole, region, tile, _ = space = space_of(step, guest is not None)
+    value, rank, sizes = step.value, len(region), lengths(region, tile)
     if isinstance(step, Clear):
-        kept, slot, accumulate, repeated = rank, (), False, False
-        folds: tuple[Fold, ...] = (Fold("", _initial_state(step)),)
-        order, operands = _memory_order(step.results[0], target), Operands(region, {})
+        binding = bind_clear(step, space, target)
+        kept, woven, binning, accumulate, repeated = rank, None, None, False, False
     else:
-        kept, order = len(value.shape), step.order
-        slot, accumulate, repeated = step.slot, step.accumulate, step.repeated
-        sources = dict(zip(nodes.reads(value), zip(step.sources, step.reads, strict=True), strict=True))
-        assert not isinstance(step.value, Opaque)
-        folds = _folds(step.value, binning := nodes.bins(value))
-        if whole != value.extents:
-            folds, sources = substitution.reindex(folds, variables), _reindexed(sources, [variables])
-        if (woven := step.woven) is not None:
-            folds, sources = (Fold("", strands.formulas(value, woven)),), _reindexed(sources, strands.fixings(whole))
-        if guest and (twins := guest.twins):
-            folds, swapped = pairs.together(*twins).folds, pairs.swapped(twins.host, twins.pair)
-            reads = substitution.reindex(tuple(guest.reads), swapped)
-            sources = {read: (buffer, read) for read, buffer in zip(reads, guest.sources, strict=True)} | sources
-            if twins.pair[0] < kept:
-                crossing = [place(buffer, swapped[:kept], region, guest.slot) for buffer in guest.results]
-        operands = Operands(region, sources)
-        if binning is not None:
-            chosen = binning.position - ix.axis(binning.axis, whole[binning.axis])
-            strides = (ix.constant(buffer.strides[len(slot) + binning.axis]) for buffer in step.results)
-            choice = Choice(
-                operands.lowered((Iota(chosen, "uint64"),))[0],
-                operands.constant(sizes[binning.axis], "uint64"),
-                tuple(operands.constant(stride, "uint64") for stride in strides),
-            )
-    terms = iter(operands.lowered(tuple(term for fold in folds for term in fold.terms)))
-    lowered = tuple(Fold(fold.reducer, tuple(next(terms) for _ in fold.terms)) for fold in folds)
-    written = [variables[:kept]] if woven is None else strands.fixings(whole)
-    places = [*operands.places, *crossing]
-    places += [place(buffer, index, region, slot) for buffer in step.results for index in written]
+        binding, binning = bind(step, space, guest), nodes.bins(value)
+        kept, woven, accumulate, repeated = len(value.shape), step.woven, step.accumulate, step.repeated
+    folds, lowered, operands, results, order, crossing, choice = binding
+    places = [*operands.places, *crossing, *results]
     accesses = [each.access for each in places]
-    assert not accesses[-1].irregular
 
     # Which axes merge depends on the buffers. That must not change the order of a sum that is computed twice.
     always = {order.vector, *range(kept, rank if repeated or guest else kept)}
@@ -187,15 +143,20 @@ def invocation(step: Compute | Clear, target: Target, guest: Compute | None = No
     groups = outer + inner
     vector = next((number for number, group in enumerate(groups) if order.vector in group), None)
 
-    numbers: dict[tuple[object, int], int] = {}
-    running, turned, near_bytes = isinstance(value, Scan), list[int](), shaping.near_bytes()
+    running, turned = isinstance(value, Scan), list[int]()
     if vector and vector == len(groups) - 1 and block == 1 and not running and binning is None:
         turned = worth_turning(lowered, accesses, groups[-2:], tile)
-    usual: tuple[Usual, ...] = ()
+    usual: tuple[Answer, ...] = ()
+    cases: tuple[tuple[Answer, ...], ...] = ()
     if vector is not None and not (running or crossing or turned) and binning is None:
-        run, blocked = shaping.length(groups[vector]), outer[-1 - (vector < len(outer))] if block > 1 else []
-        if usual := shaping.usual(operands.tests, run, blocked):
-            copies = shaping.copies_in_interior(copies, run)
+        blocked = outer[-1 - (vector < len(outer))] if block > 1 else []
+        if usual := shaping.usual(operands.tests, groups[vector:], blocked):
+            copies = shaping.copies_in_interior(copies, groups[vector])
+        if vector < len(outer) < len(groups) and len(last := inner[-1]) == 1 and not region[last[0]].loops:
+            cases = shaping.cases(operands.tests, last[0]) if tile[last[0]] == whole[last[0]] else ()
+    near_bytes = shaping.near_bytes()
+    leading = () if order.vector is None else leaders(lowered, places, usual, order.vector, tile, near_bytes)
+    numbers: dict[tuple[object, int], int] = {}
 
     def address(number: int, each: Place) -> Address:
         strides = [each.access.strides[group[-1]] for group in groups]
@@ -206,8 +167,7 @@ def invocation(step: Compute | Clear, target: Target, guest: Compute | None = No
             else None
             for axis, stride in enumerate(strides)
         )
-        leads = apart == 1 and _leads(each, operands.places, tile, near_bytes)
-        return Address(tuple(arguments), apart, leads, number in turned)
+        return Address(tuple(arguments), apart, number in leading, number in turned)
 
     # A tile with few terms needs no blocks, unless a step with other tiles must give the same bits.
     flush = (shaping if repeated else shaping._replace(whole=tile)).flush(inner, copies)
@@ -231,53 +191,12 @@ def invocation(step: Compute | Clear, target: Target, guest: Compute | None = No
         lowered[own:],
         shaping.staggers(trips, vector, copies),
         usual,
+        cases,
     )
     extents = [[sizes[axis] for axis in group] for group in groups]
     return Invocation(kernel, extents, [each.base for each in places], [stride for _, stride in numbers])
 
 
-def _reindexed(
-    sources: Mapping[Read, tuple[Buffer, Read]], ways: Sequence[tuple[Index, ...]]
-) -> dict[Read, tuple[Buffer, Read]]:
-    return {
-        substitution.reindex(read, variables): (buffer, substitution.reindex(actual, variables))
-        for variables in ways
-        for read, (buffer, actual) in sources.items()
-    }
-
-
 def _are_neighbours(result: Buffer, order: LoopOrder) -> bool:
     assert order.vector is not None
     return (result.strides[order.vector], result.strides[-1]) == (result.extents[-1] * result.itemsize, result.itemsize)
-
-
-def _leads(place: Place, operands: list[Place], extents: Shape, near_bytes: int) -> bool:
-    """Not if the step reads each line many times, or reads a little further on as well, as a stencil does."""
-    (buffer, offset), access = place
-    if buffer is None or buffer.nbytes < near_bytes:
-        return False
-    used = [axis for axis in range(len(extents)) if access.uses(axis)]
-    run = contiguous_run(access.strides.index(access.itemsize), used, extents, [access])
-    if product(extents, run) * access.itemsize < PREFETCH_BYTES or math.prod(extents) > 2 * product(extents, used):
-        return False
-    gaps = (other.base.offset - offset for other in operands if (other.base.buffer, other.access) == (buffer, access))
-    return not any(0 < gap.offset <= 2 * PREFETCH_BYTES and not gap.terms for gap in gaps)
-
-
-def _folds(value: Map | Reduce | Scan, binning: nodes.Bins | None) -> tuple[Fold, ...]:
-    if not isinstance(value, Reduce):
-        return (value.fold if isinstance(value, Scan) else Fold("", value.elements),)
-    if binning is None:
-        return value.folds
-    return tuple(Fold(fold.reducer, (term,)) for fold, term in zip(value.folds, binning.terms, strict=True))
-
-
-def _initial_state(step: Clear) -> tuple[Element, ...]:
-    value = step.value
-    folds = value.folds if isinstance(value, Reduce) else (Fold("sum", value.elements[:1]),)
-    return tuple(map(Literal, initial_numbers(folds), value.dtypes))
-
-
-def _memory_order(buffer: Buffer, target: Target) -> LoopOrder:
-    axes = tuple(sorted(range(len(buffer.strides)), key=lambda axis: (buffer.extents[axis] > 1, -buffer.strides[axis])))
-    return LoopOrder(axes, axes[-1], vector_lanes(target, buffer.value.dtypes)) if axes else LoopOrder((), None, 1)

@@ -9,10 +9,11 @@ import numpy as np
 from tilewise import ir
 from tilewise.ir import PrimType
 from tilewise.ir.builder import Builder, Operand, Term
-from tilewise.loops.kernel import PREFETCH_BYTES, Kernel
-from tilewise.loops.operands import Fetch
+from tilewise.loops.kernel import Kernel
+from tilewise.loops.operands import Answer, Fetch
+from tilewise.loops.prefetching import PREFETCH_BYTES
 from tilewise.loops.turning import Across, Turner
-from tilewise.target import Target
+from tilewise.target import LINE_BYTES, Target
 
 
 class Point(NamedTuple):
@@ -29,6 +30,8 @@ class Point(NamedTuple):
     """The start and the stop of each loop that does not run over its whole axis."""
     interior: Term | None = None
     """In the loop over the interior of a row, whether there is any."""
+    case: tuple[Answer, ...] = ()
+    """In a loop that is written out, those of this iteration."""
 
     def at(self, counter: Term) -> "Point":
         return self._replace(counters=(*self.counters, counter))
@@ -111,9 +114,9 @@ class Memory:
         if stride is None and offset.lanes == 1 and not masks:
             return b.load(base, offset, dtype)
         mask = functools.reduce(lambda so_far, each: each if so_far is None else so_far & each, masks, point.mask)
+        if offset.lanes == 1:
+            self.prefetch(number, offset, size)
         if step == 1 and offset.lanes == 1:
-            if point.mask is None:
-                self.prefetch(number, offset)
             return b.load(base, offset, dtype, self.lanes, mask)
         if masks or offset.lanes > 1 or stride is None:
             return b.load(
@@ -129,9 +132,10 @@ class Memory:
         lanes = [b.load(base, each, dtype) for each in self.lane_offsets(offset, stride, point)]
         return b.op("vector", *lanes, ty=PrimType(dtype, self.lanes))
 
-    def prefetch(self, number: int, offset: Term) -> None:
-        if self.kernel.addresses[number].leads:
-            self.b.call("prefetch", self.b.offset(self.bases[number], offset + PREFETCH_BYTES))
+    def prefetch(self, number: int, offset: Term, itemsize: int) -> None:
+        address = self.kernel.addresses[number]
+        for ahead in range(0, address.step * itemsize * self.lanes, LINE_BYTES) if address.leads else ():
+            self.b.call("prefetch", self.b.offset(self.bases[number], offset + (PREFETCH_BYTES + ahead)))
 
     def reach(self, point: Point, start: int, step: int) -> Term | None:
         """Which elements from `start` on come no later than the last valid lane, if lanes are `step` apart."""
@@ -144,6 +148,7 @@ class Memory:
         if self.kernel.interleaves and point.valid is None:
             lanes, count, itemsize = self.lanes, len(state), np.dtype(state[0].dtype).itemsize
             offset, vectors = self.offset(self.first_result, itemsize, point)[0], [t.broadcast(lanes) for t in state]
+            self.prefetch(self.first_result, offset, itemsize)
             for first in range(0, count * lanes, lanes):
                 picks = [n % count * lanes + n // count for n in range(first, first + lanes)]
                 self.b.store(self.bases[self.first_result], offset + first * itemsize, self.picked(vectors, picks))
@@ -158,13 +163,13 @@ class Memory:
             b.store(base, offset, term if term.lanes == 1 else lanes_of(b, term, 0, 1))
             return
         term = term.broadcast(self.lanes)
+        if self.kernel.addresses[number].step == 1 and not self.kernel.accumulate:
+            self.prefetch(number, offset, np.dtype(term.dtype).itemsize)
         if self.kernel.addresses[number].step != 1:
             # From the last lane down, so that a repeated offset ends with the lane that owns it.
             for lane, each in reversed(list(enumerate(self.lane_offsets(offset, stride, point)))):
                 b.store(base, each, lanes_of(b, term, lane, 1))
         elif point.valid is None:
-            if not self.kernel.accumulate:
-                self.prefetch(number, offset)
             b.store(base, offset, term)
         elif self.target.masks:
             b.store(base, offset, term, point.mask)

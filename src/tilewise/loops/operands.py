@@ -20,6 +20,9 @@ from tilewise.schedule.regions import Region
 _BOUNDED = frozenset({"less", "greater", "minimum"})
 _SHORTEST_BOUND = 5
 
+Tests = dict[Apply, tuple[Index, int]]
+"""Each test of whether an affine position lies within an extent, with those two."""
+
 
 class Fetch(Element):
     """The element at the kernel's address with this number, or if it is not `memory` that address as a number.
@@ -43,8 +46,8 @@ class Division(Element):
     dtype: str
 
 
-class Usual(ir.Node, interned=True):
-    """The position in `test` nearly always lies on this `side`: -1 before its extent, 0 within it, or 1 after it."""
+class Answer(ir.Node, interned=True):
+    """The position in `test` lies on this `side`: -1 before its extent, 0 within it, or 1 after it."""
 
     test: Apply
     side: int
@@ -83,8 +86,7 @@ class Operands:
         self._region, self._sources = region, sources
         self._numbers: dict[object, int] = {}
         self.places: list[Place] = []
-        self.tests: dict[Apply, tuple[Index, int]] = {}
-        """Each test of whether an affine position lies within an extent, with those two."""
+        self.tests: Tests = {}
 
     def lowered(self, elements: tuple[Element, ...]) -> tuple[Element, ...]:
         done: dict[object, Element] = {}

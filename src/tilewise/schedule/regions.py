@@ -91,6 +91,11 @@ def bounds(region: Region, limits: Sequence[int]) -> Bounds:
     return Bounds(tuple(fixed), tuple(moving))
 
 
+def lengths(region: Region, extents: Sequence[int]) -> list[Index]:
+    """Of the tile at hand, which has at most these extents."""
+    return [span.last - span.first + 1 if n > 1 else ix.constant(1) for span, n in zip(region, extents, strict=True)]
+
+
 def deepest_loop(region: Region) -> int:
     """The depth of the innermost loop that a region depends on, or -1."""
     return max((depth for span in region for depth in span.loops), default=-1)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from tilewise.graph import index as ix
 from tilewise.ir.builder import Operand, Term
 from tilewise.loops.frame import Frame
-from tilewise.loops.kernel import coalesce, lengths
+from tilewise.loops.kernel import coalesce
 from tilewise.loops.matrix import MatrixRoutine
 from tilewise.loops.matrix.lookahead import MOST_LINES_A_ROUND
 from tilewise.loops.matrix.masked import UNEXAMINED
@@ -19,6 +19,7 @@ from tilewise.loops.operands import Place, place
 from tilewise.schedule.blocking import LONG_RUN_BYTES, MOST_COLUMNS, blocking
 from tilewise.schedule.layout import ALIASING_BYTES
 from tilewise.schedule.plan import Buffer, Multiply, Pack, Space, Storage
+from tilewise.schedule.regions import lengths
 from tilewise.schedule.sizing import product
 from tilewise.schedule.triangle import computed_share
 from tilewise.target import LINE_BYTES
