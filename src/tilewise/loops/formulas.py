@@ -10,7 +10,7 @@ from tilewise.loops.binding import Choice
 from tilewise.loops.branches import Arm, by_arm
 from tilewise.loops.division import divided, worth_multiplying
 from tilewise.loops.kernel import Kernel
-from tilewise.loops.memory import Memory, Point
+from tilewise.loops.memory import Memory, Point, lanes_of
 from tilewise.loops.operands import Division, Fetch
 from tilewise.loops.vector_math.floats import Floats
 from tilewise.target import Target
@@ -100,6 +100,8 @@ class Formulas:
         return self.b.declare(self.b.term(0, node.dtype).broadcast(self.lanes if node in self.wide else 1))
 
     def fetch(self, node: Fetch, known: Known, point: Point, true: frozenset[Element]) -> Term:
+        if node.shift is not None and known[node.shift].lanes > 1 and not node.guards and point.mask is None:
+            return self.gather(node, node.shift, known, point)
         b, answers = self.b, self.answers(point)
         if not all(answers.get(guard, True) for guard in node.guards):
             return b.term(0, node.dtype)
@@ -115,3 +117,22 @@ class Formulas:
         with b.when(functools.reduce(Term.__and__, tests)):
             b.assign(result, self.memory.load(node.number, node.dtype, point, shift, masks))
         return result
+
+    def gather(self, node: Fetch, shift: Element, known: Known, point: Point) -> Term:
+        """Lane by lane, which on Zen is faster than the gather instruction."""
+        shifts = (self.of_lane(shift, lane, known, point) for lane in range(self.lanes))
+        lanes = [self.memory.load_lane(node.number, node.dtype, point, *each) for each in enumerate(shifts)]
+        return self.b.op("vector", *lanes, ty=ir.PrimType(node.dtype, self.lanes))
+
+    def of_lane(self, shift: Element, lane: int, known: Known, point: Point) -> Term:
+        """A position that lies in memory is quicker to load again than to take out of its vector."""
+        match shift:
+            case _ if known[shift].lanes == 1:
+                return known[shift]
+            case Apply("add" | "multiply" as op, args):
+                return OPS[op].emit(self.b, *(self.of_lane(arg, lane, known, point) for arg in args))
+            case Apply("cast", (operand,), dtype):
+                return self.of_lane(operand, lane, known, point).cast(dtype)
+            case Fetch(number, dtype, True, None, ()):
+                return self.memory.load_lane(number, dtype, point, lane)
+        return lanes_of(self.b, known[shift], lane, 1)

@@ -132,6 +132,12 @@ class Memory:
         lanes = [b.load(base, each, dtype) for each in self.lane_offsets(offset, stride, point)]
         return b.op("vector", *lanes, ty=PrimType(dtype, self.lanes))
 
+    def load_lane(self, number: int, dtype: str, point: Point, lane: int, shift: Operand = 0) -> Term:
+        offset, stride = self.offset(number, np.dtype(dtype).itemsize, point)
+        return self.b.load(
+            self.bases[number], offset + self.b.term(0 if stride is None else stride) * lane + shift, dtype
+        )
+
     def prefetch(self, number: int, offset: Term, itemsize: int) -> None:
         address = self.kernel.addresses[number]
         for ahead in range(0, address.step * itemsize * self.lanes, LINE_BYTES) if address.leads else ():

@@ -17,6 +17,16 @@ from tilewise.graph.view import View
 NONE = 2**63 - 1
 
 
+def bounds(values: Any) -> tuple[int, int]:
+    """The greatest of some integers, after zero or else the least. Read as unsigned, one pass shows both at once."""
+    values = np.asarray(values)
+    if values.dtype.kind == "i":
+        high = int(values.view(values.dtype.str.replace("i", "u")).max())
+        if high <= np.iinfo(values.dtype).max:
+            return 0, high
+    return int(values.min()), int(values.max())
+
+
 class Limits(NamedTuple):
     """`low` and `high` are both allowed. The offender takes the place of `{}` in the `message`."""
 
@@ -29,8 +39,10 @@ class Limits(NamedTuple):
     """Added to the message of an error that is raised after its line."""
 
     def check(self, values: Any) -> tuple[int, int]:
-        """The least and the greatest of some integers, if they are within the limits."""
-        low, high = int(np.min(values)), int(np.max(values))
+        """A range that holds some integers, if they are within the limits."""
+        low, high = bounds(values)
+        if low < self.low:
+            low = int(np.min(values))
         if low < self.low or high > self.high:
             self.refuse(low if low < self.low else high)
         return low, high
