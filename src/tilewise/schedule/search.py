@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from tilewise import ir
 from tilewise.graph import listing
+from tilewise.graph.deepening import deepen_products
 from tilewise.graph.einsum import Pairwise, has_order_to_choose
 from tilewise.graph.moments import merge_moments
 from tilewise.graph.nodes import Graph, Operation, Value
@@ -110,11 +111,11 @@ def _programs(graph: Graph) -> list[_Program]:
     sliced = push_slices(graph)
     orders = [Pairwise(smallest).apply(sliced) for smallest in (False, True)[: 1 + has_order_to_choose(graph)]]
     distinct = {tuple(output.value for output in source.outputs): source for source in orders}
-    return [_Program(source, share_passes(Simplify().apply(_streamed(source)))) for source in distinct.values()]
+    return [_Program(source, _simplified(source)) for source in distinct.values()]
 
 
-def _streamed(graph: Graph) -> Graph:
-    return merge_moments(stream(graph))
+def _simplified(graph: Graph) -> Graph:
+    return share_passes(deepen_products(Simplify().apply(merge_moments(stream(graph)))))
 
 
 def _forest(fused: Graph, threads: int, target: Target) -> Forest:
