@@ -135,8 +135,9 @@ def watched(seeds):
             short = {"_ALONG_MEMORY": 4, "_ACROSS_MEMORY": 3, "_CACHED_TERMS": {4: 8, 3: 5}}
             stack.enter_context(mock.patch.multiple("tilewise.graph.moments", _LEAST_POINTS=8, **short))
             stack.enter_context(mock.patch("tilewise.schedule.inlining._LEAST_CYCLES", 0))
+            stack.enter_context(mock.patch("tilewise.loops.splitting._LEAST_POINTS", 0))
             if seeds[1] < 0.5:
-                stack.enter_context(mock.patch("tilewise.loops.shaping._LEAST_INTERIOR_VECTORS", 1))
+                stack.enter_context(mock.patch("tilewise.loops.splitting._LEAST_INTERIOR_VECTORS", 1))
                 stack.enter_context(mock.patch("tilewise.graph.conditions._WIDEST_RIM", 0.45))
             if seeds[0] < 0.5:
                 stack.enter_context(everything_staggered())

@@ -32,7 +32,7 @@ def _program(x, y, seed):
         first, second = (rng.choice(_SHIFTS)(rng, u, y, rng.choice(axes), rng.randint(1, 3)) for _ in range(2))
         u = first + second - u if rng.random() < 0.8 else np.maximum(first, second)
     axis = rng.randrange(u.ndim)
-    match rng.randrange(11):
+    match rng.randrange(13):
         case 0:
             return u.sum(rng.choice((None, axis)))
         case 1:
@@ -48,6 +48,11 @@ def _program(x, y, seed):
             layers = [rng.choice(_SHIFTS)(rng, u, y, rng.choice(axes), 1) for _ in range(rng.choice((3, 6, 13)))]
             reducer = rng.choice((np.sum, np.max, np.argmin))
             return reducer(np.stack(layers, place := rng.choice((0, -1))) * 2, place)
+        case 7 | 8:
+            joined = rng.choice((np.stack, np.concatenate))(
+                [u, _rolled(rng, y, x, axis, 1), x][: rng.randint(2, 3)], axis
+            )
+            return np.flip(joined, axis) + 1 if rng.random() < 0.3 else joined
     return u
 
 

@@ -12,10 +12,15 @@ from tilewise.loops.division import divided, worth_multiplying
 from tilewise.loops.kernel import Kernel
 from tilewise.loops.memory import Memory, Point, lanes_of
 from tilewise.loops.operands import Division, Fetch
+from tilewise.loops.splitting import Case
 from tilewise.loops.vector_math.floats import Floats
 from tilewise.target import Target
 
 Known = dict[ir.Node, Term]
+
+
+def _outcomes(point: Point) -> dict[Element, bool]:
+    return {answer.test: not answer.side for answer in point.answers}
 
 
 class Formulas:
@@ -46,7 +51,7 @@ class Formulas:
 
     def define(self, nodes: list[ir.Node], known: Known, point: Point, true: frozenset[Element] = frozenset()) -> None:
         """Add the values of some nodes to `known`, in a branch where some conditions are `true`."""
-        answers = self.answers(point)
+        answers = _outcomes(point)
         for node in nodes:
             match node:
                 case Apply() if node in answers:
@@ -79,10 +84,19 @@ class Formulas:
                 case Apply(op, args):
                     known[node] = OPS[op].emit(self.b, *(known[arg] for arg in args))
 
-    def answers(self, point: Point) -> dict[Element, bool]:
-        """Of the tests that need not be made."""
-        usual = () if point.interior is None else self.kernel.usual
-        return {answer.test: not answer.side for answer in usual + point.case}
+    def relevant(self, case: Case, point: Point) -> Case:
+        """The answers that matter at a point, in the pieces that it may be in."""
+        answers, asked = _outcomes(point.knowing(case)), set[ir.Node]()
+        pending: list[ir.Node] = [*self.kernel.formulas]
+        while pending:
+            if (node := pending.pop()) not in asked:
+                asked.add(node)
+                match node:
+                    case Apply("where", (test, chosen, otherwise)) if test in answers:
+                        pending += [test, chosen if answers[test] else otherwise]
+                    case _:
+                        pending += ir.children(node)
+        return tuple(answer for answer in case if answer.test in asked)
 
     def arm(self, arm: Arm, known: Known, point: Point, true: frozenset[Element]) -> Term:
         """One choice of a `where`, computed only if some lane takes it."""
@@ -102,7 +116,7 @@ class Formulas:
     def fetch(self, node: Fetch, known: Known, point: Point, true: frozenset[Element]) -> Term:
         if node.shift is not None and known[node.shift].lanes > 1 and not node.guards and point.mask is None:
             return self.gather(node, node.shift, known, point)
-        b, answers = self.b, self.answers(point)
+        b, answers = self.b, _outcomes(point)
         if not all(answers.get(guard, True) for guard in node.guards):
             return b.term(0, node.dtype)
         guards = [guard for guard in node.guards if guard not in true and guard not in answers]

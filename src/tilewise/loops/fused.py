@@ -16,7 +16,7 @@ from tilewise.ir.builder import Builder, Operand, Term
 from tilewise.loops.crossing import Crossing
 from tilewise.loops.driver import leave_if_cancelled
 from tilewise.loops.formulas import Formulas, Known
-from tilewise.loops.interior import interior
+from tilewise.loops.interior import holds, interior
 from tilewise.loops.kernel import Kernel
 from tilewise.loops.memory import Memory, Point, lanes_of
 from tilewise.loops.operands import Fetch
@@ -42,6 +42,13 @@ def fused_function(kernel: Kernel, target: Target) -> ir.Function:
 def _by_fold(state: Sequence[Term], folds: Sequence[Fold]) -> list[tuple[Fold, State]]:
     parts = iter(state)
     return [(fold, [next(parts) for _ in fold.terms]) for fold in folds]
+
+
+def _chosen(number: Term, choices: Sequence[Term]) -> Term:
+    found = choices[0]
+    for place, choice in enumerate(choices[1:], start=1):
+        found = number.builder.select(number.eq(place), choice, found)
+    return found
 
 
 class _Writer:
@@ -83,6 +90,11 @@ class _Writer:
                 offsets = ((chosen * known[stride]).cast("int64") for stride in kernel.choice.strides)
                 self.kept_loops(point._replace(bins=tuple(offsets)))
             return
+        if kernel.splits.branches and axis == kernel.splits.depth and not point.answers:
+            for case in kernel.splits.branches:
+                with b.when(holds(self.memory, point, case)):
+                    self.kept_loops(point.knowing(case))
+            return
         if axis == kernel.kept:
             self.finish(point)
             return
@@ -121,18 +133,24 @@ class _Writer:
     ) -> None:
         """Divide the next loop, in order, into whole rounds of `width` and the rest. Each is written once."""
         b, (first, stop) = self.b, bounds
-        if len(point.counters) != self.kernel.vector or not self.kernel.usual:
+        if len(point.counters) != self.kernel.vector or not (cases := self.kernel.splits.interiors):
             rounds(point, first, done := stop & -width)
             rest(done, stop)
             return
-        start, done = interior(self.memory, point, first, stop, width)
-        with b.loop(0, 2, name="side") as side:
-            rest(b.select(before := side.eq(0), first, done), b.select(before, start, stop))
-            rounds(point._replace(interior=start < done), start, b.select(before, done, start))
+        cases, edges = tuple(self.formulas.relevant(case, point) for case in cases), [first]
+        for case in cases:
+            edges += interior(self.memory, point, case, (edges[-1], stop), width)
+        with b.loop(0, len(cases) + 1, name="gap") as gap:
+            rest(_chosen(gap, edges[::2]), _chosen(gap, [*edges[1::2], stop]))
+            for number, (case, start, done) in enumerate(zip(cases, edges[1::2], edges[2::2], strict=True)):
+                rounds(
+                    point.knowing(case)._replace(interior=start < done), start, b.select(gap.eq(number), done, start)
+                )
 
     def remainder(self, axis: int, start: Term, stop: Term, step: int) -> contextlib.AbstractContextManager[Term]:
         """On the rim it is a whole row, which may take long."""
-        return self.loop(axis, start, stop, step, plain=True) if self.kernel.usual else self.b.loop(start, stop, step)
+        has_rim = bool(self.kernel.splits.interiors)
+        return self.loop(axis, start, stop, step, plain=True) if has_rim else self.b.loop(start, stop, step)
 
     def in_stretches(self, point: Point, crossing: Crossing) -> None:
         """The last two loops, in stretches after which the guest's states go into its results."""
@@ -239,9 +257,9 @@ class _Writer:
         if axis == self.rank:
             step(point)
             return
-        if kernel.cases and axis == self.rank - 1:
-            for counter, case in enumerate(kernel.cases):
-                step(point.at(b.term(counter))._replace(case=case))
+        if kernel.splits.terms and axis == self.rank - 1:
+            for counter, case in enumerate(kernel.splits.terms):
+                step(point.at(b.term(counter)).knowing(case))
             return
         width = self.lanes * kernel.copies if axis == kernel.vector else 1
         if copy is not None and axis == kernel.vector:

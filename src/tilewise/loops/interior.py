@@ -1,7 +1,4 @@
-"""Find the interior of a row: where every test of position has its usual answer, so that the code can leave it out.
-
-A padded or rolled array then costs what a plain slice does, except on its rim.
-"""
+"""Write the code that finds where tests of position have given answers: the bounds of the parts of a split loop."""
 
 from collections.abc import Iterator
 
@@ -9,13 +6,14 @@ from tilewise.graph.nodes import Element, Literal
 from tilewise.ir.builder import Term
 from tilewise.loops.memory import Memory, Point
 from tilewise.loops.operands import Answer, Fetch
+from tilewise.loops.splitting import Case
 
 
-def interior(memory: Memory, point: Point, first: Term, stop: Term, width: int) -> tuple[Term, Term]:
-    """Where it starts and ends between `first` and `stop`: on a whole vector, and whole rounds of `width` later."""
-    b, start, end = memory.b, first, stop
-    for usual in memory.kernel.usual:
-        for margin, step in _margins(memory, point, usual):
+def interior(memory: Memory, point: Point, case: Case, bounds: tuple[Term, Term], width: int) -> tuple[Term, Term]:
+    """Where a case holds within the bounds of the vector's loop: from a whole vector on, in whole rounds of `width`."""
+    b, (first, stop), (start, end) = memory.b, bounds, bounds
+    for answer in case:
+        for margin, step in _margins(memory, point, answer):
             if step > 0:
                 start = b.maximum(start, (step - 1 - margin) / step)
             elif step < 0:
@@ -26,9 +24,18 @@ def interior(memory: Memory, point: Point, first: Term, stop: Term, width: int) 
     return start, start + (b.maximum(end - start, 0) & -width)
 
 
-def _margins(memory: Memory, point: Point, usual: Answer) -> Iterator[tuple[Term, int]]:
-    """The answer is the usual one where each `margin + step * counter` is not negative, throughout the inner loops."""
-    b, (position, bound) = memory.b, usual.test.args
+def holds(memory: Memory, point: Point, case: Case) -> Term:
+    """Of tests that depend only on the open loops."""
+    found = memory.b.term(True, "bool")
+    for answer in case:
+        for margin, _ in _margins(memory, point, answer):
+            found &= margin >= 0
+    return found
+
+
+def _margins(memory: Memory, point: Point, answer: Answer) -> Iterator[tuple[Term, int]]:
+    """The answer is right where each `margin + step * counter` is not negative, throughout the loops further in."""
+    b, (position, bound) = memory.b, answer.test.args
     assert isinstance(position, Fetch)
     address, extent = memory.kernel.addresses[position.number], _constant(memory, bound)
     least = most = memory.bases[position.number] + memory.offset(position.number, 1, point)[0]
@@ -36,10 +43,10 @@ def _margins(memory: Memory, point: Point, usual: Answer) -> Iterator[tuple[Term
         if stride is not None:
             reach = memory.strides[stride] * (length - 1)
             least, most = least + b.minimum(reach, 0), most + b.maximum(reach, 0)
-    if usual.side >= 0:
-        yield least - extent if usual.side else least, address.step
-    if usual.side <= 0:
-        yield -1 - most if usual.side else extent - 1 - most, -address.step
+    if answer.side >= 0:
+        yield least - extent if answer.side else least, address.step
+    if answer.side <= 0:
+        yield -1 - most if answer.side else extent - 1 - most, -address.step
 
 
 def _constant(memory: Memory, element: Element) -> Term:

@@ -15,9 +15,10 @@ from tilewise.graph.index import Index
 from tilewise.graph.nodes import Element, Fold, Scan
 from tilewise.loops.binding import Choice, bind, bind_clear
 from tilewise.loops.lumping import space_of
-from tilewise.loops.operands import Answer, Base, Place
+from tilewise.loops.operands import Base, Place
 from tilewise.loops.prefetching import leaders
 from tilewise.loops.shaping import Shaping
+from tilewise.loops.splitting import Splits, Splitter
 from tilewise.loops.turning import worth_turning
 from tilewise.schedule.layout import Access, LoopOrder
 from tilewise.schedule.plan import Buffer, Clear, Compute
@@ -47,9 +48,7 @@ class Kernel(ir.Node, interned=True):
     One that may run for long takes the job too, and sees whether it is cancelled after about `poll[1]` points, in the
     loop over axis `poll[0]`. If it `interleaves`, its results are neighbours, which together leave no gaps.
     `guest` has the folds of a twin. With the vector on a kept axis, that has results of its own along the reduced
-    axis, whose addresses come just before the kernel's own. The innermost loop may be `staggered`. The full rounds of
-    the vector axis keep to where the tests have their `usual` answers, and leave those out. With `cases`, the last
-    loop is written out, and they have the answers in each iteration.
+    axis, whose addresses come just before the kernel's own. The innermost loop may be `staggered`.
     """
 
     kept: int
@@ -68,8 +67,7 @@ class Kernel(ir.Node, interned=True):
     interleaves: bool = False
     guest: tuple[Fold, ...] = ()
     staggered: bool = False
-    usual: tuple[Answer, ...] = ()
-    cases: tuple[tuple[Answer, ...], ...] = ()
+    splits: Splits = Splits()
 
     @property
     def terms(self) -> tuple[Element, ...]:
@@ -146,16 +144,13 @@ def invocation(step: Compute | Clear, target: Target, guest: Compute | None = No
     running, turned = isinstance(value, Scan), list[int]()
     if vector and vector == len(groups) - 1 and block == 1 and not running and binning is None:
         turned = worth_turning(lowered, accesses, groups[-2:], tile)
-    usual: tuple[Answer, ...] = ()
-    cases: tuple[tuple[Answer, ...], ...] = ()
-    if vector is not None and not (running or crossing or turned) and binning is None:
+    splits = Splits()
+    if operands.tests and vector is not None and not (running or crossing or turned) and binning is None:
         blocked = outer[-1 - (vector < len(outer))] if block > 1 else []
-        if usual := shaping.usual(operands.tests, groups[vector:], blocked):
-            copies = shaping.copies_in_interior(copies, groups[vector])
-        if vector < len(outer) < len(groups) and len(last := inner[-1]) == 1 and not region[last[0]].loops:
-            cases = shaping.cases(operands.tests, last[0]) if tile[last[0]] == whole[last[0]] else ()
+        whole_terms = all(not region[axis].loops and tile[axis] == whole[axis] for axis in groups[-1])
+        splits, copies = Splitter(shaping, operands.tests, groups, vector, blocked).splits(copies, whole_terms)
     near_bytes = shaping.near_bytes()
-    leading = () if order.vector is None else leaders(lowered, places, usual, order.vector, tile, near_bytes)
+    leading = () if order.vector is None else leaders(lowered, places, splits, order.vector, tile, near_bytes)
     numbers: dict[tuple[object, int], int] = {}
 
     def address(number: int, each: Place) -> Address:
@@ -190,8 +185,7 @@ def invocation(step: Compute | Clear, target: Target, guest: Compute | None = No
         woven is not None and _are_neighbours(step.results[0], order),
         lowered[own:],
         shaping.staggers(trips, vector, copies),
-        usual,
-        cases,
+        splits,
     )
     extents = [[sizes[axis] for axis in group] for group in groups]
     return Invocation(kernel, extents, [each.base for each in places], [stride for _, stride in numbers])

@@ -28,13 +28,16 @@ class Point(NamedTuple):
     """The present row of each operand that is turned."""
     stretches: Mapping[int, tuple[Term, Term]] = {}
     """The start and the stop of each loop that does not run over its whole axis."""
+    answers: tuple[Answer, ...] = ()
+    """Of the tests that need not be made here."""
     interior: Term | None = None
-    """In the loop over the interior of a row, whether there is any."""
-    case: tuple[Answer, ...] = ()
-    """In a loop that is written out, those of this iteration."""
+    """In the loop over an interior of a row, whether there is any."""
 
     def at(self, counter: Term) -> "Point":
         return self._replace(counters=(*self.counters, counter))
+
+    def knowing(self, answers: tuple[Answer, ...]) -> "Point":
+        return self._replace(answers=self.answers + answers)
 
 
 def lanes_of(b: Builder, term: Term, start: int, count: int) -> Term:

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 from tilewise import ir
 from tilewise.graph.nodes import Fold, Shape
-from tilewise.loops.operands import Answer, Fetch, Place
+from tilewise.loops.operands import Fetch, Place
+from tilewise.loops.splitting import Splits
 from tilewise.schedule.layout import Access
 from tilewise.schedule.sizing import product
 
@@ -16,10 +17,11 @@ _LEAST_DENSITY = 0.75
 
 
 def leaders(
-    folds: Sequence[Fold], places: Sequence[Place], usual: Sequence[Answer], vector: int, tile: Shape, near_bytes: int
+    folds: Sequence[Fold], places: Sequence[Place], splits: Splits, vector: int, tile: Shape, near_bytes: int
 ) -> set[int]:
     """The numbers of those places. One is left out if a stencil reads a little further on as well, at every point."""
-    sure = {answer.test for answer in usual if not answer.side}
+    cases = [{answer.test for answer in case if not answer.side} for case in splits.interiors]
+    sure = set.intersection(*cases) if cases else set()
     fetches = (node for node in ir.walk(tuple(folds)) if type(node) is Fetch)
     always = [places[number] for number in {fetch.number for fetch in fetches if sure.issuperset(fetch.guards)}]
     distant = (n for n, place in enumerate(places) if (buffer := place.base.buffer) and buffer.nbytes >= near_bytes)

@@ -3,14 +3,10 @@
 import math
 from typing import NamedTuple
 
-from tilewise.graph import index as ix
 from tilewise.graph import nodes
-from tilewise.graph.conditions import usual_side
 from tilewise.graph.nodes import Apply, Element, Fold, Shape
-from tilewise.graph.pieces import shares
 from tilewise.graph.scalar import OPS, formula_cost
-from tilewise.loops.operands import Answer, Tests
-from tilewise.schedule.layout import STEPS, Access, LoopOrder
+from tilewise.schedule.layout import Access, LoopOrder
 from tilewise.target import Target
 
 _POLYNOMIALS = frozenset({"exp", "exp2", "exp_nonpositive", "tanh", "sin", "cos"})
@@ -26,8 +22,6 @@ _STAGGERED_INSTRUCTIONS, _LEAST_STAGGERED_ROUNDS = 2**25, 12
 _SHORT_INSTRUCTIONS = 12
 _INSTRUCTIONS_PER_POLL = 2**24
 """Some milliseconds, even without vectors."""
-_LEAST_INTERIOR_VECTORS, _ROUNDS_IN_INTERIOR = 4, 8
-_MOST_CASES, _LONGEST_WRITTEN_OUT = 32, 600
 
 
 class Shaping(NamedTuple):
@@ -90,35 +84,6 @@ class Shaping(NamedTuple):
         if block == 1 or blocked is None:
             return outer, copies, 1
         return sorted(outer, key=lambda group: (vector in group, group is blocked)), copies, block
-
-    def usual(self, tests: Tests, loops: list[list[int]], blocked: list[int]) -> tuple[Answer, ...]:
-        """The answers except on a rim. `loops` are the vector's and those inside it. Blocked rows go together."""
-        row, *inner = loops
-        if self.length(row) < _LEAST_INTERIOR_VECTORS * self.order.lanes:
-            return ()
-        sides = {
-            test: usual_side(position, extent, [axis for group in inner for axis in group])
-            for test, (position, extent) in tests.items()
-            if position.coefficient(row[-1]) in (0, *STEPS) and not any(map(position.coefficient, blocked))
-        }
-        return tuple(Answer(test, side) for test, side in sides.items() if side is not None)
-
-    def cases(self, tests: Tests, axis: int) -> tuple[tuple[Answer, ...], ...]:
-        """The answers at each position of a short axis that picks among pieces, as that of a stack does."""
-        own = {test: each for test, each in tests.items() if ix.positions(each[0]) == {axis}}
-        length, needed = self.whole[axis], shares(self.terms)
-        if not own or length > _MOST_CASES or length * formula_cost(self.terms, needed) > _LONGEST_WRITTEN_OUT:
-            return ()
-
-        def answer(test: Apply, counter: int) -> Answer:
-            position, extent = own[test]
-            return Answer(test, min(max((position.offset + position.coefficient(axis) * counter) // extent, -1), 1))
-
-        return tuple(tuple(answer(test, counter) for test in own) for counter in range(length))
-
-    def copies_in_interior(self, copies: int, row: list[int]) -> int:
-        """What is left over runs with the rim, and so with all its tests."""
-        return _power_of_two(min(copies, self.length(row) / self.order.lanes / _ROUNDS_IN_INTERIOR))
 
     def interleaved(self, size: float) -> int:
         """How many vectors to compute side by side, if each takes so many instructions."""

@@ -1,4 +1,4 @@
-"""Away from its rim, a padded or rolled array is read without tests of position."""
+"""Loops are split so that padded, rolled, joined and stacked arrays are read without tests of position."""
 
 import numpy as np
 import pytest
@@ -8,9 +8,13 @@ from tilewise.loops.kernel import invocation
 from tilewise.schedule.plan import Compute
 
 
-def sides(function, *arrays):
+def splits(function, *arrays):
     plan = plan_of(function, *arrays)
-    return {usual.side for step in steps_of(plan, Compute) for usual in invocation(step, plan.target).kernel.usual}
+    return [invocation(step, plan.target).kernel.splits for step in steps_of(plan, Compute)]
+
+
+def sides(function, *arrays):
+    return {answer.side for each in splits(function, *arrays) for case in each.interiors for answer in case}
 
 
 def periodic(u):
@@ -36,7 +40,7 @@ def test_lanes_that_are_some_steps_apart(step):
     assert_exact(strided, u)
 
 
-def test_halves_and_short_rows_have_no_interior():
+def test_halves_of_little_work_and_short_rows_have_no_interior():
     assert not sides(lambda u: np.roll(u, 100, 1) * 2, integers(30, 200))
     assert not sides(lambda u: np.pad(u, ((1, 1), (0, 0)))[:, ::-1] * 2, integers(30, 5)[:, :3].T.copy())
 
@@ -63,7 +67,7 @@ def test_the_channels_of_a_padded_image_share_a_loop_with_its_columns(channels, 
     image = integers(31, 101, *channels, dtype="float32")
     plan = plan_of(blurred, image)
     kernel = invocation(steps_of(plan, Compute)[-1], plan.target).kernel
-    assert (kernel.kept, kernel.addresses[-1].step, bool(kernel.usual)) == (2, 1, True)
+    assert (kernel.kept, kernel.addresses[-1].step, bool(kernel.splits.interiors)) == (2, 1, True)
     assert_exact(blurred, image)
     assert_exact(lambda image: np.sum(image * blurred(image)), image)
     assert_exact(lambda image: blurred(image)[:, ::-1].argmax(), image)
@@ -75,10 +79,26 @@ def test_a_reduction_over_a_stack_is_written_out(reducer):
     def best_shift(a, b):
         return reducer(np.stack([np.abs(a - np.roll(b, shift, 1)) for shift in range(13)]), 0)
 
-    a, b = integers(9, 203), integers(9, 203, seed=1)
-    plan = plan_of(best_shift, a, b)
-    assert len(invocation(steps_of(plan, Compute)[0], plan.target).kernel.cases) == 13
+    a, b = integers(29, 203), integers(29, 203, seed=1)
+    assert len(splits(best_shift, a, b)[0].terms) == 13
     assert_exact(best_shift, a, b)
+
+
+@pytest.mark.usefixtures("each_width")
+@pytest.mark.parametrize("step", [1, -1])
+@pytest.mark.parametrize("memory", ["100kB", "1GB"])
+def test_each_block_of_a_joined_array_has_a_loop_of_its_own(step, memory):
+    def wavelet(u):
+        rows = u[::2] + u[1::2], u[::2] - u[1::2]
+        return (
+            np.block([[r[:, ::2] + r[:, 1::2], r[:, ::2] - r[:, 1::2], r[:, :150]] for r in rows])[::step, ::step] * 2
+        )
+
+    u = integers(202, 606, dtype="float32")
+    last = splits(wavelet, u)[-1]
+    assert (len(last.interiors), len(last.branches)) == (3, 2)
+    assert_exact(wavelet, u, memory=memory)
+    assert_exact(lambda u: wavelet(u).argmax(1), u, memory=memory)
 
 
 def test_a_rim_that_every_sum_crosses_leaves_no_interior():
