@@ -95,3 +95,14 @@ def test_strands_that_read_each_other_are_overwritten_in_place_without_a_copy():
     function(*theirs)
     for got, wanted in zip(ours, theirs, strict=True):
         np.testing.assert_array_equal(got, wanted)
+
+
+def test_tiles_keep_the_strands_together():
+    def rotated(x, angle):
+        result, (even, odd) = np.empty_like(x), (x[..., ::2], x[..., 1::2])
+        result[..., ::2] = even * np.cos(angle) - odd * np.sin(angle)
+        result[..., 1::2] = even * np.sin(angle) + odd * np.cos(angle)
+        return result
+
+    plan = plan_of(rotated, tw.spec((16, 512, 12, 64), "float32"), tw.spec((512, 1, 32), "float32"))
+    assert invocation(steps_of(plan, Compute)[-1], plan.target).kernel.interleaves

@@ -28,6 +28,8 @@ _CALLBACK_CYCLES = 150_000
 """Taking the GIL, making the arrays and entering a library. Other threads wait for part of it."""
 _OPAQUE_CYCLES_PER_BYTE = 3
 _SPREAD_CYCLES_PER_BYTE = 0.08
+_UNWOVEN_CYCLES = 1.5
+"""A tile that has only some of the strands stores them element by element."""
 _EXPOSED_PANELS = 0.5
 """The kernel reads them in order, and slowly enough for the processor to fetch much of them ahead."""
 
@@ -235,6 +237,8 @@ class StepModel:
         row_cycles = 3 + 2 * len(self._sources)
         cycles = points / length * ((-(-length // order.lanes) + 0.5) * self._vector_cycles + row_cycles)
         cycles += math.prod(extents[:kept]) * self._finish_cycles
+        if order.woven is not None and extents[order.woven] < self._whole[order.woven]:
+            cycles += points * _UNWOVEN_CYCLES
         traffic = [self._result.written(extents)]
         for weight, stream in zip(self._weights, self._sources, strict=True):
             count, slowdown = product(extents, stream.axes), 1.0
