@@ -34,7 +34,8 @@ from tilewise.schedule.plan import Plan
 from tilewise.schedule.refusal import refusal
 from tilewise.schedule.rematerialise import rematerialise
 from tilewise.schedule.running_sums import cut_long_sums
-from tilewise.schedule.strategies import lay_out
+from tilewise.schedule.slivers import slivers
+from tilewise.schedule.strategies import Slivers, lay_out
 from tilewise.schedule.tiles import Choice
 from tilewise.schedule.validate.successions import takes_turns
 from tilewise.target import Target
@@ -118,8 +119,8 @@ def _simplified(graph: Graph) -> Graph:
     return share_passes(deepen_products(Simplify().apply(merge_moments(stream(graph)))))
 
 
-def _forest(fused: Graph, threads: int, target: Target) -> Forest:
-    layouts = lay_out(fused, target)
+def _forest(fused: Graph, threads: int, target: Target, cut: Slivers | None = None) -> Forest:
+    layouts = lay_out(fused, target, cut)
     model = ClusterModel(layouts, target) if isinstance(target, ClusterTarget) else CostModel(layouts, target)
     return Forest(model, threads)
 
@@ -132,6 +133,9 @@ def _fastest(program: _Program, budget_bytes: int, threads: int, target: Target)
             inlined = fuse(layouts.given, budget_bytes, inline={layouts.origins[value] for value in maps})
             again = _best_partition(program, _forest(inlined, threads, target), budget_bytes)
             found = again if again and again.cycles < found.cycles else found
+    if found and (cut := slivers(found.forest, found.choices)):
+        forest = _forest(found.forest.model.layouts.given, threads, target, cut)
+        found = min(filter(None, [found, _best_partition(program, forest, budget_bytes)]), key=_cycles)
     return found
 
 

@@ -7,7 +7,7 @@ belong to the node and not to a tile, so that a value has the same bits wherever
 import dataclasses
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from tilewise import ir
 from tilewise.graph import index as ix
@@ -46,9 +46,12 @@ _LARGEST_WEAVE = 600
 _REPACK_REUSE = 8
 """A strided operand is repacked if each of its elements is read at least this often."""
 
+Slivers = Mapping[Value, Mapping[int, int]]
+"""For some steps, the axes that tiles are expected to cut very short, and to what length."""
 
-def lay_out(graph: Graph, target: Target) -> Layouts:
-    chooser = _Chooser(graph, target)
+
+def lay_out(graph: Graph, target: Target, slivers: Slivers | None = None) -> Layouts:
+    chooser = _Chooser(graph, target, slivers or {})
     laid_out = chooser.apply(graph)
     # Copies of operands may have made two steps equal, of which only the first has its own strategy.
     news = {old: new for new, old in chooser.first_origins.items()}
@@ -60,8 +63,10 @@ def lay_out(graph: Graph, target: Target) -> Layouts:
     return dataclasses.replace(chooser.layouts, graph=laid_out, twins=twins)
 
 
-def _outermost_first(axes: Sequence[int], strides: Sequence[int], innermost: int | None = None) -> tuple[int, ...]:
-    return tuple(sorted(axes, key=lambda axis: (axis == innermost, -abs(strides[axis]))))
+def _outermost_first(
+    axes: Sequence[int], strides: Sequence[int], innermost: int | None = None, outermost: Collection[int] = ()
+) -> tuple[int, ...]:
+    return tuple(sorted(axes, key=lambda axis: (axis == innermost, axis not in outermost, -abs(strides[axis]))))
 
 
 def _last_column(axes: MatrixAxes, halves: Iterable[ix.Index]) -> ix.Index | None:
@@ -83,7 +88,7 @@ def _is_better_turned_later(node: Contract, packed: Access, rows: list[int], col
     return has_runs and turned <= _TURNED_FOR_EACH_GATHERED * math.prod(node.reduced)
 
 
-def _wishes(graph: Graph) -> dict[Value, int]:
+def _wishes(graph: Graph, slivers: Slivers) -> dict[Value, int]:
     """For each value, the axis that its largest reader would like to be contiguous."""
     wishes: dict[Value, tuple[int, int]] = {}
     for output in graph.outputs:
@@ -96,6 +101,10 @@ def _wishes(graph: Graph) -> dict[Value, int]:
         own = wishes.get(operation, (0, len(operation.shape) - 1))[1]
         if isinstance(operation, Reduce) and operation.reduced and (own < 0 or operation.reduced[-1] >= 32):
             own = len(operation.extents) - 1
+        if own in (cut := slivers.get(operation, {})):
+            own = max(
+                (axis for axis, extent in enumerate(operation.extents) if axis not in cut and extent > 1), default=own
+            )
         points = operation.points
         for read in nodes.reads(operation):
             for axis, index in enumerate(read.index):
@@ -107,10 +116,10 @@ def _wishes(graph: Graph) -> dict[Value, int]:
 class _Chooser(ir.Mutator):
     """Goes from the inputs up, so that each step knows the layouts of its operands."""
 
-    def __init__(self, graph: Graph, target: Target) -> None:
+    def __init__(self, graph: Graph, target: Target, slivers: Slivers) -> None:
         super().__init__()
-        self.target = target
-        self.wishes, self.halves = _wishes(graph), masks.needed_halves(graph)
+        self.target, self.slivers = target, slivers
+        self.wishes, self.halves = _wishes(graph, slivers), masks.needed_halves(graph)
         self.read_counts = Counter(read.source for step in nodes.operations(graph) for read in nodes.reads(step))
         self.outputs: dict[Value | None, list[Output]] = {}
         for output in graph.outputs:
@@ -123,9 +132,10 @@ class _Chooser(ir.Mutator):
         node = self.apply_children(old)
         outputs = self.outputs.get(old, [])
         fixed = outputs[0].value_strides if outputs else None
+        cut = self.slivers.get(old, {})
         strategy: LoopOrder | MatrixAxes
         if isinstance(node, Contract):
-            strategy = self._matrix_axes(node, self.wishes.get(old), fixed, self.read_counts[old])
+            strategy = self._matrix_axes(node, self.wishes.get(old), fixed, self.read_counts[old], cut)
             strategy.needed = _last_column(strategy, self.halves.get(old, ()))
             strategy.seeks_zeros = masks.may_end_in_zeros(node, strategy.row_operand(node))
             self.layouts.padded.update(v for v in (node, strategy.row_operand(node).source) if not is_load(v))
@@ -143,7 +153,7 @@ class _Chooser(ir.Mutator):
             )
         else:
             lanes_on = self.twins[old].vector_axes(old) if old in self.twins else ()
-            strategy = self._loop_order(node, self.wishes.get(old), fixed, lanes_on[:1])
+            strategy = self._loop_order(node, self.wishes.get(old), fixed, lanes_on[:1], cut)
             node = self._repacked(node, strategy, lanes_on)
         self.layouts.origins[node] = old
         if isinstance(node, Reduce):
@@ -152,7 +162,9 @@ class _Chooser(ir.Mutator):
         self.layouts.results.update({(node, output.part): output for output in outputs})
         return node
 
-    def _matrix_axes(self, node: Contract, wish: int | None, fixed: tuple[int, ...] | None, reads: int) -> MatrixAxes:
+    def _matrix_axes(
+        self, node: Contract, wish: int | None, fixed: tuple[int, ...] | None, reads: int, cut: Collection[int]
+    ) -> MatrixAxes:
         rank = len(node.extents)
         left, right = (self.layouts.access(read, rank) for read in (node.left, node.right))
         in_left, in_right = nodes.used_axes(node.left), nodes.used_axes(node.right)
@@ -184,8 +196,8 @@ class _Chooser(ir.Mutator):
             wish = None
         return MatrixAxes(
             _outermost_first([axis for axis in kept if axis not in lefts + rights], fixed or larger.strides),
-            _outermost_first(rows, row_access.strides),
-            _outermost_first(columns, fixed or column_access.strides, wish),
+            _outermost_first(rows, row_access.strides, outermost=cut),
+            _outermost_first(columns, fixed or column_access.strides, wish, cut),
             by_depth,
             left_has_columns,
             row_access.dense_run(by_depth, node.extents),
@@ -200,7 +212,12 @@ class _Chooser(ir.Mutator):
         return (wide - high) * deep > _PACKED_FOR_EACH_TURNED * wide * high
 
     def _loop_order(
-        self, node: Map | Reduce, wish: int | None, fixed: tuple[int, ...] | None, vectors: Sequence[int]
+        self,
+        node: Map | Reduce,
+        wish: int | None,
+        fixed: tuple[int, ...] | None,
+        vectors: Sequence[int],
+        cut: Mapping[int, int],
     ) -> LoopOrder:
         """With no `vectors`, any axis may have the lanes."""
         if not node.extents:
@@ -209,7 +226,7 @@ class _Chooser(ir.Mutator):
         weavings: list[int | None] = [None]
         if tiny is not None and formula_cost(formulas(node, tiny)) <= _LARGEST_WEAVE:
             weavings = [tiny] if is_stack(node) else [None, tiny]  # Fusion has counted on it for a stack.
-        forms = [_Loop(node, self.layouts, self.target, wish, fixed, woven) for woven in weavings]
+        forms = [_Loop(node, self.layouts, self.target, wish, fixed, woven, cut) for woven in weavings]
         options = [(form, axis) for form in forms for axis in reversed(vectors) if axis != form.woven]
         form, vector = min(options, key=lambda option: option[0].cycles_per_point(option[1]))
         return form.order(vector)
@@ -269,8 +286,9 @@ class _Loop:
         wish: int | None,
         fixed: tuple[int, ...] | None,
         woven: int | None,
+        cut: Mapping[int, int],
     ) -> None:
-        self.node, self.wish, self.fixed, self.woven = node, wish, fixed, woven
+        self.node, self.wish, self.fixed, self.woven, self.cut = node, wish, fixed, woven, cut
         self.elements = formulas(node, woven)
         self.strands = 1 if woven is None else node.shape[woven]
         self.kept = [axis for axis in range(len(node.shape)) if axis != woven]
@@ -293,8 +311,16 @@ class _Loop:
     def length(self, axes: Sequence[int]) -> int:
         return math.prod(self.extents[axis] for axis in axes)
 
+    def run_length(self, axis: int) -> int:
+        length = 1
+        for each in self.run(axis):
+            if each in self.cut:
+                return length * self.cut[each]
+            length *= self.extents[each]
+        return length
+
     def cycles_per_point(self, axis: int) -> float:
-        length, lanes = self.length(self.run(axis)), self.lanes
+        length, lanes = self.run_length(axis), self.lanes
         needed = shares(self.elements, axis, lanes) if self.has_pieces else {}
         per_vector = ((formula_cost(self.elements, needed) if needed else self.cost) + self.merges) / 2.5
         for each, read in zip(self.accesses, self.reads, strict=True):

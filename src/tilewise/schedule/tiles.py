@@ -170,8 +170,7 @@ class TileSearch:
             and (not self.nest.absorbed or guess.cycles < 1.3 * self.untiled.cycles / self.threads)
         ):
             return guess
-        plain, *orbital = self._started_descents()
-        in_orbit = list(filter(None, (self._best_on(descent, allowance_bytes) for descent in orbital)))
+        plain, in_orbit = self._started_descents()[0], self.in_orbits(allowance_bytes)
         # Without the orbit, such a nest is slow both to run and to search.
         if not (in_orbit and len(self._all_tiled) > _MANY_INSTANCES * len(self.nest.absorbed)):
             found += filter(None, [self._best_on(plain, allowance_bytes)])
@@ -179,6 +178,10 @@ class TileSearch:
         if self.nest.absorbed and min(map(_cycles, found), default=math.inf) > 2 * self.untiled.cycles:
             found += filter(None, [self._best_on(self._uniform(), allowance_bytes)])
         return self._polish(min(found, key=_cycles), allowance_bytes) if found else None
+
+    def in_orbits(self, allowance_bytes: int) -> list[Choice]:
+        """The best choice in each orbit that can fit the allowance."""
+        return list(filter(None, (self._best_on(each, allowance_bytes) for each in self._started_descents()[1:])))
 
     def _guesses(self) -> Iterator[Tiling]:
         """Just enough tiles for the threads, from the outermost axes: of a contraction's rows, columns or depth."""
