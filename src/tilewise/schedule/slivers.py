@@ -16,6 +16,7 @@ _LEAST_CYCLES = 3e9
 """A shorter nest does not repay a second search."""
 _LEAST_SHARE = 0.25
 _LEAST_VECTORS = 2
+_CRAMPED = 1.05
 
 
 def slivers(forest: Forest, choices: list[Choice]) -> Slivers:
@@ -25,8 +26,9 @@ def slivers(forest: Forest, choices: list[Choice]) -> Slivers:
     for choice in choices:
         if choice.cycles < max(_LEAST_CYCLES, _LEAST_SHARE * total):
             continue
-        # One orbit may have won only because another has its lanes on slivers.
-        rivals = forest.search(choice.skeleton.nest).in_orbits(choice.nbytes) if choice.tiling.orbit else []
+        # An orbit that is short of room may have won only because another has its lanes on slivers.
+        is_cramped = choice.tiling.orbit and choice.cycles > _CRAMPED * forest.cycles(choice.skeleton.nest, 2**200)
+        rivals = forest.search(choice.skeleton.nest).in_orbits(choice.nbytes) if is_cramped else []
         for own in (_of_nest(forest, each) for each in (choice, *rivals)):
             if any(_lane_axis(layouts.strategies[value]) in axes for value, axes in own.items()):
                 found |= {layouts.origins[value]: axes for value, axes in own.items() if value in layouts.origins}
