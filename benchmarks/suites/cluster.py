@@ -29,7 +29,7 @@ HEADER = _COLUMNS.format(
 
 # The program, and how many times longer its axes are.
 CASES = {name: (name, 1.0) for name in WORKLOADS}
-CASES |= {"long gravity": ("gravity", 25.0), "long df_mp2": ("df_mp2", 2.15), "long triples": ("triples", 1.75)}
+CASES |= {"long gravity": ("gravity", 25.0), "long df_mp2": ("df_mp2", 2.2), "long triples": ("triples", 1.9)}
 
 _QUIET = {
     "distributed.admin.tick.interval": "1s",
