@@ -63,9 +63,9 @@ def test_each_program_fits_each_workers_budget_at_full_size_without_more_work(na
     specs = [tw.spec(shape, workload.dtype) for shape in workload.shapes(lambda n: n)]
     report = tw.jit(workload.fn, memory=workload.budget, executor=tw.cluster_spec(2)).explain(*specs)
     assert report.peak_bytes <= workload.budget
-    # One machine, too, repeats a cheap stencil in its readers' registers.
-    local = tw.jit(workload.fn, memory=workload.budget, threads=1).explain(*specs)
-    allowed = 1.01 * local.recompute if name == "diffusion" else 2.1 if name == "sinkhorn_step" else 1.2
+    allowed = 2.1 if name == "sinkhorn_step" else 1.2
+    if name == "diffusion":  # One machine, too, repeats a cheap stencil in its readers' registers.
+        allowed = 1.01 * tw.jit(workload.fn, memory=workload.budget, threads=1).explain(*specs).recompute
     assert report.recompute <= allowed
 
 

@@ -189,6 +189,16 @@ def vector_run(
     return contiguous_run(axis, candidates, extents, [*common, *results], positions)
 
 
+def run_length(run: Sequence[int], tile: Sequence[int], whole: Sequence[int]) -> int:
+    """Of a run, innermost first, within a tile. It ends with the first axis that the tile cuts."""
+    length = 1
+    for axis in run:
+        length *= tile[axis]
+        if tile[axis] < whole[axis]:
+            break
+    return length
+
+
 def vector_lanes(target: Target, dtypes: Sequence[str]) -> int:
     """The lanes of a fused loop over these dtypes: a register of the widest, and no more than float32 would have."""
     return target.vector_bytes // max(4, *map(_itemsize, dtypes))

@@ -1,7 +1,7 @@
 """Axes that a plan's tiles cut to slivers. Layouts are chosen before tiles, so the lanes may lie along one of them.
 
 That happens where the budget leaves no choice, as in an orbit of three long axes. The search then lays the graph out
-again, with those axes outermost.
+again, knowing how short those axes are.
 """
 
 from tilewise.graph.nodes import Value

@@ -16,7 +16,7 @@ from tilewise.graph.reducers import REDUCERS
 from tilewise.graph.scalar import formula_cost
 from tilewise.graph.strands import formulas
 from tilewise.schedule.blocking import LONG_RUN_BYTES, blocking
-from tilewise.schedule.layout import Access, Layouts, LoopOrder, MatrixAxes, vector_run
+from tilewise.schedule.layout import Access, Layouts, LoopOrder, MatrixAxes, run_length, vector_run
 from tilewise.schedule.nest import Kind
 from tilewise.schedule.sizing import product
 from tilewise.schedule.triangle import computed_share
@@ -229,11 +229,7 @@ class StepModel:
 
     def _compute(self, order: LoopOrder, extents: Shape) -> StepCost:
         points, kept, byte_cycles = math.prod(extents), self._kept, self.caches.byte_cycles
-        length = 1
-        for axis in self._run:
-            length *= extents[axis]
-            if extents[axis] < self._whole[axis]:
-                break
+        length = run_length(self._run, extents, self._whole)
         row_cycles = 3 + 2 * len(self._sources)
         cycles = points / length * ((-(-length // order.lanes) + 0.5) * self._vector_cycles + row_cycles)
         cycles += math.prod(extents[:kept]) * self._finish_cycles

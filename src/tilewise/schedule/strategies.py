@@ -31,7 +31,7 @@ from tilewise.graph.reducers import REDUCERS
 from tilewise.graph.scalar import formula_cost
 from tilewise.graph.strands import formulas, is_stack, tiny_axis
 from tilewise.schedule import masks
-from tilewise.schedule.layout import Access, Layouts, LoopOrder, MatrixAxes, vector_lanes, vector_run
+from tilewise.schedule.layout import Access, Layouts, LoopOrder, MatrixAxes, run_length, vector_lanes, vector_run
 from tilewise.schedule.twins import Twins, find_twins
 from tilewise.target import LINE_BYTES, Target
 
@@ -288,12 +288,13 @@ class _Loop:
         woven: int | None,
         cut: Mapping[int, int],
     ) -> None:
-        self.node, self.wish, self.fixed, self.woven, self.cut = node, wish, fixed, woven, cut
+        self.node, self.wish, self.fixed, self.woven = node, wish, fixed, woven
         self.elements = formulas(node, woven)
         self.strands = 1 if woven is None else node.shape[woven]
         self.kept = [axis for axis in range(len(node.shape)) if axis != woven]
         self.reduced = list(range(len(node.shape), len(node.extents)))
         self.extents = [1 if axis == woven else extent for axis, extent in enumerate(node.extents)]
+        self.tile = [cut.get(axis, extent) for axis, extent in enumerate(self.extents)]
         self.reads = nodes.reads_in(self.elements)
         self.accesses = [layouts.access(read, len(self.extents)) for read in self.reads]
         self.result = [Access(fixed + (0,) * len(self.reduced), frozenset(), 0)] if fixed else []
@@ -311,16 +312,8 @@ class _Loop:
     def length(self, axes: Sequence[int]) -> int:
         return math.prod(self.extents[axis] for axis in axes)
 
-    def run_length(self, axis: int) -> int:
-        length = 1
-        for each in self.run(axis):
-            if each in self.cut:
-                return length * self.cut[each]
-            length *= self.extents[each]
-        return length
-
     def cycles_per_point(self, axis: int) -> float:
-        length, lanes = self.run_length(axis), self.lanes
+        length, lanes = run_length(self.run(axis), self.tile, self.extents), self.lanes
         needed = shares(self.elements, axis, lanes) if self.has_pieces else {}
         per_vector = ((formula_cost(self.elements, needed) if needed else self.cost) + self.merges) / 2.5
         for each, read in zip(self.accesses, self.reads, strict=True):
