@@ -90,6 +90,8 @@ def resident_rises(directory, budget_bytes):
         return mapped
 
     values, rises = np.random.default_rng(0).integers(0, 999, (50_000, 100)).astype(float), {}
+    # The short arrays below do not need all the code that the long ones do.
+    centre(*(fresh("memmap", directory / f"array{next(_numbers)}", values) for _ in range(2)))
     for way in ("memmap", "memmap, removed", "hdf5", "hdf5, lzf", "zarr"):
         # The first call compiles, which takes memory that is not scratch.
         x, out = (fresh(way, directory / f"array{next(_numbers)}", values) for _ in range(2))
