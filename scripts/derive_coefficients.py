@@ -1,4 +1,4 @@
-"""Derive the polynomials and split constants of the inlined math, and write them as a module.
+"""Derive the polynomials, split constants and tables of the inlined math, and write them as a module.
 
 usage: python scripts/derive_coefficients.py [--check]
 
@@ -18,6 +18,8 @@ from mpmath import mp, mpf
 MODULE = Path(__file__).resolve().parents[1] / "src/tilewise/loops/vector_math/coefficients.py"
 PRECISION_BITS = {"float32": 24, "float64": 53}
 GRID_POINTS = 200
+STEPS = {"float32": 32, "float64": 16}
+"""How many numbers fill two vectors of 512 bits."""
 
 Real = Callable[[mpf], mpf]
 
@@ -43,6 +45,7 @@ def fits() -> list[Fit]:
     # The margins allow for the error of the quotient from which a range reduction takes its integer.
     half, half_ln2, half_pi = mpf("0.5"), mp.ln2 / 2 * mpf("1.0001"), mp.pi / 2
     exp_range, log_range = (-half_ln2, half_ln2), (mp.sqrt(half) - 1, mp.sqrt(2) - 1)
+    near = -mpf(1) / STEPS["float32"], mpf(1) / STEPS["float32"]
 
     def one(x: mpf) -> mpf:
         return mpf(1)
@@ -91,6 +94,16 @@ def fits() -> list[Fit]:
         formula = f"(1 + 2x) exp(x^2) erfc(x) = 1 + P(q), where q = (x - {k}) / (x + {k}),"
         return Fit(name, formula, scaled, one, 0, 1, (-1, (mpf(end) - k) / (mpf(end) + k)), lengths)
 
+    def between_steps(name: str, formula: str, function: Real, octave: mpf, lengths: tuple[int, int]) -> Fit:
+        end = octave / (2 * STEPS["float32" if lengths[0] else "float64"]) * mpf("1.001")
+        return Fit(name, f"{formula} = 1 + r P(r)", function, one, 1, 1, (-end, end), lengths)
+
+    def leading_log2(r: mpf) -> mpf:
+        return rounded(1 / mp.ln2, 24) * r
+
+    def log2_1p(r: mpf) -> mpf:
+        return mp.log1p(r) / mp.ln2
+
     ratio = "log((1 + s) / (1 - s)) = 2s + s^3 P(s^2)"
     sine = "sin(r) = r + r^3 P(r^2)"
     return [
@@ -105,6 +118,12 @@ def fits() -> list[Fit]:
         Fit("LOG1P_RATIO", ratio, log_ratio, twice, 3, 2, (0, mpf("0.2")), (0, 7)),
         Fit("POW_LOG_RATIO", ratio, log_ratio, twice, 3, 2, (0, 3 - mp.sqrt(8)), (0, 4)),
         Fit("POW_EXP2", "2^r = 1 + r P(r)", exp2, one, 1, 1, (-half, half), (0, 6)),
+        between_steps("EXP_STEP_SINGLE", "exp(r)", mp.exp, mp.ln2, (2, 0)),
+        between_steps("EXP_STEP", "exp(r)", mp.exp, mp.ln2, (0, 6)),
+        between_steps("EXP2_STEP_SINGLE", "2^r", exp2, mpf(1), (2, 0)),
+        between_steps("EXP2_STEP", "2^r", exp2, mpf(1), (0, 6)),
+        between_steps("POW_EXP2_STEP", "2^r", exp2, mpf(1), (3, 0)),
+        Fit("POW_LOG2_STEP", "log2(1 + r) = r float32(log2(e)) + r P(r)", log2_1p, leading_log2, 1, 1, near, (5, 0)),
         Fit("SIN_LOWERED", sine, lowered_sin, same, 3, 2, (0, half_pi + mpf("0.011")), (4, 0)),
         Fit("SIN", sine, mp.sin, same, 3, 2, (0, half_pi + mpf("0.011")), (4, 8)),
         Fit("SIN_QUARTER", sine, mp.sin, same, 3, 2, (0, half_pi / 2 * mpf("1.0001")), (0, 6)),
@@ -148,6 +167,35 @@ def splits() -> list[tuple[str, str, mpf, dict[str, Sequence[int]]]]:
             {"float32": (12, 24, 36, 48, 72), "float64": (33, 53, 86, 119, 172)},
         ),
     ]
+
+
+def tables() -> list[tuple[str, str, dict[str, list[mpf]]]]:
+    """Those that are looked up in registers, by the lowest bits of an integer `n`."""
+    exact = {dtype: [2 ** (mpf(n) / steps) for n in range(steps)] for dtype, steps in STEPS.items()}
+    powers = {dtype: [rounded(power, PRECISION_BITS[dtype]) for power in exact[dtype]] for dtype in exact}
+    lost = [rounded(true / power - 1, 24) for true, power in zip(exact["float32"], powers["float32"], strict=True)]
+    inverses = [short_inverse(n) if 24 <= n <= 48 else mpf(1) for n in (*range(32, 56), *range(24, 32))]
+    logs = [-mp.log(inverse, 2) for inverse in inverses]
+    heads = [mp.nint(log * 2**16) / 2**16 for log in logs]
+    tails = [rounded(log - head, 24) for log, head in zip(logs, heads, strict=True)]
+    return [
+        ("POWERS", "2^(n / steps), for as many steps as there are entries.", powers),
+        ("POWERS_LOST", "What rounding took from those, relative to them.", {"float32": lost}),
+        ("INVERSES", "About 32 / n, for n from 24 to 48. With m near n / 32, m c - 1 is exact.", {"float32": inverses}),
+        ("INVERSE_LOGS", "-log2 of those, so short that adding an exponent is exact.", {"float32": heads}),
+        ("INVERSE_LOGS_LOST", "The rest of those logarithms.", {"float32": tails}),
+    ]
+
+
+def short_inverse(n: int) -> mpf:
+    """The `c` with the least `m c - 1` that float32 holds exactly, for each `m` from 3/4 to 3/2 that is near n / 32."""
+    low, high = max(n - mpf("0.5"), 24) / 32, min(n + mpf("0.5"), 48) / 32
+    spacing, options = mp.ldexp(1, -24 if low < 1 else -23), []
+    for bits in range(8):
+        inverse = mp.nint(2**bits * 2 / (low + high)) / 2**bits
+        if (reach := max(1 - low * inverse, high * inverse - 1)) <= min(spacing * 2 ** (24 - bits), mpf(1) / 32):
+            options.append((reach, inverse))
+    return min(options)[1]
 
 
 def rounded(value: mpf, bits: int) -> mpf:
@@ -229,7 +277,7 @@ def entry(dtype: str, values: Sequence[mpf], remark: str = "") -> Iterator[str]:
 
 
 def lines() -> Iterator[str]:
-    yield '"""Polynomials, lowest degree first, and constants split into sums.'
+    yield '"""Polynomials, lowest degree first, constants split into sums, and small tables.'
     yield ""
     yield "Written by scripts/derive_coefficients.py: change that, and run it. Each number is exact in its dtype."
     yield '"""'
@@ -250,6 +298,11 @@ def lines() -> Iterator[str]:
         yield from ("", f"# {remark}", f"{name}: Table = {{")
         for dtype in ends:
             yield from entry(dtype, split(value, ends[dtype]))
+        yield "}"
+    for name, remark, table in tables():
+        yield from ("", f"# {remark}", f"{name}: Table = {{")
+        for dtype, values in table.items():
+            yield from entry(dtype, values)
         yield "}"
 
 

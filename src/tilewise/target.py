@@ -6,6 +6,7 @@ run, on any host.
 
 import dataclasses
 import difflib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -28,6 +29,13 @@ class Target:
     l2_bytes: int = 512 * _KIB
     l3_bytes: int = 16 * _MIB
     """Shared with other cores."""
+    lookups: bool = False
+    """Whether code may use the instructions of `llvm.avx512`, which look up small tables and take floats apart."""
+
+    def on(self, hosts: "Sequence[Target]") -> "Target":
+        """Without the instructions that some host lacks, and that LLVM could not make of others."""
+        cores = (self, *hosts)
+        return dataclasses.replace(self, fma=all(c.fma for c in cores), lookups=all(c.lookups for c in cores))
 
     @property
     def masks(self) -> bool:
@@ -48,7 +56,7 @@ LEVELS = {
     for target in (
         Target("x86-64", "sse2", 16, 16, fma=False, l2_bytes=256 * _KIB),
         Target("x86-64-v3", "avx2", 32, 16, fma=True, l2_bytes=256 * _KIB),
-        Target("x86-64-v4", "avx512", 64, 32, fma=True, l2_bytes=_MIB),
+        Target("x86-64-v4", "avx512", 64, 32, fma=True, l2_bytes=_MIB, lookups=True),
         Target("generic", "neon", 16, 32, fma=True, l1_bytes=64 * _KIB, l2_bytes=_MIB),
     )
 }

@@ -18,6 +18,7 @@ from tilewise.ir.builder import Builder
 from tilewise.llvm import machine
 from tilewise.llvm.text import module_text
 from tilewise.loops.passes import Hoist, Simplify, Unroll
+from tilewise.loops.rarely import BranchRarely
 from tilewise.loops.vector_math import EXPANSIONS, ExpandMath
 
 LIMIT_ULP = {"float32": 4, "float64": 2}
@@ -45,7 +46,7 @@ def loop_text(op, dtype, target, lanes, copies):
         at = start + copy * vector_bytes
         b.store(out, at, b.op(op, *(b.load(source, at, dtype, lanes) for source in sources)))
     function = b.function("f")
-    for step in (ExpandMath(target.fma), Hoist(()), Unroll(), Simplify()):
+    for step in (ExpandMath(target), Hoist(()), Unroll(), Simplify(), BranchRarely(target)):
         function = step.apply(function, ir.InplaceMode.ALLOW)
     return module_text([function], target.fma)
 
@@ -314,12 +315,33 @@ def test_tanh_rises_to_exactly_one(dtype, cpu):
     assert_same_bits(run(-x), -result)
 
 
+@pytest.mark.parametrize("cpu", ["haswell", "skylake-avx512"])
 @pytest.mark.parametrize(("op", "dtype"), CASES)
-def test_a_lane_has_the_same_bits_alone_and_among_any_neighbours(op, dtype):
+def test_a_lane_has_the_same_bits_alone_and_among_any_neighbours(op, dtype, cpu):
     x = samples(dtype, 300)
     operands = [np.random.default_rng(seed).permutation(x) for seed in range(ufunc(op).nin)]
-    alone = compiled(op, dtype, "haswell", lanes=1)(*operands)
-    assert_same_bits(compiled(op, dtype, "haswell", copies=2)(*operands), alone)
+    alone = compiled(op, dtype, cpu, lanes=1)(*operands)
+    assert_same_bits(compiled(op, dtype, cpu, copies=2)(*operands), alone)
+
+
+@every_dtype
+@pytest.mark.parametrize("lanes", [2, 4, 8, 16, 64])
+@pytest.mark.parametrize("op", ["exp", "log", "pow"])
+def test_vectors_narrower_or_wider_than_a_register_have_the_same_bits(op, dtype, lanes):
+    x = samples(dtype, 300)
+    operands = [np.random.default_rng(seed).permutation(x) for seed in range(ufunc(op).nin)]
+    assert_same_bits(*(compiled(op, dtype, "skylake-avx512", each)(*operands) for each in (lanes, None)))
+
+
+@every_cpu
+@every_dtype
+def test_every_whole_power_of_a_whole_number_that_the_dtype_holds_is_exact(dtype, cpu):
+    limit = 2 ** (np.finfo(dtype).nmant + 1)
+    x, y, z = np.array([(b, n, b**n) for b in range(2, 4097) for n in range(1, 54) if b**n <= limit], dtype).T
+    run = compiled("pow", dtype, cpu)
+    assert_same_bits(run(x, y), z)
+    assert_same_bits(run(-x / 16, y), np.ldexp(z * (-1) ** y, -4 * y.astype(int)))
+    assert_same_bits(run(z[y == 2], y[y == 2] / 4), x[y == 2])
 
 
 @pytest.mark.parametrize(("op", "dtype"), [case for case in CASES if case[0] not in ("sin", "cos", "tan", "fmod")])
@@ -331,7 +353,7 @@ def test_the_c_library_is_not_called(op, dtype):
 def test_a_scalar_operand_fills_every_lane_of_the_same_variable():
     b = Builder()
     result = b.op("exp", b.param("x", "float32"), ty=ir.PrimType("float32", 8))
-    last = ExpandMath(fma=True).apply(b.function("f"), ir.InplaceMode.ALLOW).body.body[-1]
+    last = ExpandMath(machine.describe()).apply(b.function("f"), ir.InplaceMode.ALLOW).body.body[-1]
     assert last.var is result.expr
     assert last.value.ty == result.expr.ty
 

@@ -54,8 +54,7 @@ class Symbol:
 def describe(cpu: str | None = None) -> Target:
     """The target that `cpu` names, or this host."""
     if cpu:
-        named = targets.named(cpu)
-        return dataclasses.replace(named, fma=named.fma and describe().fma)
+        return targets.named(cpu).on([describe()])
     features = _host_features()
     level = "neon"
     if platform.machine().lower() in ("x86_64", "amd64"):

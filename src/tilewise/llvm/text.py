@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 
 from tilewise import ir
 from tilewise.ir import Const, Expr, PrimType, Var
-from tilewise.ir.code import RARELY
+from tilewise.llvm import avx512
 
 _SCALARS = {"bool": "i1", "float32": "float", "float64": "double", "ptr": "ptr"} | {
     f"{sign}int{bits}": f"i{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)
@@ -265,13 +265,10 @@ class _FunctionWriter:
             operands = [(_type(ty), self.value(arg, ty.lanes)) for arg in args]
             return self.call(_type(ty), f"llvm.{_INTRINSICS.get(op, 'fma')}.{_suffix(ty)}", operands)
         match op:
-            case _ if op.startswith(RARELY):
-                mask, usual, *given = args
-                chosen, special = Var("chosen", ty), ir.Op(op.removeprefix(RARELY), tuple(given), ty)
-                test = mask if mask.ty.lanes == 1 else ir.Op("any", (mask,), PrimType("bool"))
-                self.statement(ir.Declare(chosen, usual))
-                self.statement(ir.If(test, ir.Assign(chosen, ir.Op("select", (mask, special, usual), ty)), rare=True))
-                return self.value(chosen)
+            case _ if op in avx512.OPERATIONS:
+                return self.operation(avx512.in_registers(node))
+            case _ if op.startswith("llvm."):
+                return self.call(_type(ty), op, [(_type(arg.ty), self.value(arg)) for arg in args])
             case "muladd":
                 return self.operation(ir.Op("add", (ir.Op("mul", args[:2], ty), args[2]), ty))
             case "neg" if ty.dtype[0] == "f":
@@ -298,6 +295,8 @@ class _FunctionWriter:
             case "ramp":
                 scalar = PrimType(ty.dtype)
                 return f"<{', '.join(self.typed(Const(lane, scalar)) for lane in range(ty.lanes))}>"
+            case "vector" if ty.lanes > 1 and all(isinstance(arg, Const) for arg in args):
+                return f"<{', '.join(map(self.typed, args))}>"
             case "vector":
                 return self.vector([self.value(arg) for arg in args], ty)
             case "lane":

@@ -21,6 +21,7 @@ from tilewise.loops.kernel import Kernel
 from tilewise.loops.memory import Memory, Point, lanes_of
 from tilewise.loops.operands import Fetch
 from tilewise.loops.passes import Hoist, Simplify, Unroll
+from tilewise.loops.rarely import BranchRarely
 from tilewise.loops.staggering import Stagger
 from tilewise.loops.vector_math import ExpandMath
 from tilewise.target import Target
@@ -34,7 +35,7 @@ def fused_function(kernel: Kernel, target: Target) -> ir.Function:
     function = writer.b.function("fused")
     read_only = [base.expr for base in writer.memory.bases[: writer.memory.first_written]]
     stagger = [Stagger(read_only)] if kernel.staggered else []
-    for rewrite in (ExpandMath(target.fma), Simplify(), Hoist(read_only), Unroll(), *stagger):
+    for rewrite in (ExpandMath(target), Simplify(), Hoist(read_only), Unroll(), *stagger, BranchRarely(target)):
         function = rewrite.apply(function, InplaceMode.ALLOW)
     return function
 

@@ -28,7 +28,7 @@ def describe(options: Options) -> tuple[ClusterTarget, int]:
         workers = _workers(executor)
         cores = _cores(executor, list(workers))
         core = min(cores, key=lambda each: (each.vector_bytes, each.registers, each.l2_bytes, each.name))
-        core = dataclasses.replace(machine.describe(cpu) if cpu else core, fma=all(each.fma for each in cores))
+        core = (machine.describe(cpu) if cpu else core).on(cores)
         count, threads = len(workers), max(each["nthreads"] for each in workers.values())
         limits = [each["memory_limit"] for each in workers.values() if each["memory_limit"]]
         if limits and "memory" in options.defaults:

@@ -9,8 +9,9 @@ from collections.abc import Callable
 from tilewise import ir
 from tilewise.ir.builder import Builder, Term
 from tilewise.loops.passes import StatementPass
-from tilewise.loops.vector_math import exponential, logarithm, power, special, trigonometric
+from tilewise.loops.vector_math import exponential, logarithm, power, special, tabled, trigonometric
 from tilewise.loops.vector_math.floats import Floats
+from tilewise.target import Target
 
 EXPANSIONS: dict[str, Callable[..., Term]] = {
     "exp": exponential.exp,
@@ -43,14 +44,25 @@ EXPANSIONS: dict[str, Callable[..., Term]] = {
     "expit": special.expit,
 }
 
+WITH_LOOKUPS: dict[tuple[str, str], Callable[..., Term]] = {
+    **{(op, dtype): tabled.exp for op in ("exp", "exp_nonpositive") for dtype in ("float32", "float64")},
+    **{("exp2", dtype): tabled.exp2 for dtype in ("float32", "float64")},
+    ("pow", "float32"): tabled.power,
+}
+REPAIRS: dict[str, Callable[..., Term]] = {"any_power": tabled.any_power}
+"""What expansions leave to a branch that is rarely taken."""
+
 
 class ExpandMath(StatementPass):
-    """Replace each `Let` of a function in `EXPANSIONS`. `fma` says whether `muladd` rounds once."""
+    """Replace each `Let` of a function in `EXPANSIONS`."""
 
-    def __init__(self, fma: bool) -> None:
+    def __init__(self, target: Target) -> None:
         super().__init__()
-        self.fma = fma
+        self.target = target
         self.builder = Builder()
+
+    def floats(self, dtype: str) -> Floats:
+        return Floats(self.builder, dtype, self.target.fma, self.target.lookups)
 
     @ir.handles(ir.Let)
     def let(self, node: ir.Let, inplace: ir.InplaceMode) -> ir.Stmt:
@@ -58,12 +70,13 @@ class ExpandMath(StatementPass):
         b.statements = []
         match value:
             case ir.Op("multiplied_power", (base, ir.Const(exponent))):
-                result = power.multiplied_power(Floats(b, value.ty.dtype, self.fma), Term(b, base), exponent)
+                result = power.multiplied_power(self.floats(value.ty.dtype), Term(b, base), exponent)
             case ir.Op(op, args) if op in EXPANSIONS:
                 # Operands that are the same in every lane need the work only once.
                 lanes = max(arg.ty.lanes for arg in args)
                 operands = [Term(b, arg).broadcast(lanes) for arg in args]
-                result = EXPANSIONS[op](Floats(b, value.ty.dtype, self.fma), *operands)
+                expand = (self.target.lookups and WITH_LOOKUPS.get((op, value.ty.dtype))) or EXPANSIONS[op]
+                result = expand(self.floats(value.ty.dtype), *operands)
             case _:
                 return node
         return ir.Seq([*b.statements, ir.Let(node.var, result.broadcast(value.ty.lanes).expr)])

@@ -17,12 +17,12 @@ Pair = tuple[Term, Term]
 
 
 class Floats:
-    """Builds code in one floating-point dtype."""
+    """Builds code in one floating-point dtype. `fma` and `lookups` are the target's."""
 
-    def __init__(self, b: Builder, dtype: str, fma: bool) -> None:
+    def __init__(self, b: Builder, dtype: str, fma: bool, lookups: bool = False) -> None:
         self.b = b
         self.dtype = dtype
-        self.fma = fma
+        self.fma, self.lookups = fma, lookups
         self.single = dtype == "float32"
         self.width, self.fraction_bits, self.bias = (32, 23, 127) if self.single else (64, 52, 1023)
         self.unsigned = f"uint{self.width}"
@@ -103,7 +103,7 @@ class Floats:
         return self.b.select(condition, self.b.term(chosen, self.dtype), otherwise)
 
     def unless(self, rare: Term, result: Term, name: str, *operands: Term) -> Term:
-        """`result`, but the C library's function `name` in the `rare` lanes."""
+        """`result`, but the function `name` in the `rare` lanes: one of `REPAIRS`, or else the C library's."""
         return self.b.op(RARELY + name, rare, result, *operands, ty=result.expr.ty)
 
     # Arithmetic that also gives what its rounding lost.

@@ -16,19 +16,19 @@ _ROOT_HALF = math.sqrt(0.5)
 
 def log(f: Floats, x: Term) -> Term:
     e, m = decompose(f, x)
-    return _specials(f, x, 0, _add_multiple(f, _log1p(f, m, coefficients.LOG_RATIO), e, coefficients.LN2[f.dtype]))
+    return _of_any(f, x, _add_multiple(f, _log1p(f, m, coefficients.LOG_RATIO), e, coefficients.LN2[f.dtype]))
 
 
 def log2(f: Floats, x: Term) -> Term:
     e, m = decompose(f, x)
-    return _specials(f, x, 0, _in_base(f, m, 2, coefficients.LOG2_E) + e)
+    return _of_any(f, x, _in_base(f, m, 2, coefficients.LOG2_E) + e)
 
 
 def log10(f: Floats, x: Term) -> Term:
     e, m = decompose(f, x)
     large, small = coefficients.LOG10_2[f.dtype]
     # The exact product joins last, so that powers of ten give whole numbers.
-    return _specials(f, x, 0, f.b.muladd(e, large, f.b.muladd(e, small, _in_base(f, m, 10, coefficients.LOG10_E))))
+    return _of_any(f, x, f.b.muladd(e, large, f.b.muladd(e, small, _in_base(f, m, 10, coefficients.LOG10_E))))
 
 
 def log1p(f: Floats, x: Term) -> Term:
@@ -83,6 +83,10 @@ def _corrected(f: Floats, e: Term, m: Term, small: Term) -> Term:
 
 def decompose(f: Floats, x: Term) -> tuple[Term, Term]:
     """`e` and `m` of a positive finite number, with `1 + m` between the roots of 1/2 and 2."""
+    if f.lookups:
+        e, fraction = f.b.op("logb", x), f.b.op("significand", x)
+        is_high = fraction >= 2 * _ROOT_HALF
+        return f.select(is_high, e + 1, e), f.select(is_high, f.b.muladd(fraction, 0.5, -1), fraction - 1)
     start, lift = f.pattern(_ROOT_HALF), f.fraction_bits
     lifted = f.bits(x * 2.0**lift) - (start + (lift << f.fraction_bits))
     word = f.b.select(x < 2.0 ** (1 - f.bias), lifted, f.bits(x) - start)
@@ -126,6 +130,11 @@ def _in_base(f: Floats, m: Term, base: int, factor: Table) -> Term:
     top = f.from_bits(f.bits(m) & -(1 << 27))
     rest = f.b.muladd(*_excess(f, m, coefficients.LOG_RATIO), m - top)
     return f.b.muladd(top, large, f.b.muladd(rest, large + small, top * small))
+
+
+def _of_any(f: Floats, x: Term, logarithm: Term) -> Term:
+    """With lookups, the parts of a number that is not positive and finite lead to its logarithm by themselves."""
+    return logarithm if f.lookups else _specials(f, x, 0, logarithm)
 
 
 def _specials(f: Floats, x: Term, pole: float, result: Term) -> Term:

@@ -13,16 +13,18 @@ from tilewise.loops.vector_math.logarithm import decompose
 
 
 def power(f: Floats, x: Term, y: Term) -> Term:
-    size = f.abs(x)
-    result = _single(f, size, y) if f.single else _double(f, size, y)
+    return signed_power(f, x, y, (_single if f.single else _double)(f, f.abs(x), y))
 
+
+def signed_power(f: Floats, x: Term, y: Term, result: Term) -> Term:
+    """From the power of `|x|`, which may be NaN where `|x|` is 1 or `y` is 0."""
     # From `whole` on every float is an integer, and from twice that an even one.
     whole = 2.0**f.fraction_bits
     count = f.b.minimum(f.abs(y), 2 * whole)
     lift = f.select(count < whole, whole, 0)
     lifted = count + lift
     is_whole = (lifted - lift).eq(count)
-    result = f.select(size.eq(1) & count.eq(2 * whole) & y.eq(y), 1, result)
+    result = f.select(f.abs(x).eq(1) & count.eq(2 * whole) & y.eq(y), 1, result)
     result = f.flip(result, f.b.select(is_whole, f.bits(lifted) << (f.width - 1), 0) & f.bits(x))
     result = f.select((x < 0) & (x > -math.inf) & ~is_whole, math.nan, result)
     return f.select(x.eq(1) | y.eq(0), 1, result)
