@@ -99,12 +99,15 @@ def _has_several_tiles(plan):
     return any(loop.size < loop.extent for loop in loops)
 
 
+_FREE_CUTS = {"_SHORTEST_STAGE": 1, "_SPARE_CARRIED": 1000, "_VALUE_CYCLES": 0, "_DETOUR_CYCLES": 0}
+
+
 @contextlib.contextmanager
 def everything_staggered():
     """However short its formula and its loop are."""
     with (
         mock.patch.multiple("tilewise.loops.shaping", _STAGGERED_INSTRUCTIONS=0, _LEAST_STAGGERED_ROUNDS=0),
-        mock.patch.multiple("tilewise.loops.staggering", _SHORTEST_CHAIN=1, _MOST_CARRIED=1000),
+        mock.patch.multiple("tilewise.loops.staggering", _SHORTEST_CHAIN=1, **_FREE_CUTS),
     ):
         yield
 

@@ -176,6 +176,7 @@ STAGGERED = {
     "argmax": lambda x, w: np.tanh(x[:, None] * w).argmax(0),
     "scan": lambda x, w: np.cumsum(np.exp(-np.abs(x[:, None] * w)), axis=0),
     "lookup": lambda x, w: np.exp(w[(np.abs(np.tanh(x)) * 40).astype(np.int64)]),
+    "quotient": lambda x, w: np.exp(1000 // ((np.abs(np.tanh(x)) * 3).astype(np.int64) - 1) / 1e3),
     "pieces": lambda x, w: np.tanh(np.concatenate([np.sin(x), np.exp(w)])),
     "in place": in_place,
 }

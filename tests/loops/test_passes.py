@@ -1,5 +1,7 @@
 """The loop passes, on small functions."""
 
+import pytest
+
 from tilewise import ir
 from tilewise.ir.builder import Builder
 from tilewise.loops.passes import Hoist, Simplify, Unroll
@@ -87,15 +89,37 @@ def chain(length):
     return b.function("chain")
 
 
-def test_staggering_runs_half_of_a_long_chain_an_iteration_early():
-    function = chain(20)
-    (guard,) = Stagger(function.params[:1]).apply(function).body.body[1:]
-    loop = guard.body.body[-1]
-    assert kinds(guard.body) == ["Let", *["mul"] * 10, "Declare", "For"]
-    assert (kinds(loop.body).count("mul"), kinds(loop.body)[-2:]) == (20, ["Store", "Assign"])
+def staggered_loops(function, registers=32):
+    guard = Stagger(function.params[:1], registers).apply(function).body.body[-1]
+    return [each.body for each in guard.body.body if isinstance(each, ir.For)]
+
+
+def test_staggering_cuts_a_long_chain_into_even_stages_of_which_only_the_last_stores():
+    early, main = map(kinds, staggered_loops(chain(20)))
+    assert (early.count("mul"), early.count("Store")) == (15, 0)
+    assert (main.count("mul"), main.count("Store")) == (20, 1)
+
+
+@pytest.mark.parametrize("risky", ["lookup", "division"])
+def test_staggering_keeps_what_may_trap_from_the_made_up_values_of_the_first_rounds(risky):
+    b = Builder()
+    x, out, n = b.param("x", "ptr"), b.param("out", "ptr"), b.param("n", "int64")
+    with b.loop(0, n, 32, kind=ir.LoopKind.STAGGERED) as i:
+        value = b.load(x, i, "int64", 4)
+        for number in range(30):
+            value = value * value
+            if number == 19:
+                value = b.load(x, value, "int64", 4) if risky == "lookup" else 7 / value
+        b.store(out, i, value)
+    early, _ = staggered_loops(b.function("risky"))
+    # The second stage starts by reading what was carried, after all twenty products and the risky step.
+    copies = [
+        n for n, let in enumerate(early.body) if getattr(getattr(let, "value", None), "name", "")[:7] == "carried"
+    ]
+    assert kinds(early)[: min(copies, default=None)].count("mul") >= 20
 
 
 def test_staggering_leaves_a_short_chain_and_one_from_memory_that_may_change():
     short, long = chain(5), chain(20)
-    assert Stagger(short.params[:1]).apply(short) is short
-    assert Stagger([]).apply(long) is long
+    assert Stagger(short.params[:1], 32).apply(short) is short
+    assert Stagger([], 32).apply(long) is long

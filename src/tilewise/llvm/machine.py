@@ -6,7 +6,6 @@ instructions: LLVM splits the vectors.
 
 import contextlib
 import ctypes
-import dataclasses
 import functools
 import itertools
 import platform

@@ -8,7 +8,7 @@ from tilewise.graph.scalar import OPS
 from tilewise.ir.builder import Builder, Term
 from tilewise.loops.binding import Choice
 from tilewise.loops.branches import Arm, by_arm
-from tilewise.loops.division import divided, worth_multiplying
+from tilewise.loops.division import divided, divided_together, worth_multiplying, worth_sharing
 from tilewise.loops.kernel import Kernel
 from tilewise.loops.memory import Memory, Point, lanes_of
 from tilewise.loops.operands import Division, Fetch
@@ -33,6 +33,28 @@ class Formulas:
         for node in ir.walk((kernel.formulas, kernel.choice)):
             if (type(node) is Fetch and memory.has_lanes(node.number)) or not self.wide.isdisjoint(ir.children(node)):
                 self.wide.add(node)
+        # Sharing a reciprocal lengthens the chain, which only a staggered loop can afford.
+        self.shared = worth_sharing(kernel.formulas, self.steady()) if target.fma and kernel.staggered else {}
+
+    def steady(self) -> set[Element]:
+        """The plain formulas that are the same in every lane, or else all through the innermost loop."""
+        kernel, steady, moving = self.kernel, set[Element](), set[ir.Node]()
+        lanes_move = kernel.vector == kernel.kept + kernel.reduced - 1
+        for node in ir.walk(kernel.formulas):
+            match node:
+                case Fetch(number, _, _, None, ()):
+                    if kernel.addresses[number].strides[-1] is not None or (lanes_move and node in self.wide):
+                        moving.add(node)
+                case Apply(op, args) if op != "where" and steady.issuperset(args):
+                    if not moving.isdisjoint(args):
+                        moving.add(node)
+                case Literal():
+                    pass
+                case _:
+                    continue
+            if not (node in moving and node in self.wide):
+                steady.add(node)
+        return steady
 
     def values(self, point: Point) -> Known:
         known: Known = {}
@@ -54,6 +76,8 @@ class Formulas:
         answers = _outcomes(point)
         for node in nodes:
             match node:
+                case _ if node in known:
+                    pass
                 case Apply() if node in answers:
                     known[node] = self.b.term(answers[node], "bool")
                 case Apply("where", (test, *_) as args) if test in answers:
@@ -76,6 +100,11 @@ class Formulas:
                     known[node] = known[operand].cast(dtype)
                 case Apply("divide", (dividend, Literal(divisor)), dtype) if node in self.multiplied:
                     known[node] = divided(Floats(self.b, dtype, fma=True), known[dividend], divisor)
+                case Apply("divide", (_, divisor), dtype) if group := self.shared.get(node):
+                    dividends = tuple(each.args[0] for each in group)
+                    self.define(list(ir.walk(dividends)), known, point, true)
+                    f, terms = Floats(self.b, dtype, fma=True), [known[each] for each in dividends]
+                    known.update(zip(group, divided_together(f, terms, known[divisor]), strict=True))
                 case Apply("accumulate", (total, term)):
                     known[node] = self.accumulate(known[total], term, known)
                 case Apply("where", (test, _, _)):

@@ -34,7 +34,7 @@ def fused_function(kernel: Kernel, target: Target) -> ir.Function:
     writer.kept_loops(Point())
     function = writer.b.function("fused")
     read_only = [base.expr for base in writer.memory.bases[: writer.memory.first_written]]
-    stagger = [Stagger(read_only)] if kernel.staggered else []
+    stagger = [Stagger(read_only, target.registers)] if kernel.staggered else []
     for rewrite in (ExpandMath(target), Simplify(), Hoist(read_only), Unroll(), *stagger, BranchRarely(target)):
         function = rewrite.apply(function, InplaceMode.ALLOW)
     return function
@@ -116,7 +116,7 @@ class _Writer:
             # A short formula needs no interleaving to keep the processor busy, and a full block has no registers left.
             kind = LoopKind.JAMMED if width == 1 and copies * kernel.copies > 4 else LoopKind.UNROLLED
             with self.loop(axis, start, stop, width * copies) as counter, b.unrolled(copies, kind) as copy:
-                self.kept_loops(point.at(counter + copy * width))
+                self.kept_loops(point.at(counter + copy * width)._replace(copy=copy))
 
         def rest(start: Term, stop: Term) -> None:
             with self.remainder(axis, start, stop, width) as counter:
@@ -162,7 +162,7 @@ class _Writer:
             crossing.clear(initial_numbers(guest), j1 - j0)
             self.kept_loops(point._replace(stretches={self.rank - 2: (i0, i1), self.rank - 1: (j0, j1)}))
             with b.loop(j0, j1, name="j") as j:
-                state = self.merge_lanes([crossing.load(j - j0, copy) for copy in crossing.copies], guest)
+                state = self.merge_lanes([crossing.load(j - j0)], guest)
                 own = point.at(i0).at(j)
                 earlier = [self.memory.load(first + n, term.dtype, own) for n, term in enumerate(state)]
                 for number, term in enumerate(self.merge(earlier, state, guest)):
@@ -294,9 +294,9 @@ class _Writer:
         b, kernel, known = self.b, self.kernel, self.formulas.values(point)
         updated = self.folded(state, kernel.folds, known)
         if self.crossing:
-            place = point.counters[-1] - point.stretches[self.rank - 1][0], point.counters[-2]
-            earlier = self.crossing.load(*place)
-            self.crossing.store(*place, self.where_valid(self.folded(earlier, kernel.guest, known), earlier, point))
+            position = point.counters[-1] - point.stretches[self.rank - 1][0]
+            for part, fold in enumerate(kernel.guest):
+                self.crossing.update(position, part, functools.partial(self.crossed, fold, known, point), point.copy)
         elif kernel.guest:
             updated = self.folded(updated, kernel.guest, known)
         updated = self.where_valid(updated, state, point) if self.reduces_lanes else updated
@@ -304,6 +304,11 @@ class _Writer:
             b.assign(variable, new)
         if kernel.running:
             self.memory.store_all(state, point)
+
+    def crossed(self, fold: Fold, known: Known, point: Point, earlier: Term) -> Term:
+        """A guest's fold has one number for its state."""
+        (new,) = self.where_valid(self.folded([earlier], [fold], known), [earlier], point)
+        return new
 
     def where_valid(self, new: State, old: State, point: Point) -> State:
         return new if point.mask is None else [self.b.select(point.mask, x, y) for x, y in zip(new, old, strict=True)]

@@ -32,6 +32,8 @@ class Point(NamedTuple):
     """Of the tests that need not be made here."""
     interior: Term | None = None
     """In the loop over an interior of a row, whether there is any."""
+    copy: Term | None = None
+    """Of the innermost kept loop that is unrolled."""
 
     def at(self, counter: Term) -> "Point":
         return self._replace(counters=(*self.counters, counter))

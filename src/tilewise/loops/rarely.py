@@ -1,6 +1,7 @@
 """Turn the operations that rarely run into branches. Until this last pass they are values, which others can move."""
 
 import functools
+import operator
 from collections.abc import Sequence
 from typing import TypeGuard
 
@@ -31,7 +32,10 @@ class BranchRarely(LoopPass):
             if not (_is_rare(statement) and {let.var for let in waiting}.isdisjoint(operands_of(statement.value))):
                 self._branch(waiting)
                 waiting = []
-            (waiting if _is_rare(statement) else self.b.statements).append(statement)
+            if _is_rare(statement):
+                waiting.append(statement)
+            else:
+                self.b.statements.append(statement)
         self._branch(waiting)
         return Seq(self.b.statements)
 
@@ -42,9 +46,9 @@ class BranchRarely(LoopPass):
         ops = [let.value for let in lets if isinstance(let.value, Op)]
         masks = dict.fromkeys(op.args[0] for op in ops)
         widths = dict.fromkeys(mask.ty for mask in masks)
-        tests = (functools.reduce(Term.__or__, (Term(b, mask) for mask in masks if mask.ty is ty)) for ty in widths)
+        tests = (functools.reduce(operator.or_, (Term(b, mask) for mask in masks if mask.ty is ty)) for ty in widths)
         slots = [b.declare(Term(b, op.args[1]).broadcast(op.ty.lanes)) for op in ops]
-        with b.when(functools.reduce(Term.__or__, map(b.any, tests)), rare=True):
+        with b.when(functools.reduce(operator.or_, map(b.any, tests)), rare=True):
             for op, slot in zip(ops, slots, strict=True):
                 name, (mask, usual, *operands) = op.op.removeprefix(RARELY), (Term(b, arg) for arg in op.args)
                 if name in REPAIRS:

@@ -34,7 +34,7 @@ class Shaping(NamedTuple):
     operands: list[Access]
     target: Target
     own: int
-    """The folds after so many are a guest's, and keep no state in registers."""
+    """The folds after so many are a guest's."""
 
     @property
     def terms(self) -> tuple[Element, ...]:
@@ -88,7 +88,7 @@ class Shaping(NamedTuple):
     def interleaved(self, size: float) -> int:
         """How many vectors to compute side by side, if each takes so many instructions."""
         ops = {node.op for node in nodes.formula(self.terms) if isinstance(node, Apply)}
-        registers, parts = self.target.registers, sum(len(fold.terms) for fold in self.folds[: self.own])
+        registers, parts = self.target.registers, len(self.terms)
         room = registers // 2 // parts if self.folds[0].reducer else max(1, 4 // parts)
         if self.folds[0].reducer and ops & _POLYNOMIALS:
             room = max(room, min(4, 2 * room))  # Its chains of dependent steps cost more than sums on the stack do.
@@ -115,7 +115,7 @@ class Shaping(NamedTuple):
         return None
 
     def staggers(self, extents: list[int], vector: int | None, copies: int) -> bool:
-        """Whether the work repays compiling half of the formula twice, and each loop running that half once more."""
+        """Whether the work repays compiling most of the formula twice, and each loop running some rounds more."""
         if vector is None or self.instructions * math.prod(self.whole) < _STAGGERED_INSTRUCTIONS:
             return False
         return extents[-1] >= _LEAST_STAGGERED_ROUNDS * (copies * self.order.lanes if vector == len(extents) - 1 else 1)
