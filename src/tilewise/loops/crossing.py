@@ -11,8 +11,8 @@ import numpy as np
 
 from tilewise.ir.builder import Builder, Term
 from tilewise.loops.kernel import Kernel
+from tilewise.schedule.twins import LONGEST_STRETCH
 
-_LONGEST_STRETCH = 128
 _STACK_BYTES = 24 * 2**10
 
 
@@ -25,8 +25,8 @@ class Crossing:
         self.parts = range(len(self.dtypes))
         self.part_bytes = kernel.lanes * max(np.dtype(dtype).itemsize for dtype in self.dtypes)
         self.pitch = len(self.dtypes) * self.part_bytes
-        self.length = min(_LONGEST_STRETCH, _STACK_BYTES // self.pitch)
-        self.height = _LONGEST_STRETCH * kernel.lanes * min(kernel.copies, 2)
+        self.length = min(LONGEST_STRETCH, _STACK_BYTES // self.pitch)
+        self.height = LONGEST_STRETCH * kernel.lanes * min(kernel.copies, 2)
         self.buffer = b.call_for("ptr", "stack", self.length * self.pitch)
 
     def clear(self, numbers: Sequence[float], count: Term) -> None:

@@ -107,8 +107,11 @@ class CostModel:
         levels = [0.0] * (len(skeleton.parallel) + 1)
         serial_cycles = shared_cycles = touched = 0.0
         for work in skeleton.works:
-            cycles, traffic = self.steps[work.value].cost(work.kind, sizing.extents(work.bounds, work.scope))
-            cycles *= self.twin_shares[work.value] if work in skeleton.twins else 1
+            extents = sizing.extents(work.bounds, work.scope)
+            cycles, traffic = self.steps[work.value].cost(work.kind, extents)
+            if work in skeleton.twins:
+                slowdown = self.layouts.twins[work.value].slowdown(extents, of_guest=work is skeleton.twins[1])
+                cycles *= self.twin_shares[work.value] * slowdown
             times = 1 + (work.accumulate and work.kind is Kind.COMPUTE)
             arrays = zip(traffic, (work.result, *work.sources), strict=False)
             for number, ((nbytes, whole_cycles), tile) in enumerate(arrays):
@@ -180,6 +183,8 @@ def _best_parallelism(
         behind = 0.6 if tiling.orbit else 0.6 * (1 - 1 / tiling.threads) * rounds / (rounds + _ROUNDS_TO_DRIFT)
         if tiling.orbit and scope.key == tiling.orbit[0]:
             rounds = max(rounds, min(full, len(tiling.orbit)))
+            if depth == 1:  # The longest come first.
+                behind *= min(1, tiling.threads / full)
         cycles = levels[0] + work / full * (rounds + behind) + _TASK_CYCLES * rounds + _WAKE_CYCLES
         if cycles < best[0]:
             best = (cycles, depth, tasks)

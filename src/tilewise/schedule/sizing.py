@@ -13,6 +13,9 @@ from tilewise.schedule.nest import Key, Scope, Skeleton, Store, Structure
 from tilewise.schedule.regions import Bounds
 from tilewise.target import LINE_BYTES, Target
 
+_TWIN_LENGTH = 2048
+"""Twins need no buffers, so their later tiles can be this long, and the diagonal's, which is all computed, short."""
+
 
 class Tiling(NamedTuple):
     """Every choice within one nest. An axis without a size is not tiled. The split axis has about `parts` ranges."""
@@ -51,6 +54,10 @@ class Sizing:
                 self.slots = -(-length // size)
             if rank := scope.rank_in_orbit:
                 trips = rounds = max(scope.extent / size - rank, 0) / (rank + 1)
+                if skeleton.twins and skeleton.nest.is_kept(tiling.orbit[rank]):
+                    joined = max(min(_TWIN_LENGTH, scope.extent) // size, 1)
+                    size, trips = size * joined, trips / joined
+                    rounds = trips + (joined - 1) / joined / 2
             else:
                 size = min(size, length)
                 trips = length / size

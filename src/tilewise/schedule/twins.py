@@ -8,7 +8,7 @@ nest. Or they are of one reduction over all pairs of one set (see `graph.pairs`)
 from typing import NamedTuple
 
 from tilewise.graph import nodes, pairs, substitution
-from tilewise.graph.nodes import Apply, Graph, Map, Operation, Read, Reduce, Value
+from tilewise.graph.nodes import Apply, Graph, Map, Operation, Read, Reduce, Shape, Value
 from tilewise.graph.pairs import Pair
 from tilewise.graph.reducers import REDUCERS
 from tilewise.graph.scalar import formula_cost
@@ -22,6 +22,10 @@ _LEAST_REUSE = 8
 _LARGEST_SHARE = 0.85
 _LOAD_AND_STORE = 2
 """The guest's state lies in memory, unless it is the host's too."""
+LONGEST_STRETCH = 128
+"""Of the reduced axis, over which such states are kept."""
+_ROUNDS_PER_STRETCH = 5
+"""What starting and finishing one costs."""
 
 
 class Twins(NamedTuple):
@@ -37,9 +41,19 @@ class Twins(NamedTuple):
         return (one,) if value is self.host else (other,)
 
     @property
+    def cross(self) -> bool:
+        """Whether each keeps the axis that the other reduces."""
+        return self.pair[0] < len(self.host.shape)
+
+    def slowdown(self, extents: Shape, of_guest: bool) -> float:
+        """From the stretches of one's tile."""
+        length = extents[self.pair[not of_guest]]
+        return 1 + self.cross * _ROUNDS_PER_STRETCH * -(-length // LONGEST_STRETCH) / length
+
+    @property
     def share(self) -> float:
         """The time of their loop, as a share of that of two."""
-        traffic = _LOAD_AND_STORE * len(self.guest.folds) * (self.pair[0] < len(self.host.shape))
+        traffic = _LOAD_AND_STORE * len(self.guest.folds) * self.cross
         return (_instructions(pairs.together(*self)) + traffic) / (_instructions(self.host) + _instructions(self.guest))
 
 
