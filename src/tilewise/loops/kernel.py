@@ -25,6 +25,8 @@ from tilewise.schedule.plan import Buffer, Clear, Compute
 from tilewise.schedule.regions import lengths
 from tilewise.target import Target
 
+_LONGEST_ELEMENT = 8
+
 
 class Address(ir.Node, interned=True):
     """A base, plus for each axis its counter times the stride argument with that number.
@@ -48,7 +50,8 @@ class Kernel(ir.Node, interned=True):
     One that may run for long takes the job too, and sees whether it is cancelled after about `poll[1]` points, in the
     loop over axis `poll[0]`. If it `interleaves`, its results are neighbours, which together leave no gaps.
     `guest` has the folds of a twin. With the vector on a kept axis, that has results of its own along the reduced
-    axis, whose addresses come just before the kernel's own. The innermost loop may be `staggered`.
+    axis, whose addresses come just before the kernel's own. The innermost loop may be `staggered`, and then some stride
+    arguments are `known`, by their numbers, since its stages could not step through memory by addition.
     """
 
     kept: int
@@ -68,6 +71,7 @@ class Kernel(ir.Node, interned=True):
     guest: tuple[Fold, ...] = ()
     staggered: bool = False
     splits: Splits = Splits()
+    known: tuple[tuple[int, int], ...] = ()
 
     @property
     def terms(self) -> tuple[Element, ...]:
@@ -168,11 +172,14 @@ def invocation(step: Compute | Clear, target: Target, guest: Compute | None = No
     flush = (shaping if repeated else shaping._replace(whole=tile)).flush(inner, copies)
     flush = None if running or crossing else flush
     trips = [math.prod(tile[axis] for axis in group) for group in groups]
+    addresses, staggered = tuple(itertools.starmap(address, enumerate(places))), shaping.staggers(trips, vector, copies)
+    given = [stride for _, stride in numbers]
+    innermost = sorted({n for each in addresses if (n := each.strides[-1]) is not None}) if staggered else []
     kernel = Kernel(
         len(outer),
         len(inner),
         lowered[:own],
-        tuple(itertools.starmap(address, enumerate(places))),
+        addresses,
         vector,
         order.lanes,
         copies,
@@ -184,11 +191,12 @@ def invocation(step: Compute | Clear, target: Target, guest: Compute | None = No
         shaping.poll(trips, vector, copies),
         woven is not None and _are_neighbours(step.results[0], order),
         lowered[own:],
-        shaping.staggers(trips, vector, copies),
+        staggered,
         splits,
+        tuple((n, given[n]) for n in innermost if 0 < given[n] <= _LONGEST_ELEMENT),
     )
     extents = [[sizes[axis] for axis in group] for group in groups]
-    return Invocation(kernel, extents, [each.base for each in places], [stride for _, stride in numbers])
+    return Invocation(kernel, extents, [each.base for each in places], given)
 
 
 def _are_neighbours(result: Buffer, order: LoopOrder) -> bool:

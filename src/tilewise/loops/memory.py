@@ -60,6 +60,8 @@ class Memory:
         strides = {stride for address in kernel.addresses for stride in address.strides} - {None}
         self.bases = [b.param(f"base{n}", "int64" if n in numbers else "ptr") for n in range(len(kernel.addresses))]
         self.strides = [b.param(f"stride{number}", "int64") for number in range(len(strides))]
+        for number, stride in kernel.known:
+            self.strides[number] = b.term(stride)
         turned = [number for number, address in enumerate(kernel.addresses) if address.turned]
         sizes = {fetch.number: np.dtype(fetch.dtype).itemsize for fetch in fetches}
         self.turners = {number: Turner(b, sizes[number], len(turned), target) for number in turned}
