@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 
 from tests.loops import test_vector_math as checks
 
-CPUS = ("haswell", "x86-64")
+CPUS = (("haswell", "skylake-avx512"), ("x86-64",))
+"""With fused multiply-add, and without."""
 STRIDE = 67
 """A prime, so that the float32 values taken end in every pattern of low bits."""
 
@@ -33,16 +34,16 @@ def operands(op: str, dtype: str) -> Iterator[tuple[NDArray[np.floating], ...]]:
 
 
 def worst(op: str, dtype: str) -> str:
-    """In ULP, for each of `CPUS`."""
+    """In ULP, for the worst of each group of `CPUS`."""
     worst_ulp = dict.fromkeys(CPUS, 0.0)
     cases = ((op, arrays) for arrays in operands(op, dtype))
     if op == "exp":  # It has a second form, for arguments that are never positive.
         cases = itertools.chain(cases, (("exp_nonpositive", (-abs(x),)) for (x,) in operands(op, dtype)))
     for form, arrays in cases:
         exact = checks.reference(form, *arrays)
-        for cpu in CPUS:
-            error = checks.error_ulp(checks.compiled(form, dtype, cpu)(*arrays), exact)
-            worst_ulp[cpu] = max(worst_ulp[cpu], float(error.max()))
+        for group in CPUS:
+            errors = (checks.error_ulp(checks.compiled(form, dtype, cpu)(*arrays), exact).max() for cpu in group)
+            worst_ulp[group] = max(worst_ulp[group], *map(float, errors))
     return " / ".join(f"{error:.2f}" for error in worst_ulp.values())
 
 

@@ -28,9 +28,10 @@ def test_a_stated_error_is_within_the_limit_and_holds_on_part_of_its_sample(name
         operands = next(measure_ulp.operands(op, dtype))
         operands = [x[::5] for x in operands]
         exact = checks.reference(op, *operands)
-        for cpu, stated in zip(measure_ulp.CPUS, map(float, cell.split("/")), strict=True):
+        for group, stated in zip(measure_ulp.CPUS, map(float, cell.split("/")), strict=True):
             assert stated <= checks.LIMIT_ULP[dtype]
-            assert checks.error_ulp(checks.compiled(op, dtype, cpu)(*operands), exact).max() < stated + 0.02
+            for cpu in group:
+                assert checks.error_ulp(checks.compiled(op, dtype, cpu)(*operands), exact).max() < stated + 0.02
 
 
 @same_numpy

@@ -1,7 +1,7 @@
 """Write `ir` functions as LLVM's text, which parses ten times as fast as llvmlite builds the same module.
 
-The text is independent of the target, and holds no user's text: values are numbered. An operation that is not a
-primitive listed here calls the C library's function of that name on each lane.
+The text is independent of the target, but for the operations of `avx512`, and holds no user's text: values are
+numbered. An operation that is not a primitive listed here calls the C library's function of that name on each lane.
 """
 
 import struct

@@ -1,7 +1,7 @@
 """The layout of a float, and the steps that the expansions share.
 
-Every step is a few instructions on SSE2, AVX2 and NEON alike. That rules out `floor`, `rint`, conversions between
-int64 and float64, and arithmetic shifts of 64 bits.
+Without `lookups`, every step is a few instructions on SSE2, AVX2 and NEON alike. That rules out `floor`, `rint`,
+conversions between int64 and float64, and arithmetic shifts of 64 bits.
 """
 
 from collections.abc import Sequence

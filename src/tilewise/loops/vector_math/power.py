@@ -2,6 +2,7 @@
 
 A power is the exponential of a product, whose error it magnifies up to 745 times. So the logarithm has more bits than
 the result: float32 works in float64, and float64 in pairs. The spare bits also make powers such as `3**2` exact.
+With lookups, float32 has the shorter form of `tabled`.
 """
 
 import math
