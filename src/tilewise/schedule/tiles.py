@@ -394,7 +394,7 @@ class TileSearch:
         enough = [axis for axis in reduced if trips[axis] * tasks >= 4 * tiling.threads]
         others = sorted((axis for axis in reduced if axis not in enough), key=trips.__getitem__, reverse=True)
         large = any(root.size * root.element_bytes > self.model.target.l1_bytes for root in nest.roots)
-        each = ((1, 4) if large else (2, 16)) + (32,) * (choice.cycles > _LONG_CYCLES)
+        each = ((1, 4) if large else (2, 16)) + (8, 32) * (choice.cycles > _LONG_CYCLES)
         each += (8, 16) * bool(tiling.orbit)  # Its tasks are unequal.
         even = tiling.threads // math.gcd(tasks, tiling.threads)
         counts = sorted({even, *(-(-tiling.threads * many // tasks) for many in each)} - {1})
