@@ -10,8 +10,9 @@ from benchmarks.suites import Row, Settings, attempt, summarise_speedups
 from benchmarks.worker import run_fresh
 
 _LEAST_SPEEDUP = 1.7
-_LEAST_ROUNDS = 4
-_LEAST_SECONDS = 3.0
+_LEAST_ROUNDS = 12
+_LEAST_SECONDS = 8.0
+"""On a shared host it may take this long to find both cores free."""
 _COLUMNS = "{:>12}{:>13}{:>8}  {}"
 HEADER = _COLUMNS.format("one thread", "two threads", "ratio", "")
 CASES = [name for name, workload in PROGRAMS.items() if workload.group != "stream"]

@@ -88,6 +88,14 @@ def test_the_threads_take_the_rows_of_a_triangle_from_one_range():
     assert [row[PhaseRow.RANGES] for row in rows] == [1 if each is phase else each.threads for each in plan.phases]
 
 
+def test_the_tiles_on_the_diagonal_are_short_and_the_later_ones_long():
+    plan = plan_of(forces, tw.spec((8000, 3)), tw.spec(8000))
+    (phase,) = (phase for phase in plan.phases if phase.is_triangular)
+    diagonal, host, _ = (step.extents for step in ir.walk(phase) if isinstance(step, Compute))
+    assert 4 * diagonal[0] <= host[0]
+    assert diagonal[1] == host[1]
+
+
 def test_two_sets_of_one_size_have_none():
     def between(x, y):
         return np.sqrt(np.sum((x[:, None] - y) ** 2, axis=-1)).sum(axis=1)

@@ -231,6 +231,22 @@ def test_small_tiles_inside_a_sums_loop_share_one_packing_and_give_the_same_resu
     assert_exact(function, a, b, memory="1MB", threads=2)
 
 
+def test_threads_take_long_ranges_of_rows_inside_which_short_tiles_share_their_packing(monkeypatch):
+    def chain(left, psi, first, second, right):
+        x = np.einsum("awstc,wxus->axutc", np.einsum("awb,bstc->awstc", left, psi), first)
+        return np.einsum("ayuvc,dyc->auvd", np.einsum("axutc,xyvt->ayuvc", x, second), right)
+
+    monkeypatch.setenv("TILEWISE_CPU", "znver5")
+    side, small = tw.spec((601, 5, 601)), tw.spec((5, 5, 3, 3))
+    plan = plan_of(chain, side, tw.spec((601, 3, 3, 601)), small, small, side, memory="32MB", threads=2)
+    (ranges,) = plan.phases[-1].parallel_loops
+    (terms,) = ranges.body
+    *packs, rows = terms.body
+    assert {type(step) for step in packs} == {Pack}
+    assert rows.name == ranges.name
+    assert rows.size < ranges.size
+
+
 def test_rows_that_the_matrix_kernel_reads_in_place_are_not_a_power_of_two_apart():
     def function(a, b):
         h = np.abs(a - 1)

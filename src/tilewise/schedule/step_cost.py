@@ -37,7 +37,7 @@ _EXPOSED_PANELS = 0.5
 class Caches:
     """Cycles to move a byte, by how many bytes are touched before it is used again."""
 
-    _CYCLES = (0.008, 0.012, 0.025, 0.05, 0.07, 0.2, 2.0)
+    _CYCLES = (0.008, 0.012, 0.025, 0.065, 0.075, 0.2, 2.0)
 
     def __init__(self, target: Target) -> None:
         self.l2_bytes = max(target.l2_bytes, 2 * target.l1_bytes)
@@ -208,14 +208,19 @@ class StepModel:
         # Both the rows and the result are prefetched, and a deep or wide product hides most of their traffic.
         # Of rows in long runs it hides nearly all.
         thinness, source = min(1, 32 / min(depth, panels * block.columns)), self._sources[0]
-        exposed, row_run_bytes = 0.25 + 0.75 * thinness, source.run_bytes(extents)
-        rows_exposed = 0.05 + 0.95 * thinness**3 if row_run_bytes >= LONG_RUN_BYTES else exposed
+        exposed, in_long_runs = 0.25 + 0.75 * thinness, 0.05 + 0.95 * thinness**3
+        row_run_bytes = source.run_bytes(extents)
+        rows_exposed = in_long_runs if row_run_bytes >= LONG_RUN_BYTES else exposed
+        # So it does of the result's, but for the first sweep of all, which may meet fresh pages.
+        first, first_exposed = depth / product(self._whole, axes.depth), max(exposed, 0.6)
+        later_exposed = in_long_runs if self._result.run_bytes(extents) >= LONG_RUN_BYTES else first_exposed
+        result = self._result.written(extents, first * first_exposed + (sweeps - first) * later_exposed)
         # After the first pass, the rows come from whichever cache holds the tile.
         again = self.caches.byte_cycles(2 * product(extents, source.axes) * source.itemsize + block.cached_bytes)
         nearness = (1 + (passes - 1) * min(1, again / source.byte_cycles)) / passes
         rows = source.traffic(extents, passes * rows_exposed, nearness * (1 + 256 / row_run_bytes))
         packed = Traffic(batch * depth * panels * block.columns * block.itemsize * _EXPOSED_PANELS, 0)
-        return StepCost(cycles, [self._result.written(extents, sweeps * max(exposed, 0.6)), rows, packed])
+        return StepCost(cycles, [result, rows, packed])
 
     def _scatter(self, order: LoopOrder, extents: Shape) -> StepCost:
         """Every term is looked at, and those that fall in the tile each touch it at a random place."""

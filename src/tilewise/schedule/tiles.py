@@ -112,6 +112,7 @@ class TileSearch:
             best = min([best, *self._with_a_loop_fewer(best, allowance_bytes)], key=_cycles)
             best = min([best, *self._in_stretches(best, allowance_bytes)], key=_cycles)
             best = min([best, *self._rows_innermost(best, allowance_bytes)], key=_cycles)
+            best = min([best, *self._rows_in_ranges(best, allowance_bytes)], key=_cycles)
             self._final[allowance_bytes] = self._evened(best, allowance_bytes)
         return self._final[allowance_bytes]
 
@@ -154,6 +155,25 @@ class TileSearch:
             return
         option = self.evaluate(best.tiling._replace(sizes=inward, split=None, parts=1))
         if option is not None and option.nbytes <= allowance_bytes:
+            yield self._polish(option, allowance_bytes)
+
+    def _rows_in_ranges(self, best: Choice, allowance_bytes: int) -> Iterator[Choice]:
+        """Where the threads need the rows, a few long ranges of them pack seldom, and have short tiles inside."""
+        root, *others = self.nest.roots
+        axes, sizes = self.model.layouts.strategies[root], best.tiling.sizes
+        if others or not isinstance(axes, MatrixAxes) or best.tiling.orbit or best.cycles < _LONG_CYCLES:
+            return
+        tiled = {self.nest.axes[key][0]: key for key in sizes if isinstance(key, int)}
+        rows = [key for axis, key in tiled.items() if axis in axes.rows]
+        if len(rows) != 1 or tiled.keys().isdisjoint(axes.depth) or not self.nest.absorbed:
+            return
+        inward: dict[Key, int] = {
+            (root, axis): _shrunk(root.extents[axis], 1, sizes[key], 2) for axis, key in tiled.items()
+        }
+        lengths = (-(-self.nest.extent(rows[0]) // (rounds * self.threads)) for rounds in (2, 3))
+        tilings = (Tiling({rows[0]: length, **inward}, self.threads, sunk=True) for length in lengths)
+        options = [each for each in map(self.evaluate, tilings) if each and each.nbytes <= allowance_bytes]
+        if options and (option := min(options, key=_cycles)).cycles < _PROMISING * best.cycles:
             yield self._polish(option, allowance_bytes)
 
     def _search(self, allowance_bytes: int) -> Choice | None:
