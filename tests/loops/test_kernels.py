@@ -3,6 +3,8 @@
 import ctypes
 import itertools
 import mmap
+import platform
+import re
 import sys
 
 import numpy as np
@@ -13,6 +15,9 @@ from support import assert_as_accurate, assert_exact, integers, normal, plan_of,
 from tests.fuzzing.differential import everything_staggered
 from tilewise import images, ir
 from tilewise.graph.scalar import DTYPES, OPS
+from tilewise.ir.builder import Builder
+from tilewise.llvm import machine
+from tilewise.llvm.text import module_text
 from tilewise.loops.kernel import invocation
 from tilewise.schedule.plan import Compute
 from tilewise.trace import cache
@@ -217,3 +222,16 @@ def test_a_new_length_needs_a_new_plan_but_no_new_code(monkeypatch):
     monkeypatch.setattr(images, "matrix_function", None)
     q, k = normal(109, 32), normal(107, 32)
     np.testing.assert_allclose(function(q, k), np.tanh(q @ k.T).sum(axis=1))
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="reads x86's assembly")
+def test_vectors_are_spilled_to_an_aligned_stack():
+    b = Builder()
+    x, n = b.param("x", "ptr"), b.param("n", "int64")
+    values = [b.load(x, 32 * number, "float64", 4) for number in range(40)]
+    with b.loop(0, n) as i:
+        for value in values:
+            b.store(x, i, b.load(x, i, "float64", 4) / value)
+    code = machine.assembly(module_text([b.function("f")], False), machine.describe())
+    assert re.search(r"andq\s+\$-64, %rsp", code)
+    assert not re.search(r"movup[sd].*\(%rsp\)", code)

@@ -61,7 +61,8 @@ class Module:
         for function in self.functions:
             symbols.pop(function.name, None)
         footer = [
-            'attributes #0 = { nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512" }',
+            # Or LLVM spills vectors unaligned, and one that straddles two pages can halve the speed of a loop.
+            'attributes #0 = { nounwind alignstack=64 "min-legal-vector-width"="512" "prefer-vector-width"="512" }',
             '!0 = !{!"branch_weights", i32 1, i32 2000}',
         ]
         return "\n".join([*self._bodies, *symbols.values(), *footer, ""])
