@@ -100,9 +100,8 @@ class Formulas:
                     known[node] = known[operand].cast(dtype)
                 case Apply("divide", (dividend, Literal(divisor)), dtype) if node in self.multiplied:
                     known[node] = divided(Floats(self.b, dtype, fma=True), known[dividend], divisor)
-                case Apply("divide", (_, divisor), dtype) if (group := self.shared.get(node)) and known[
-                    divisor
-                ].lanes > 1:
+                case Apply("divide", (_, divisor), dtype) if node in self.shared and known[divisor].lanes > 1:
+                    group = self.shared[node]
                     dividends = tuple(each.args[0] for each in group)
                     self.define(list(ir.walk(dividends)), known, point, true)
                     f, terms = Floats(self.b, dtype, fma=True), [known[each] for each in dividends]

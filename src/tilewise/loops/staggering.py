@@ -62,7 +62,8 @@ class Stagger(LoopPass):
         node = self.apply_children(node, inplace)
         if node.kind is not LoopKind.STAGGERED:
             return node
-        ways = (_cut(self._sorted(statements_of(node.body), sums), self.most_carried) for sums in (False, True))
+        plain, repeating = (self._sorted(statements_of(node.body), with_sums) for with_sums in (False, True))
+        ways = (_cut(body, self.most_carried) for body in ([plain, repeating] if repeating.sums else [plain]))
         stages = min(filter(None, ways), key=lambda way: way.cycles, default=None)
         return node if stages is None else self._staggered(node, stages)
 

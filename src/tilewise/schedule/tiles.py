@@ -138,15 +138,20 @@ class TileSearch:
                 if option is not None and option.nbytes <= allowance_bytes:
                     yield self._polish(option, allowance_bytes)
 
+    def _product_in_depth_tiles(self, best: Choice) -> tuple[Operation, MatrixAxes, dict[int, int]] | None:
+        """The only root, if it is a product whose depth has a shared loop, with the key of each axis that has one."""
+        root, *others = self.nest.roots
+        axes = self.model.layouts.strategies[root]
+        if others or not isinstance(axes, MatrixAxes) or best.tiling.orbit:
+            return None
+        tiled = {self.nest.axes[key][0]: key for key in best.tiling.sizes if isinstance(key, int)}
+        return None if tiled.keys().isdisjoint(axes.depth) else (root, axes, tiled)
+
     def _rows_innermost(self, best: Choice, allowance_bytes: int) -> Iterator[Choice]:
         """Tiles of rows that lie outside those of the depth each pack the columns again. A root's own loop does not."""
-        root, *others = self.nest.roots
-        axes, sizes = self.model.layouts.strategies[root], best.tiling.sizes
-        if others or not isinstance(axes, MatrixAxes) or best.tiling.orbit:
+        if (found := self._product_in_depth_tiles(best)) is None:
             return
-        tiled = {self.nest.axes[key][0]: key for key in sizes if isinstance(key, int)}
-        if tiled.keys().isdisjoint(axes.depth):
-            return
+        (root, axes, tiled), sizes = found, best.tiling.sizes
         moved: dict[Key, Key] = {key: (root, axis) for axis, key in tiled.items() if axis in axes.rows}
         inward = {moved.get(key, key): size for key, size in sizes.items()}
         if not moved and (parts := product(root.extents, axes.rows) // _INNER_ROWS) > 1:
@@ -159,13 +164,11 @@ class TileSearch:
 
     def _rows_in_ranges(self, best: Choice, allowance_bytes: int) -> Iterator[Choice]:
         """Where the threads need the rows, a few long ranges of them pack seldom, and have short tiles inside."""
-        root, *others = self.nest.roots
-        axes, sizes = self.model.layouts.strategies[root], best.tiling.sizes
-        if others or not isinstance(axes, MatrixAxes) or best.tiling.orbit or best.cycles < _LONG_CYCLES:
+        if best.cycles < _LONG_CYCLES or (found := self._product_in_depth_tiles(best)) is None:
             return
-        tiled = {self.nest.axes[key][0]: key for key in sizes if isinstance(key, int)}
+        (root, axes, tiled), sizes = found, best.tiling.sizes
         rows = [key for axis, key in tiled.items() if axis in axes.rows]
-        if len(rows) != 1 or tiled.keys().isdisjoint(axes.depth) or not self.nest.absorbed:
+        if len(rows) != 1 or not self.nest.absorbed:
             return
         inward: dict[Key, int] = {
             (root, axis): _shrunk(root.extents[axis], 1, sizes[key], 2) for axis, key in tiled.items()

@@ -37,7 +37,7 @@ class Twins(NamedTuple):
         """The axes of one of the values that their loop has its lanes on. The first serves a step that runs alone."""
         one, other = self.pair
         if self.host is self.guest:
-            return (one, other) if one < len(value.shape) else (other, one)
+            return (one, other) if self.cross else (other, one)
         return (one,) if value is self.host else (other,)
 
     @property

@@ -15,29 +15,24 @@ _LN2 = math.log(2)
 
 
 def exp(f: Floats, x: Term) -> Term:
-    x = f.at_most(f.at_least(x, -_depth(f) * _LN2), (f.bias + 1.25) * _LN2)
-    n, word = f.nearest(x, 1 / _LN2, _depth(f))
+    x = f.at_most(f.at_least(x, -f.depth * _LN2), (f.bias + 1.25) * _LN2)
+    n, word = f.nearest(x, 1 / _LN2, f.depth)
     return _scaled(f, f.reduce(x, n, coefficients.LN2[f.dtype]), word, coefficients.EXP, coefficients.EXP_THIRDS)
 
 
 def exp_nonpositive(f: Floats, x: Term) -> Term:
     """With no large results, one factor can hold the power. The polynomial has the part that may be subnormal."""
-    x = f.at_least(x, -_depth(f) * _LN2)
-    n, word = f.nearest(x, 1 / _LN2, _depth(f))
-    r, small = f.reduce(x, n, coefficients.LN2[f.dtype]), 2.0 ** (f.bias - _depth(f))
+    x = f.at_least(x, -f.depth * _LN2)
+    n, word = f.nearest(x, 1 / _LN2, f.depth)
+    r, small = f.reduce(x, n, coefficients.LN2[f.dtype]), 2.0 ** (f.bias - f.depth)
     series = f.polynomial(r, {f.dtype: tuple(small * each for each in coefficients.EXP[f.dtype])})
     return f.b.muladd(series, r, small) * f.from_bits(word << f.fraction_bits)
 
 
 def exp2(f: Floats, x: Term) -> Term:
-    x = f.at_most(f.at_least(x, -_depth(f)), f.bias + 1.25)
-    n, word = f.nearest(x, 1, _depth(f))
+    x = f.at_most(f.at_least(x, -f.depth), f.bias + 1.25)
+    n, word = f.nearest(x, 1, f.depth)
     return _scaled(f, x - n, word, coefficients.EXP2, coefficients.EXP2_THIRDS)
-
-
-def _depth(f: Floats) -> int:
-    """Below `2**(1 - depth)`, everything rounds to zero."""
-    return f.bias + f.fraction_bits + 2
 
 
 def _scaled(f: Floats, r: Term, word: Term, whole: Table, thirds: Table) -> Term:
@@ -57,7 +52,7 @@ def _scaled(f: Floats, r: Term, word: Term, whole: Table, thirds: Table) -> Term
 
 def _factors(f: Floats, word: Term) -> tuple[Term, Term]:
     low = word << (f.fraction_bits - 1)
-    return low + ((2 * (2 * f.bias - _depth(f)) + 1) << (f.fraction_bits - 1)), low
+    return low + ((2 * (2 * f.bias - f.depth) + 1) << (f.fraction_bits - 1)), low
 
 
 def scale(f: Floats, x: Term, word: Term) -> Term:
@@ -68,8 +63,8 @@ def scale(f: Floats, x: Term, word: Term) -> Term:
 
 def unscaled(f: Floats, x: Term, x_tail: Term | None) -> tuple[Term, Term, Term]:
     """`exp(x + x_tail)` to a fifth of an ULP: a head and a tail to be added, and the word for `scale`."""
-    x = f.at_most(f.at_least(x, -_depth(f) * _LN2), (f.bias + 1.25) * _LN2)
-    n, word = f.nearest(x, 1 / _LN2, _depth(f))
+    x = f.at_most(f.at_least(x, -f.depth * _LN2), (f.bias + 1.25) * _LN2)
+    n, word = f.nearest(x, 1 / _LN2, f.depth)
     large, small = coefficients.LN2[f.dtype]
     exact, rest = f.b.muladd(n, -large, x), n * -small if x_tail is None else f.b.muladd(n, -small, x_tail)
     r = exact + rest

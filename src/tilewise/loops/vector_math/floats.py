@@ -30,6 +30,8 @@ class Floats:
         self.fraction_mask = (1 << self.fraction_bits) - 1
         self.exponent_mask = self.sign_mask - 1 - self.fraction_mask
         self.largest = float(np.finfo(dtype).max)
+        self.depth = self.bias + self.fraction_bits + 2
+        """Below `2**(1 - depth)`, everything rounds to zero."""
         self.rounder = 1.5 * (1 << self.fraction_bits)
         """Adding this rounds a number to an integer, and leaves that integer in the lowest bits of the sum."""
 
@@ -64,9 +66,9 @@ class Floats:
     def times_sign(self, x: Term, source: Term) -> Term:
         return self.flip(x, self.bits(source) & self.sign_mask)
 
-    def nearest(self, x: Term, factor: float, offset: int = 0) -> tuple[Term, Term]:
-        """The integer `n` nearest to `x * factor` as a float, and a word whose lowest bits are `n + offset`."""
-        rounder = self.rounder + offset
+    def nearest(self, x: Term, factor: Operand, offset: int = 0, steps: int = 1) -> tuple[Term, Term]:
+        """`n / steps` nearest to `x * factor`, for an integer `n`, and a word whose lowest bits are `n + offset`."""
+        rounder = (self.rounder + offset) / steps
         total = x + rounder if factor == 1 else self.b.muladd(x, factor, rounder)
         return total - rounder, self.bits(total)
 

@@ -36,7 +36,7 @@ def _scaled(f: Floats, x: Term, octave: float, r: Term, n: Term, word: Term, ser
     """
     step = _entry(f, coefficients.POWERS, word)
     result = f.b.op("scalb", f.b.muladd(step * r, f.polynomial(r, series), step), n)
-    return f.select(x < -(f.bias + f.fraction_bits + 2) * octave, 0, result)
+    return f.select(x < -f.depth * octave, 0, result)
 
 
 def power(f: Floats, x: Term, y: Term) -> Term:
@@ -70,9 +70,7 @@ def _long_log2(f: Floats, x: Term) -> Pair:
 
 def _nearest_step(f: Floats, x: Term, factor: Term | float) -> tuple[Term, Term]:
     """The multiple of the tables' step nearest to `x * factor`, and a word that ends in its number of steps."""
-    rounder = f.rounder / len(coefficients.POWERS[f.dtype])
-    total = f.b.muladd(x, factor, rounder) if isinstance(factor, Term) or factor != 1 else x + rounder
-    return total - rounder, f.bits(total)
+    return f.nearest(x, factor, steps=len(coefficients.POWERS[f.dtype]))
 
 
 def _entry(f: Floats, table: Table, word: Term) -> Term:
