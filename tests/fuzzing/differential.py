@@ -99,6 +99,7 @@ def _has_several_tiles(plan):
     return any(loop.size < loop.extent for loop in loops)
 
 
+_ALWAYS_ALIGNED = {"_LEAST_READS": 1, "_LEAST_SHARE": 0, "_LEAST_VECTORS": 0}
 _FREE_CUTS = {"_SHORTEST_STAGE": 1, "_SPARE_CARRIED": 1000, "_VALUE_CYCLES": 0, "_DETOUR_CYCLES": 0}
 
 
@@ -144,6 +145,8 @@ def watched(seeds):
                 stack.enter_context(mock.patch("tilewise.graph.conditions._WIDEST_RIM", 0.45))
             if seeds[0] < 0.5:
                 stack.enter_context(everything_staggered())
+            if 0.25 < seeds[0] < 0.75:
+                stack.enter_context(mock.patch.multiple("tilewise.loops.alignment", **_ALWAYS_ALIGNED))
         yield plans
     cache.clear()
 

@@ -140,12 +140,63 @@ def test_the_last_lanes_of_a_reversed_or_stepping_read_end_with_the_argument():
             np.testing.assert_array_equal(ours, theirs)
 
 
+def anchors(function, *args):
+    plan = plan_of(function, *args)
+    return [invocation(step, plan.target).kernel.anchor for step in steps_of(plan, Compute)]
+
+
+def three_rows(u):
+    return u[2:, 3:-2] + u[:-2, 3:-2] * u[1:-1, 3:-2]
+
+
+def rolled_rows(u):
+    return np.roll(u, 1, 0) + np.roll(u, -1, 0) * u + np.roll(u, 1, 1)
+
+
+def added_rows(u, out):
+    out += u[2:] + u[:-2] * u[1:-1]
+    return out
+
+
+@pytest.mark.usefixtures("each_width")
+@pytest.mark.parametrize("dtype", ["int16", "float32", "float64"])
+def test_an_aligned_loop_has_the_same_results_wherever_its_array_starts(dtype):
+    values = integers(9, 1088, dtype=dtype)
+    assert anchors(three_rows, values) != [None] != anchors(added_rows, values, values[2:].copy())
+    memory = np.zeros(values.nbytes + 64, "uint8")
+    for start in range(0, 64, values.itemsize):
+        u = np.ndarray(values.shape, dtype, memory, start)
+        u[...] = values
+        assert_exact(three_rows, u)
+        assert_exact(rolled_rows, u)
+        out = tw.jit(added_rows, strict=True)(u, np.ones_like(u[2:]))
+        np.testing.assert_array_equal(out, added_rows(u, np.ones_like(out)))
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
+@pytest.mark.usefixtures("each_width")
+@pytest.mark.parametrize("at_end", [False, True])
+def test_the_first_and_last_vectors_of_an_aligned_loop_stay_within_the_argument(at_end):
+    def three_apart(x):
+        return x[64:] + x[32:-32] * x[:-64]
+
+    for length in (1001, 1006):
+        x = guarded(integers(length, dtype="float32"), at_end)
+        assert anchors(three_apart, x) != [None]
+        assert_exact(three_apart, x)
+
+
+@pytest.mark.parametrize("shape", [(1000, 1001), (1000, 16)])
+def test_rows_that_are_aligned_differently_or_are_short_have_no_anchor(shape):
+    assert anchors(three_rows, tw.spec(shape, "float32")) == [None]
+
+
 def test_a_loop_prefetches_each_large_stream_once_and_no_small_one(monkeypatch):
     def leading(length, last=np.negative):
         x = tw.spec((length,), "float64")
         plan = plan_of(lambda x, y: last(x[2:] + x[1:-1] + x[:-2] * y[2:]), x, x)
         (step,) = steps_of(plan, Compute)
-        return sum(address.leads for address in invocation(step, plan.target).kernel.addresses)
+        return sum(address.ahead > 0 for address in invocation(step, plan.target).kernel.addresses)
 
     monkeypatch.setenv("TILEWISE_CPU", "haswell")
     assert (leading(10**9), leading(10**3), leading(10**3, np.exp)) == (3, 0, 0)
@@ -167,7 +218,20 @@ def test_short_rows_are_prefetched_if_the_loop_reads_nearly_all_that_lies_betwee
     plan = plan_of(function, tw.spec((10**7, 64), "float64"))
     (step,) = steps_of(plan, Compute)
     *operands, _ = invocation(step, plan.target).kernel.addresses
-    assert sum(address.leads for address in operands) == count
+    assert sum(address.ahead > 0 for address in operands) == count
+
+
+def test_planes_that_a_stencil_reads_again_are_prefetched_later_than_those_from_memory(monkeypatch):
+    def ahead(function, side):
+        plan = plan_of(function, tw.spec((10**4, side, side), "float64"))
+        (step,) = steps_of(plan, Compute)
+        *operands, _ = (address.ahead for address in invocation(step, plan.target).kernel.addresses)
+        return sorted("memory" if each > 1000 else "cache" for each in operands if each)
+
+    monkeypatch.setenv("TILEWISE_CPU", "haswell")
+    assert ahead(lambda u: u[2:] - 2 * u[1:-1] + u[:-2], 100) == ["cache", "cache", "memory"]
+    assert ahead(lambda u: u[2:] - 2 * u[1:-1] + u[:-2], 1000) == ["memory"] * 3
+    assert ahead(lambda u: u[5000:] - u[:5000], 100) == ["memory"] * 2
 
 
 def in_place(x, w):

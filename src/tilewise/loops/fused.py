@@ -120,7 +120,7 @@ class _Writer:
 
         def rest(start: Term, stop: Term) -> None:
             with self.remainder(axis, start, stop, width) as counter:
-                self.kept_loops(self.masked(point, counter) if width > 1 else point.at(counter))
+                self.kept_loops(self.masked(point, counter, stop) if width > 1 else point.at(counter))
 
         self.in_rounds(point, self.bounds(point), width * copies, rounds, rest)
 
@@ -134,7 +134,8 @@ class _Writer:
     ) -> None:
         """Divide the next loop, in order, into whole rounds of `width` and the rest. Each is written once."""
         b, (first, stop) = self.b, bounds
-        if len(point.counters) != self.kernel.vector or not (cases := self.kernel.splits.interiors):
+        cases = self.kernel.splits.interiors or (() if self.kernel.anchor is None else ((),))
+        if len(point.counters) != self.kernel.vector or not cases:
             rounds(point, first, done := stop & -width)
             rest(done, stop)
             return
@@ -173,8 +174,8 @@ class _Writer:
         axis = len(point.counters)
         return point.stretches.get(axis) or (self.b.term(0), self.extents[axis])
 
-    def masked(self, point: Point, counter: Term) -> Point:
-        valid = self.b.minimum(self.extents[len(point.counters)] - counter, self.lanes)
+    def masked(self, point: Point, counter: Term, stop: Term) -> Point:
+        valid = self.b.minimum(stop - counter, self.lanes)
         return point.at(counter)._replace(valid=valid, mask=self.b.ramp(self.lanes, "int32") < valid.cast("int32"))
 
     def finish(self, point: Point) -> None:
@@ -278,7 +279,7 @@ class _Writer:
 
             def rest(start: Term, stop: Term) -> None:
                 with b.when(copy.eq(0)), self.remainder(axis, start, stop, self.lanes) as counter:
-                    step(self.masked(point, counter))
+                    step(self.masked(point, counter, stop))
 
             self.in_rounds(point, (start, stop), width, rounds, rest)
 

@@ -20,7 +20,7 @@ def interior(memory: Memory, point: Point, case: Case, bounds: tuple[Term, Term]
                 end = b.minimum(end, (margin - step) / -step)
             else:
                 end = b.select(margin < 0, first, end)
-    start = b.minimum((start + (memory.lanes - 1)) & -memory.lanes, stop)
+    start = b.minimum(start + ((memory.lead(point) - start) & (memory.lanes - 1)), stop)
     return start, start + (b.maximum(end - start, 0) & -width)
 
 

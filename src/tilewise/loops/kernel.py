@@ -13,10 +13,11 @@ from tilewise import ir
 from tilewise.graph import nodes
 from tilewise.graph.index import Index
 from tilewise.graph.nodes import Element, Fold, Scan
+from tilewise.loops.alignment import anchor
 from tilewise.loops.binding import Choice, bind, bind_clear
 from tilewise.loops.lumping import space_of
 from tilewise.loops.operands import Base, Place
-from tilewise.loops.prefetching import leaders
+from tilewise.loops.prefetching import distances
 from tilewise.loops.shaping import Shaping
 from tilewise.loops.splitting import Splits, Splitter
 from tilewise.loops.turning import worth_turning
@@ -31,13 +32,13 @@ _LONGEST_ELEMENT = 8
 class Address(ir.Node, interned=True):
     """A base, plus for each axis its counter times the stride argument with that number.
 
-    With lanes `step` elements apart, the vector axis has no stride argument. If it `leads`, it is the first to reach
-    each line of a distant array. If it is `turned`, it is contiguous along the axis before the vector's.
+    With lanes `step` elements apart, the vector axis has no stride argument. It is prefetched so many bytes
+    `ahead`, if any. If it is `turned`, it is contiguous along the axis before the vector's.
     """
 
     strides: tuple[int | None, ...]
     step: int
-    leads: bool = False
+    ahead: int = 0
     turned: bool = False
 
 
@@ -52,6 +53,7 @@ class Kernel(ir.Node, interned=True):
     `guest` has the folds of a twin. With the vector on a kept axis, that has results of its own along the reduced
     axis, whose addresses come just before the kernel's own. The innermost loop may be `staggered`, and then some stride
     arguments are `known`, by their numbers, since its stages could not step through memory by addition.
+    The rounds of a map start where the address with the number `anchor` is aligned.
     """
 
     kept: int
@@ -72,6 +74,7 @@ class Kernel(ir.Node, interned=True):
     staggered: bool = False
     splits: Splits = Splits()
     known: tuple[tuple[int, int], ...] = ()
+    anchor: int | None = None
 
     @property
     def terms(self) -> tuple[Element, ...]:
@@ -153,8 +156,7 @@ def invocation(step: Compute | Clear, target: Target, guest: Compute | None = No
         blocked = outer[-1 - (vector < len(outer))] if block > 1 else []
         whole_terms = all(not region[axis].loops and tile[axis] == whole[axis] for axis in groups[-1])
         splits, copies = Splitter(shaping, operands.tests, groups, vector, blocked).splits(copies, whole_terms)
-    near_bytes = shaping.near_bytes()
-    leading = () if order.vector is None else leaders(lowered, places, splits, order.vector, tile, near_bytes)
+    ahead = distances(shaping, lowered, places, splits, tile)
     numbers: dict[tuple[object, int], int] = {}
 
     def address(number: int, each: Place) -> Address:
@@ -166,7 +168,7 @@ def invocation(step: Compute | Clear, target: Target, guest: Compute | None = No
             else None
             for axis, stride in enumerate(strides)
         )
-        return Address(tuple(arguments), apart, number in leading, number in turned)
+        return Address(tuple(arguments), apart, ahead.get(number, 0), number in turned)
 
     # A tile with few terms needs no blocks, unless a step with other tiles must give the same bits.
     flush = (shaping if repeated else shaping._replace(whole=tile)).flush(inner, copies)
@@ -175,6 +177,9 @@ def invocation(step: Compute | Clear, target: Target, guest: Compute | None = No
     addresses, staggered = tuple(itertools.starmap(address, enumerate(places))), shaping.staggers(trips, vector, copies)
     given = [stride for _, stride in numbers]
     innermost = sorted({n for each in addresses if (n := each.strides[-1]) is not None}) if staggered else []
+    aligned = None
+    if order.vector is not None and vector == len(outer) - 1 and not (inner or turned or binning):
+        aligned = anchor(lowered, places, order.vector, order.lanes, trips[-1])
     kernel = Kernel(
         len(outer),
         len(inner),
@@ -194,6 +199,7 @@ def invocation(step: Compute | Clear, target: Target, guest: Compute | None = No
         staggered,
         splits,
         tuple((n, given[n]) for n in innermost if 0 < given[n] <= _LONGEST_ELEMENT),
+        aligned,
     )
     extents = [[sizes[axis] for axis in group] for group in groups]
     return Invocation(kernel, extents, [each.base for each in places], given)

@@ -11,7 +11,6 @@ from tilewise.ir import PrimType
 from tilewise.ir.builder import Builder, Operand, Term
 from tilewise.loops.kernel import Kernel
 from tilewise.loops.operands import Answer, Fetch
-from tilewise.loops.prefetching import PREFETCH_BYTES
 from tilewise.loops.turning import Across, Turner
 from tilewise.target import LINE_BYTES, Target
 
@@ -63,8 +62,8 @@ class Memory:
         for number, stride in kernel.known:
             self.strides[number] = b.term(stride)
         turned = [number for number, address in enumerate(kernel.addresses) if address.turned]
-        sizes = {fetch.number: np.dtype(fetch.dtype).itemsize for fetch in fetches}
-        self.turners = {number: Turner(b, sizes[number], len(turned), target) for number in turned}
+        self.sizes = {fetch.number: np.dtype(fetch.dtype).itemsize for fetch in fetches}
+        self.turners = {number: Turner(b, self.sizes[number], len(turned), target) for number in turned}
 
     def has_lanes(self, number: int) -> bool:
         address, vector = self.kernel.addresses[number], self.kernel.vector
@@ -80,6 +79,13 @@ class Memory:
             assert stride is not None
             rows[number] = turner.row(Across(start, self.strides[stride], *self.extents[-2:]), row, refill)
         return point._replace(turned=rows)
+
+    def lead(self, point: Point) -> Term:
+        """At the start of a loop over the vector axis: a counter at which a whole vector should begin."""
+        if (number := self.kernel.anchor) is None:
+            return self.b.term(0)
+        size = self.sizes[number]
+        return -(self.bases[number].cast("int64") + self.offset(number, size, point)[0]) >> size.bit_length() - 1
 
     def offset(self, number: int, itemsize: int, point: Point) -> tuple[Term, Operand | None]:
         """The offset of the first lane, and the stride between lanes unless they all have that one."""
@@ -147,8 +153,8 @@ class Memory:
 
     def prefetch(self, number: int, offset: Term, itemsize: int) -> None:
         address = self.kernel.addresses[number]
-        for ahead in range(0, address.step * itemsize * self.lanes, LINE_BYTES) if address.leads else ():
-            self.b.call("prefetch", self.b.offset(self.bases[number], offset + (PREFETCH_BYTES + ahead)))
+        for line in range(0, address.step * itemsize * self.lanes, LINE_BYTES) if address.ahead else ():
+            self.b.call("prefetch", self.b.offset(self.bases[number], offset + (address.ahead + line)))
 
     def reach(self, point: Point, start: int, step: int) -> Term | None:
         """Which elements from `start` on come no later than the last valid lane, if lanes are `step` apart."""
