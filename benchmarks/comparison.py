@@ -6,7 +6,8 @@ peers.
 
 import contextlib
 import math
-from collections.abc import Mapping
+import time
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -17,7 +18,8 @@ from benchmarks.measure import LEAST_WARM_RUNS, Job, Measurement, measure
 from benchmarks.programs import PROGRAMS
 from benchmarks.specialists import SPECIALISTS
 from benchmarks.suites import Settings
-from benchmarks.worker import WorkerError
+from benchmarks.turns import take_turn
+from benchmarks.worker import Worker, WorkerError
 
 SPECIALIST = "specialist"
 """Among the chosen systems, it stands for all the specialists of a program."""
@@ -25,6 +27,9 @@ _PEERS = ("torch", "jax", "numpy")
 """The one that is usually fastest comes first, so that the others are known early to be outpaced."""
 _OUTPACED = 2.0
 """Far more than the times of warm runs differ by."""
+_CONTENDING = 1.5
+"""A system that is this close to the fastest of its kind might overtake it."""
+_LEAST_ROUNDS, _LEAST_SECONDS, _TURN_SECONDS = 4, 12.0, 0.1
 _SPECIALIST_MARGIN = 1.1
 
 Outcome = tuple[Measurement, list[np.ndarray]]
@@ -100,6 +105,7 @@ def compare(program: str, settings: Settings, toolchain: Mapping[str, str]) -> C
     """`toolchain` is from `shared_toolchain`."""
     workload = PROGRAMS[program]
     budget_bytes = settings.budget_bytes(workload.budget)
+    workers, stack = dict[str, Worker](), contextlib.ExitStack()
 
     def measure_each(names: list[str]) -> dict[str, Outcome]:
         outcomes: dict[str, Outcome] = {}
@@ -107,7 +113,8 @@ def compare(program: str, settings: Settings, toolchain: Mapping[str, str]) -> C
             best_seconds = min((each.warm_seconds or math.inf for each, _ in outcomes.values()), default=math.inf)
             warm_runs = 0 if name == "numpy" and name not in settings.systems else LEAST_WARM_RUNS
             job = Job(program, name, settings.scale, budget_bytes, warm_runs, _OUTPACED * best_seconds)
-            outcomes[name] = measure(job, settings.timeout_seconds, toolchain)
+            workers[name] = stack.enter_context(Worker(settings.timeout_seconds, toolchain))
+            outcomes[name] = measure(job, workers[name])
         return outcomes
 
     absences = {
@@ -115,11 +122,14 @@ def compare(program: str, settings: Settings, toolchain: Mapping[str, str]) -> C
         for name, specialist in SPECIALISTS.items()
         if program in specialist.programs and SPECIALIST in settings.systems
     }
-    # tilewise runs between its closest rivals, so that the host has little time to drift.
-    specialists = measure_each([name for name, reason in absences.items() if reason is None])
-    systems = measure_each(["tilewise"] if "tilewise" in settings.systems else [])
-    # NumPy's results are the reference, so it runs even when it is not to be timed.
-    systems |= measure_each([name for name in _PEERS if name in (*settings.systems, "numpy")])
+    with stack:
+        specialists = measure_each([name for name, reason in absences.items() if reason is None])
+        ours = measure_each(["tilewise"] if "tilewise" in settings.systems else [])
+        # NumPy's results are the reference, so it runs even when it is not to be timed.
+        peers = measure_each([name for name in _PEERS if name in (*settings.systems, "numpy")])
+        if ours:
+            take_turns([specialists, ours, peers], workers, _LEAST_SECONDS * min(settings.scale, 1))
+    systems = ours | peers
     numpy_figures, references = systems["numpy"]
 
     limit = None
@@ -141,8 +151,32 @@ def compare(program: str, settings: Settings, toolchain: Mapping[str, str]) -> C
     )
 
 
+def take_turns(kinds: Sequence[dict[str, Outcome]], workers: Mapping[str, Worker], least_seconds: float) -> None:
+    """Improve the times of the contenders of each kind, which were taken seconds apart and so at different speeds."""
+    contenders = [(name, kind) for kind in kinds for name in _contenders(kind)]
+    rounds, end = 0, time.monotonic() + least_seconds
+    while len(contenders) > 1 and (rounds < _LEAST_ROUNDS or time.monotonic() < end):
+        rounds += 1
+        for name, kind in contenders:
+            kind[name] = _after_a_turn(kind[name][0], workers[name]), kind[name][1]
+
+
+def _after_a_turn(figures: Measurement, worker: Worker) -> Measurement:
+    if figures.failure:
+        return figures
+    try:
+        return replace(figures, warm_seconds=min(figures.warm_seconds, worker.run(take_turn, _TURN_SECONDS)))
+    except WorkerError as error:
+        return Measurement(failure=str(error))
+
+
+def _contenders(outcomes: dict[str, Outcome]) -> list[str]:
+    times = {name: figures.warm_seconds for name, (figures, _) in outcomes.items() if figures.warm_seconds}
+    return [name for name, seconds in times.items() if seconds <= _CONTENDING * min(times.values())]
+
+
 def _checked(figures: Measurement, results: list[np.ndarray], references: list[np.ndarray]) -> Measurement:
-    if not (results and references):
+    if figures.failure or not (results and references):
         return figures
     try:
         return replace(figures, error=error_against(results, references))

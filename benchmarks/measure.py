@@ -7,15 +7,15 @@ peak is taken over that execution and all later ones, so pages that a system kee
 """
 
 import math
-import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from benchmarks.programs import PROGRAMS
 from benchmarks.specialists import SPECIALISTS
-from benchmarks.systems import SYSTEMS, Call, Compile, jit_strictly
+from benchmarks.systems import SYSTEMS, Compile, jit_strictly
+from benchmarks.turns import keep, timed, wait_until_quiet
 from benchmarks.worker import Worker, WorkerError
 from tilewise.resident import PeakMeter
 
@@ -51,6 +51,7 @@ class Measurement:
     """Against NumPy's results; see `benchmarks.accuracy`."""
     failure: str | None = None
     warm_runs: int = 0
+    """Before any turns."""
     input_bytes: int | None = None
 
     # For tilewise only, from its `Report`.
@@ -61,13 +62,10 @@ class Measurement:
     """Of the program as written."""
 
 
-def measure(
-    job: Job, timeout_seconds: float, variables: Mapping[str, str] | None = None
-) -> tuple[Measurement, list[np.ndarray]]:
-    """The figures, and the program's results."""
+def measure(job: Job, worker: Worker) -> tuple[Measurement, list[np.ndarray]]:
+    """The figures, and the program's results. The worker should be a fresh one, and can then take turns."""
     try:
-        with Worker(timeout_seconds, variables) as worker:
-            return worker.run(_run_job, job)
+        return worker.run(_run_job, job)
     except WorkerError as error:
         return Measurement(failure=str(error)), []
 
@@ -126,6 +124,8 @@ def take_figures(
             recompute=report.recompute,
             written_flops=report.flops / report.recompute,
         )
+    keep(call)
+    wait_until_quiet()
     return figures, [np.asarray(array) for array in arrays]
 
 
@@ -133,8 +133,3 @@ def needs_another_run(runs: list[float], least_runs: int, outpaced_seconds: floa
     if runs and min(runs) > outpaced_seconds:
         least_runs = 1
     return len(runs) < least_runs or (len(runs) < _MOST_WARM_RUNS and sum(runs) < _LEAST_WARM_SECONDS)
-
-
-def timed(call: Call) -> tuple:
-    start = time.perf_counter()
-    return call(), time.perf_counter() - start

@@ -18,6 +18,8 @@ from typing import Any, Self
 
 # These override OpenBLAS's choice of kernel, which would slow NumPy down.
 _UNSET_VARIABLES = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
+# But code that is held to an older processor's vectors is measured beside the kernel for that processor.
+_KERNEL_VARIABLES = {"haswell": {"OPENBLAS_CORETYPE": "Haswell"}}
 _CACHE_DIRECTORY_VARIABLES = ("XDG_CACHE_HOME", "TMPDIR", "TORCHINDUCTOR_CACHE_DIR", "TILEWISE_CACHE_DIR")
 _SET_VARIABLES = {
     "TILEWISE_CACHE_SIZE": "0",
@@ -71,6 +73,7 @@ class Worker:
         keep = self._resources.enter_context
         directory = keep(tempfile.TemporaryDirectory(prefix="tilewise-bench-", ignore_cleanup_errors=True))
         environment = {name: value for name, value in os.environ.items() if name not in _UNSET_VARIABLES}
+        environment |= _KERNEL_VARIABLES.get(os.environ.get("TILEWISE_CPU", ""), {})
         environment |= _SET_VARIABLES | dict.fromkeys(_CACHE_DIRECTORY_VARIABLES, directory) | self._variables
         self._log = Path(directory) / "log"
         self._process = keep(

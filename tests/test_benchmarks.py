@@ -10,7 +10,7 @@ import pytest
 
 from benchmarks.__main__ import main
 from benchmarks.accuracy import MismatchError, checked_error, error_against
-from benchmarks.comparison import Comparison
+from benchmarks.comparison import Comparison, take_turns
 from benchmarks.forests import coupled_cluster, random_forest
 from benchmarks.limits import MULTIPLICATIONS, Limit, limit_of
 from benchmarks.measure import Job, Measurement, measure, needs_another_run
@@ -18,6 +18,7 @@ from benchmarks.programs import GROUPS, PROGRAMS
 from benchmarks.report import as_json, format_comparison, format_summary, summarise_groups
 from benchmarks.suites import Settings, contractions, memory, peak, scaling, scratch
 from benchmarks.systems import jit_strictly
+from benchmarks.turns import take_turn
 from benchmarks.worker import Worker, WorkerError
 from benchmarks.workloads import WORKLOADS
 from scripts import chart
@@ -38,7 +39,9 @@ def test_a_run_prints_and_saves_the_figures_of_a_fresh_process(tmp_path, capsys)
 
 def test_all_results_of_a_program_come_back():
     workload = WORKLOADS["sinkhorn_step"]
-    _, results = measure(Job("sinkhorn_step", "numpy", 0.001, workload.budget, least_warm_runs=0), 600)
+    with Worker(600) as worker:
+        _, results = measure(Job("sinkhorn_step", "numpy", 0.001, workload.budget, least_warm_runs=0), worker)
+        assert worker.run(take_turn, 0.001) > 0
     assert error_against(results, list(workload.fn(*workload.inputs(0.001)))) < 1e-6
 
 
@@ -47,8 +50,17 @@ def test_a_peer_that_runs_out_of_memory_is_reported_and_is_not_fatal(capsys):
     assert "MemoryError: Unable to allocate" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize(("cpu", "kernel"), [("", None), ("haswell", "Haswell")])
+def test_openblas_chooses_its_own_kernel_unless_tilewise_is_held_to_haswell(cpu, kernel, monkeypatch):
+    monkeypatch.setenv("OPENBLAS_CORETYPE", "Nehalem")
+    monkeypatch.setenv("TILEWISE_CPU", cpu)
+    with Worker(60) as worker:
+        assert worker.run(os.getenv, "OPENBLAS_CORETYPE") == kernel
+
+
 def test_a_process_that_overruns_is_stopped_and_reported():
-    figures, _ = measure(Job("gravity", "numpy", 1.0, 1), timeout_seconds=0.001)
+    with Worker(timeout_seconds=0.001) as worker:
+        figures, _ = measure(Job("gravity", "numpy", 1.0, 1), worker)
     assert figures.failure == "timed out after 0.001 s"
 
 
@@ -131,6 +143,28 @@ def test_an_outpaced_system_needs_one_warm_run_and_a_contender_three():
     assert not needs_another_run([10.0], 3, outpaced_seconds=1.0)
     assert needs_another_run([10.0, 10.0], 3, outpaced_seconds=11.0)
     assert needs_another_run([0.2], 3, outpaced_seconds=0.01)
+
+
+def test_the_contenders_of_each_kind_take_turns_and_keep_their_best_time_or_their_failure():
+    order = []
+
+    class Scripted:
+        def __init__(self, name, seconds):
+            self.name, self.seconds = name, seconds
+
+        def run(self, *request):
+            order.append(self.name)
+            if self.seconds is None:
+                raise WorkerError("Killed")
+            return self.seconds
+
+    first = [{"Numba": 2.0}, {"tilewise": 1.0}, {"torch": 10.0, "jax": 12.0, "numpy": 50.0}]
+    later = {"Numba": None, "tilewise": 3.0, "torch": 9.0, "jax": 7.0, "numpy": 1.0}
+    kinds = [{name: (Measurement(seconds), []) for name, seconds in kind.items()} for kind in first]
+    take_turns(kinds, {name: Scripted(name, seconds) for name, seconds in later.items()}, least_seconds=0)
+    figures = {name: each.failure or each.warm_seconds for kind in kinds for name, (each, _) in kind.items()}
+    assert figures == {"Numba": "Killed", "tilewise": 1.0, "torch": 9.0, "jax": 7.0, "numpy": 50.0}
+    assert order[:7] == ["Numba", "tilewise", "torch", "jax", "tilewise", "torch", "jax"]
 
 
 def test_a_limit_counts_only_the_inputs_that_no_cache_holds_and_the_results_that_need_fresh_pages(monkeypatch):

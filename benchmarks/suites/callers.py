@@ -14,10 +14,10 @@ import numpy as np
 import tilewise as tw
 from benchmarks import workloads
 from benchmarks.accuracy import checked_error
-from benchmarks.measure import timed
 from benchmarks.report import format_scratch, format_seconds
 from benchmarks.suites import Row, Settings, attempt
 from benchmarks.systems import jit_strictly
+from benchmarks.turns import timed
 from benchmarks.worker import Worker, WorkerError
 from tilewise.export.bindings.stubgen import stubgen
 from tilewise.units import format_bytes

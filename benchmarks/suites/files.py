@@ -18,10 +18,10 @@ from typing import Any
 import numpy as np
 
 from benchmarks.accuracy import checked_error
-from benchmarks.measure import timed
 from benchmarks.report import format_scratch, format_seconds
 from benchmarks.suites import Row, Settings, attempt, summarise_speedups
 from benchmarks.systems import jit_strictly
+from benchmarks.turns import timed
 from benchmarks.worker import Worker, WorkerError, run_fresh
 from benchmarks.workloads import MB
 from tilewise.resident import PeakMeter

@@ -8,9 +8,9 @@ import numpy as np
 
 import tilewise as tw
 from benchmarks.accuracy import MismatchError
-from benchmarks.measure import timed
 from benchmarks.report import format_seconds
 from benchmarks.suites import Row, Settings, attempt, summarise_speedups
+from benchmarks.turns import timed
 from benchmarks.worker import run_fresh
 from examples import gpt2
 

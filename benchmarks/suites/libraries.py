@@ -7,11 +7,11 @@ import numpy as np
 
 import tilewise as tw
 from benchmarks.accuracy import checked_error
-from benchmarks.alternation import wait_until_quiet
 from benchmarks.libraries import CALLS
-from benchmarks.measure import Measurement, timed
+from benchmarks.measure import Measurement
 from benchmarks.report import format_scratch, format_seconds
 from benchmarks.suites import Row, Settings, attempt, summarise_speedups
+from benchmarks.turns import timed, wait_until_quiet
 from benchmarks.worker import Worker
 from benchmarks.workloads import MB
 from tilewise.resident import PeakMeter

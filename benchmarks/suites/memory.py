@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from benchmarks.measure import timed
 from benchmarks.suites import Row, Settings, attempt
+from benchmarks.turns import timed
 from benchmarks.worker import run_fresh
 from tilewise import ir
 from tilewise.host import usable_cpus

@@ -13,10 +13,9 @@ import numpy as np
 
 from benchmarks import hub
 from benchmarks.accuracy import MismatchError, checked_error
-from benchmarks.alternation import wait_until_quiet
-from benchmarks.measure import timed
 from benchmarks.report import format_seconds
 from benchmarks.suites import Row, Settings, attempt, summarise_speedups
+from benchmarks.turns import keep, take_turn, timed
 from benchmarks.worker import Worker
 
 # The model, the batch, and the side of an image or the length of a sequence.
@@ -67,10 +66,6 @@ def _measure(case: str, settings: Settings) -> Row:
     return Row(case, cells, figures)
 
 
-_prepared: list[Callable] = []
-"""The call that a worker keeps from one request to the next."""
-
-
 def prepare(case: str, system: str, directory: str, settings: Settings) -> tuple[np.ndarray, float]:
     """The result of the first call, and its time."""
     import torch
@@ -96,7 +91,7 @@ def prepare(case: str, system: str, directory: str, settings: Settings) -> tuple
     else:
         ids = networks.tokens(directory, batch, length)
         call = lambda: model(ids, use_cache=False).logits  # noqa: E731
-    _prepared[:] = [call]
+    keep(call)
     result, seconds = timed(call)
     if case.endswith("generate"):
         call()  # Dynamo makes one more graph when it first sees a prompt of another length.
@@ -113,11 +108,3 @@ def _generating(model: object, text: object, count: int) -> Callable:
         return model.generate(prompt, attention_mask=prompt * 0 + 1, do_sample=False, pad_token_id=0, **counts)
 
     return generate
-
-
-def take_turn(least_seconds: float) -> float:
-    runs: list[float] = []
-    while sum(runs) < least_seconds:
-        runs.append(timed(_prepared[0])[1])
-    wait_until_quiet()
-    return min(runs)

@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterator
 
 import tilewise as tw
 from benchmarks.forests import Shape, coupled_cluster
-from benchmarks.measure import timed
 from benchmarks.report import format_seconds
 from benchmarks.suites import Row, Settings, attempt
 from benchmarks.systems import jit_strictly
+from benchmarks.turns import timed
 from benchmarks.worker import run_fresh
 from benchmarks.workloads import triples
 from tilewise.units import format_bytes

@@ -8,10 +8,10 @@ from statistics import geometric_mean, mean, median
 from typing import Any
 
 import tilewise as tw
-from benchmarks.measure import timed
 from benchmarks.report import format_scratch, format_seconds
 from benchmarks.suites import Row, Settings, attempt
 from benchmarks.systems import jit_strictly
+from benchmarks.turns import timed
 from benchmarks.worker import run_fresh
 from benchmarks.workloads import WORKLOADS
 from tilewise.resident import PeakMeter

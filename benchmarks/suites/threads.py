@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 
 import tilewise as tw
-from benchmarks.measure import timed
 from benchmarks.programs import PROGRAMS
 from benchmarks.report import format_seconds
 from benchmarks.suites import Row, Settings, attempt, summarise_speedups
+from benchmarks.turns import timed
 from benchmarks.worker import run_fresh
 
 _LEAST_SPEEDUP = 1.7

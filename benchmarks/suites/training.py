@@ -12,9 +12,9 @@ import numpy as np
 
 from benchmarks import hub
 from benchmarks.accuracy import MismatchError, error_against
-from benchmarks.measure import timed
 from benchmarks.report import format_seconds
 from benchmarks.suites import Row, Settings, attempt
+from benchmarks.turns import timed
 from benchmarks.worker import WorkerError, run_fresh
 from tilewise.resident import PeakMeter
 from tilewise.units import format_bytes
