@@ -26,6 +26,7 @@ from pathlib import Path
 import tilewise
 from benchmarks import report, suites
 from benchmarks.comparison import SPECIALIST, compare
+from benchmarks.limits import Rates
 from benchmarks.machine import describe_machine
 from benchmarks.programs import GROUPS, PROGRAMS
 from benchmarks.suites import Settings
@@ -63,10 +64,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run_programs(programs: list[str], settings: Settings, save: Callable[[dict], None]) -> bool:
     print(f"\n{report.HEADER}", flush=True)
-    comparisons = []
+    comparisons, rates = [], Rates(settings.timeout_seconds)
     with shared_toolchain() as toolchain:
         for program in programs:
-            comparisons.append(compare(program, settings, toolchain))
+            comparisons.append(compare(program, settings, toolchain, rates))
             print(*report.format_comparison(comparisons[-1]), sep="\n", flush=True)
             save(report.as_json(comparisons))
     for line in report.format_summary(comparisons):

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from benchmarks.accuracy import MismatchError, error_against
-from benchmarks.limits import Limit, limit_of
+from benchmarks.limits import Limit, Rates, limit_of
 from benchmarks.measure import LEAST_WARM_RUNS, Job, Measurement, measure
 from benchmarks.programs import PROGRAMS
 from benchmarks.specialists import SPECIALISTS
@@ -101,7 +101,7 @@ class Comparison:
         return None if ratio is None else ratio <= _SPECIALIST_MARGIN
 
 
-def compare(program: str, settings: Settings, toolchain: Mapping[str, str]) -> Comparison:
+def compare(program: str, settings: Settings, toolchain: Mapping[str, str], rates: Rates) -> Comparison:
     """`toolchain` is from `shared_toolchain`."""
     workload = PROGRAMS[program]
     budget_bytes = settings.budget_bytes(workload.budget)
@@ -135,7 +135,7 @@ def compare(program: str, settings: Settings, toolchain: Mapping[str, str]) -> C
     limit = None
     if "tilewise" in systems and references:
         with contextlib.suppress(WorkerError):
-            limit = limit_of(program, settings, numpy_figures.input_bytes, references)
+            limit = limit_of(program, settings, rates, numpy_figures.input_bytes, references)
     return Comparison(
         program,
         workload.group,

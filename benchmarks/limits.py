@@ -76,9 +76,28 @@ class Limit:
         return max(self.arithmetic_seconds, self.reading_seconds) + self.fresh_page_seconds
 
 
-def limit_of(program: str, settings: Settings, input_bytes: int, results: list[np.ndarray]) -> Limit:
-    """Measures each rate of the host when it is first needed, and raises `WorkerError` if that fails."""
-    workload, target, timeout = PROGRAMS[program], machine.describe(), settings.timeout_seconds
+class Rates:
+    """The host's best rates so far. Each is measured whenever it is needed, since the host has slow spells.
+
+    Raises `WorkerError` if a measurement fails.
+    """
+
+    def __init__(self, timeout_seconds: float) -> None:
+        self.timeout_seconds, self.best = timeout_seconds, dict[str, float]()
+
+    def flops_per_second(self, dtype: str) -> float:
+        return self._improved(dtype, peak.peak_flops_per_second)
+
+    def bytes_per_second(self, case: str) -> float:
+        return self._improved(case, memory.bytes_per_second)
+
+    def _improved(self, case: str, measure: Callable[[str, float], float]) -> float:
+        self.best[case] = max(self.best.get(case, 0), measure(case, self.timeout_seconds))
+        return self.best[case]
+
+
+def limit_of(program: str, settings: Settings, rates: Rates, input_bytes: int, results: list[np.ndarray]) -> Limit:
+    workload, target = PROGRAMS[program], machine.describe()
     flops = 0 if workload.group == "stream" else 2 * MULTIPLICATIONS[program](*workload.shapes(settings.scaled))
     uncached_bytes = max(0, input_bytes - target.l3_bytes - usable_cpus() * target.l2_bytes)
     fresh_bytes = sum(result.nbytes for result in results if result.nbytes > _MOST_REUSED_BYTES)
@@ -86,7 +105,7 @@ def limit_of(program: str, settings: Settings, input_bytes: int, results: list[n
         flops,
         uncached_bytes,
         fresh_bytes,
-        flops and flops / peak.peak_flops_per_second(workload.dtype, timeout),
-        uncached_bytes and uncached_bytes / memory.bytes_per_second("reading", timeout),
-        fresh_bytes and fresh_bytes / memory.bytes_per_second("fresh pages", timeout),
+        flops and flops / rates.flops_per_second(workload.dtype),
+        uncached_bytes and uncached_bytes / rates.bytes_per_second("reading"),
+        fresh_bytes and fresh_bytes / rates.bytes_per_second("fresh pages"),
     )

@@ -1,5 +1,6 @@
 """The benchmark harness reports what happened, failures included, and draws the right verdicts from it."""
 
+import functools
 import json
 import math
 import os
@@ -12,7 +13,7 @@ from benchmarks.__main__ import main
 from benchmarks.accuracy import MismatchError, checked_error, error_against
 from benchmarks.comparison import Comparison, take_turns
 from benchmarks.forests import coupled_cluster, random_forest
-from benchmarks.limits import MULTIPLICATIONS, Limit, limit_of
+from benchmarks.limits import MULTIPLICATIONS, Limit, Rates, limit_of
 from benchmarks.measure import Job, Measurement, measure, needs_another_run
 from benchmarks.programs import GROUPS, PROGRAMS
 from benchmarks.report import as_json, format_comparison, format_summary, summarise_groups
@@ -172,9 +173,17 @@ def test_a_limit_counts_only_the_inputs_that_no_cache_holds_and_the_results_that
     monkeypatch.setattr(memory, "bytes_per_second", lambda case, _: {"reading": 1e12, "fresh pages": 1e9}[case])
     small, large = np.empty(10**6), np.empty(10**7)
     arithmetic_seconds = 4 * 8192 * 512 * 2048 / 1e11
-    assert limit_of("mlp_block", Settings(), 10**5, [small]).seconds == arithmetic_seconds
-    assert limit_of("mlp_block", Settings(), 10**10, [large]).seconds == pytest.approx(arithmetic_seconds + 0.08)
-    assert 1.07 < limit_of("mlp_block", Settings(), 10**12, [small, large]).seconds < 1.08
+    limit = functools.partial(limit_of, "mlp_block", Settings(), Rates(600))
+    assert limit(10**5, [small]).seconds == arithmetic_seconds
+    assert limit(10**10, [large]).seconds == pytest.approx(arithmetic_seconds + 0.08)
+    assert 1.07 < limit(10**12, [small, large]).seconds < 1.08
+
+
+def test_a_rate_that_was_measured_in_a_slow_spell_is_replaced_and_a_good_one_is_kept(monkeypatch):
+    measured = iter([100.0, 200.0, 150.0, 70.0])
+    monkeypatch.setattr(peak, "peak_flops_per_second", lambda *arguments: next(measured))
+    rates = Rates(600)
+    assert [rates.flops_per_second(dtype) for dtype in ["float32"] * 3 + ["float64"]] == [100, 200, 200, 70]
 
 
 @pytest.mark.parametrize("name", MULTIPLICATIONS)

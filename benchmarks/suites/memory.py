@@ -1,7 +1,6 @@
 """The host's memory on all cores: how fast it is read, and how fast the system supplies fresh pages."""
 
 import ctypes
-import functools
 import mmap
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -34,7 +33,6 @@ def closing(rows: list[Row]) -> str:
     return f"The best of {_RUNS} runs on {usable_cpus()} threads."
 
 
-@functools.cache
 def bytes_per_second(case: str, timeout_seconds: float) -> float:
     return run_fresh(timeout_seconds, _reading_rate if case == "reading" else _fresh_page_rate)
 

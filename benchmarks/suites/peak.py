@@ -1,7 +1,6 @@
 """The host's peak arithmetic on all cores, from a loop of multiply-adds that touches no memory."""
 
 import ctypes
-import functools
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
@@ -32,7 +31,6 @@ def closing(rows: list[Row]) -> str:
     return f"The best of {_RUNS} runs on {usable_cpus()} threads, with {machine.describe().level}."
 
 
-@functools.cache
 def peak_flops_per_second(dtype: str, timeout_seconds: float) -> float:
     return run_fresh(timeout_seconds, _best_rate, dtype)
 
