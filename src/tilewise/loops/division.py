@@ -140,18 +140,26 @@ def divided(f: Floats, x: Term, divisor: float, to_round: bool = False) -> Term:
 
 
 def divided_together(f: Floats, dividends: Sequence[Term], divisor: Term) -> list[Term]:
-    """An extreme dividend empties the divisor's range, so that one comparison is all that each vector needs."""
+    """One comparison is all that each vector needs.
+
+    An extreme lane of a dividend moves the divisor's range to the negative numbers. A scalar dividend has a branch of
+    its own, which takes no vector unit.
+    """
     low, high = f.pattern(1 / _WIDEST_SHARED), f.pattern(_WIDEST_SHARED)
-    start, length = f.b.term(low, f.unsigned), f.b.term(high - low, f.unsigned)
-    for x in dividends:
-        size = f.bits(x) << 1
-        is_extreme = (size - 1 < 2 * low) | (size > 2 * high)
-        if x.lanes == 1:
-            start = f.b.select(is_extreme, f.sign_mask + 1, start)
-        else:
-            length = f.b.select(is_extreme, 0, length)
-    reciprocal, rare = 1 / divisor, f.bits(divisor) - start >= length
+    sizes = [f.bits(x) << 1 for x in dividends]
+    extremes = [(size - 1 < 2 * low) | (size > 2 * high) for size in sizes]
+    # The shift takes the range to the least signed integers, since AVX2 compares no unsigned ones.
+    shift = f.b.term(f.sign_mask - low, f.unsigned)
+    for is_extreme in extremes:
+        if is_extreme.lanes > 1:
+            shift = f.b.select(is_extreme, 2 * f.sign_mask - 1, shift)
+    rare = (f.bits(divisor) + shift).bitcast(f"int{f.width}") > high - low - f.sign_mask
+    reciprocal = 1 / divisor
     firsts = [x * reciprocal for x in dividends]
     # With the residual's sign turned, a zero keeps its own.
     usual = [f.b.muladd(f.b.muladd(q, divisor, -x), -reciprocal, q) for x, q in zip(dividends, firsts, strict=True)]
-    return [f.unless(rare, quotient, "div", x, divisor) for x, quotient in zip(dividends, usual, strict=True)]
+    quotients = [f.unless(rare, quotient, "div", x, divisor) for x, quotient in zip(dividends, usual, strict=True)]
+    return [
+        quotient if x.lanes > 1 else f.unless(is_extreme, quotient, "div", x, divisor)
+        for x, is_extreme, quotient in zip(dividends, extremes, quotients, strict=True)
+    ]
