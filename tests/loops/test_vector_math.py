@@ -344,6 +344,14 @@ def test_every_whole_power_of_a_whole_number_that_the_dtype_holds_is_exact(dtype
     assert_same_bits(run(z[y == 2], y[y == 2] / 4), x[y == 2])
 
 
+@every_cpu
+def test_a_power_of_float32_keeps_the_limit_where_its_logarithm_is_least_precise_and_most_magnified(cpu):
+    x = np.float32([1.4104913, *np.linspace(1.39, 1.43, 40), *np.linspace(0.69, 0.72, 40)])
+    y = np.float32(np.linspace(118, 128, 2000)[:, None] * [[[1]], [[-1]]] / np.log2(x))
+    y[0, 0, 0] = 253.93098
+    assert_accurate("pow", cpu, np.broadcast_to(x, y.shape).ravel(), y.ravel())
+
+
 @pytest.mark.parametrize(("op", "dtype"), [case for case in CASES if case[0] not in ("sin", "cos", "tan", "fmod")])
 def test_the_c_library_is_not_called(op, dtype):
     text = loop_text(op, dtype, machine.describe("x86-64"), 4, 1)

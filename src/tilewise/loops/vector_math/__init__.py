@@ -49,7 +49,11 @@ WITH_LOOKUPS: dict[tuple[str, str], Callable[..., Term]] = {
     **{("exp2", dtype): tabled.exp2 for dtype in ("float32", "float64")},
     ("pow", "float32"): tabled.power,
 }
-REPAIRS: dict[str, Callable[..., Term]] = {"any_power": tabled.any_power}
+REPAIRS: dict[str, Callable[..., Term]] = {
+    "any_power": power.any_power,
+    "any_scaled_power": power.any_scaled_power,
+    "any_tabled_power": tabled.any_power,
+}
 """What expansions leave to a branch that is rarely taken."""
 
 

@@ -1,8 +1,9 @@
 """Powers, roots and the remainder.
 
 A power is the exponential of a product, whose error it magnifies up to 745 times. So the logarithm has more bits than
-the result: float32 works in float64, and float64 in pairs. The spare bits also make powers such as `3**2` exact.
-With lookups, float32 has the shorter form of `tabled`.
+the result: it is a pair, or a float64 for float32 without FMA. The spare bits also make powers such as `3**2` exact.
+With lookups, float32 has the shorter form of `tabled`. Signs and special values would take a quarter of the time, so
+they are left to a branch, all but a base of zero, which is common in data.
 """
 
 import math
@@ -12,13 +13,57 @@ from tilewise.loops.vector_math import coefficients, exponential
 from tilewise.loops.vector_math.floats import Floats, Pair
 from tilewise.loops.vector_math.logarithm import decompose
 
+FAR = 1024
+"""A power of float32 with a larger binary logarithm is zero or infinite."""
+
 
 def power(f: Floats, x: Term, y: Term) -> Term:
-    return signed_power(f, x, y, (_single if f.single else _double)(f, f.abs(x), y))
+    if f.single and f.fma:
+        return _fused_single(f, x, y)
+    result = (_widened if f.single else _double)(f, f.abs(x), y)
+    rare = (x.bitcast(f"int{f.width}") < 0) | ~(x + result < math.inf)
+    return f.unless(rare, result, "any_power", x, y, result)
 
 
-def signed_power(f: Floats, x: Term, y: Term, result: Term) -> Term:
-    """From the power of `|x|`, which may be NaN where `|x|` is 1 or `y` is 0."""
+def any_power(f: Floats, x: Term, y: Term, result: Term) -> Term:
+    return with_specials(f, x, y, result, f.abs(x) < math.inf)
+
+
+def _fused_single(f: Floats, x: Term, y: Term) -> Term:
+    b, (head, tail) = f.b, _long_log2(f, f.abs(x))
+    n, word = f.nearest(y, head + tail)
+    fraction = f.horner(b.muladd(y, tail, b.muladd(y, head, -n)), (1, *coefficients.POW_EXP2[f.dtype]))
+    result = f.from_bits(f.bits(fraction) + (word << f.fraction_bits))
+    is_usual = (x > 0) & (x < math.inf) & (f.abs(n) < f.bias - 1)
+    is_zero = f.bits(x).eq(0) & (y > 0)
+    return f.unless(~(is_usual | is_zero), f.select(is_zero, 0, result), "any_scaled_power", x, y, fraction, n)
+
+
+def _long_log2(f: Floats, x: Term) -> Pair:
+    """To about 29 bits: `e + log2((1 + s) / (1 - s))`, where `s = m / (2 + m)`."""
+    b, (e, m), slope = f.b, decompose(f, x), 2 / math.log(2)
+    s = m / (m + 2)
+    square, head = s * s, b.muladd(s, slope, e)
+    # What `s` leaves of `m` adds to the natural logarithm, over `1 + s`.
+    left, weight = f.residual(b.muladd(s, -2, m), s, m), b.muladd(square - s, slope / 2, slope / 2)
+    lost = b.muladd(left, weight, b.muladd(s, slope, e - head))
+    return head, b.muladd(s, f.polynomial(square, coefficients.POW_LOG2_RATIO), lost)
+
+
+def any_scaled_power(f: Floats, x: Term, y: Term, fraction: Term, n: Term) -> Term:
+    """From the power of `|x|` as `fraction * 2**n`."""
+    _, word = f.nearest(f.at_most(f.at_least(n, -f.depth), f.bias + 2), 1, f.depth)
+    is_sound = x.ne(0) & (f.abs(x) < math.inf) & (f.abs(n) < FAR)
+    return with_specials(f, x, y, exponential.scale(f, fraction, word), is_sound)
+
+
+def with_specials(f: Floats, x: Term, y: Term, result: Term, is_sound: Term) -> Term:
+    """From the power of `|x|`, which may be NaN where `|x|` is 1 or `y` is 0.
+
+    Where that is not sound, the true one is zero, infinite or NaN.
+    """
+    extreme = f.select(x.ne(x) | y.ne(y), math.nan, f.select((f.abs(x) > 1) ^ (y > 0), 0, math.inf))
+    result = f.select(is_sound, result, extreme)
     # From `whole` on every float is an integer, and from twice that an even one.
     whole = 2.0**f.fraction_bits
     count = f.b.minimum(f.abs(y), 2 * whole)
@@ -59,14 +104,10 @@ def multiplied_power(f: Floats, x: Term, exponent: float) -> Term:
     return f.unless(rare, f.select(is_extreme, head, head + tail), "pow", x, f.constant(exponent))
 
 
-def _unless_special(f: Floats, size: Term, logarithm: Term) -> Term:
-    return f.select(size < math.inf, f.select(size.eq(0), -math.inf, logarithm), size)
-
-
-def _single(f: Floats, size: Term, y: Term) -> Term:
+def _widened(f: Floats, size: Term, y: Term) -> Term:
     b, wide = f.b, Floats(f.b, "float64", f.fma)
     e, m = decompose(f, size)
-    e, m = _unless_special(f, size, e).cast("float64"), m.cast("float64")
+    e, m = f.select(size.eq(0), -math.inf, e).cast("float64"), m.cast("float64")
     s = m / (m + 2)
     series = [c / math.log(2) for c in (2, *coefficients.POW_LOG_RATIO["float64"])]
     product = b.muladd(wide.horner(s * s, series), s, e) * y.cast("float64")
@@ -78,7 +119,7 @@ def _single(f: Floats, size: Term, y: Term) -> Term:
 
 def _double(f: Floats, size: Term, y: Term) -> Term:
     logarithm, rest = _long_log(f, size)
-    product, lost = f.exact_product(_unless_special(f, size, logarithm), y)
+    product, lost = f.exact_product(f.select(size.eq(0), -math.inf, logarithm), y)
     tail = f.select(f.abs(product) < 1000, f.b.muladd(rest, y, lost), 0)
     head, tail, word = exponential.unscaled(f, product, tail)
     return exponential.scale(f, head + tail, word)

@@ -11,11 +11,9 @@ from tilewise.ir.builder import Term
 from tilewise.loops.vector_math import coefficients
 from tilewise.loops.vector_math.coefficients import Table
 from tilewise.loops.vector_math.floats import Floats, Pair
-from tilewise.loops.vector_math.power import signed_power
+from tilewise.loops.vector_math.power import FAR, with_specials
 
 _LN2 = math.log(2)
-_FAR = 1024
-"""A power of float32 with a larger binary logarithm is zero or infinite."""
 
 
 def exp(f: Floats, x: Term) -> Term:
@@ -47,13 +45,12 @@ def power(f: Floats, x: Term, y: Term) -> Term:
     step = _entry(f, coefficients.POWERS, word)
     excess = b.muladd(f.polynomial(r, coefficients.POW_EXP2_STEP), r, _entry(f, coefficients.POWERS_LOST, word))
     result = b.op("scalb", b.muladd(step, excess, step), n)
-    return f.unless(~((x > 0) & (f.abs(n) < _FAR)), result, "any_power", x, y, n, result)
+    return f.unless(~((x > 0) & (f.abs(n) < FAR)), result, "any_tabled_power", x, y, n, result)
 
 
 def any_power(f: Floats, x: Term, y: Term, n: Term, result: Term) -> Term:
     """From what `power` made of `|x|`."""
-    extreme = f.select(x.ne(x) | y.ne(y), math.nan, f.select((f.abs(x) > 1) ^ (y > 0), 0, math.inf))
-    return signed_power(f, x, y, f.select(f.abs(n) < _FAR, result, extreme))
+    return with_specials(f, x, y, result, f.abs(n) < FAR)
 
 
 def _long_log2(f: Floats, x: Term) -> Pair:
