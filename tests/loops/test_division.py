@@ -14,7 +14,14 @@ from tilewise.ir.builder import Builder
 from tilewise.llvm import machine
 from tilewise.llvm.text import module_text
 from tilewise.loops import formulas
-from tilewise.loops.division import divided, divided_together, reciprocal_parts, worth_multiplying, worth_sharing
+from tilewise.loops.division import (
+    divided,
+    divided_together,
+    forgiven,
+    reciprocal_parts,
+    worth_multiplying,
+    worth_sharing,
+)
 from tilewise.loops.rarely import BranchRarely
 from tilewise.loops.vector_math.floats import Floats
 from tilewise.trace import cache
@@ -36,8 +43,8 @@ def on_arrays(formula, *arrays, lanes=1):
     return result
 
 
-def by_multiplying(x, divisor, to_round=False):
-    return on_arrays(lambda f, x: divided(f, x, divisor, to_round), x)
+def by_multiplying(x, divisor, is_forgiven=False):
+    return on_arrays(lambda f, x: divided(f, x, divisor, is_forgiven), x)
 
 
 def assert_same_bits(got, wanted):
@@ -48,8 +55,8 @@ def assert_same_bits(got, wanted):
 def assert_numpys_bits(x, divisor):
     with np.errstate(all="ignore"):
         pairs = [(by_multiplying(x, divisor), x / divisor)]
-        quotient = by_multiplying(x, divisor, to_round=True)
-        pairs += [(whole(quotient), whole(x / divisor)) for whole in (np.rint, np.trunc)]
+        quotient = by_multiplying(x, divisor, is_forgiven=True)
+        pairs += [(use(quotient), use(x / divisor)) for use in (np.rint, np.trunc, np.square)]
     for got, wanted in pairs:
         assert_same_bits(got, wanted)
 
@@ -73,19 +80,29 @@ def test_any_bits_and_the_special_values_give_numpys_quotient(divisor, dtype):
 def test_only_a_formula_that_waits_for_the_divider_multiplies():
     x = Iota(ix.axis(0, 100), "float64")
     quotients = [Apply("divide", (x, Literal(divisor, "float64")), "float64") for divisor in DIVISORS]
-    assert not worth_multiplying(quotients[:1])
-    assert 3 <= len(worth_multiplying(quotients)) <= 6
+    assert not worth_multiplying(quotients[:1], set())
+    assert 3 <= len(worth_multiplying(quotients, set())) <= 6
 
 
-def test_a_quotient_that_is_only_rounded_is_multiplied():
+def test_a_quotient_that_is_only_rounded_or_squared_needs_no_test():
     def applied(op, *args):
         return Apply(op, args, "float64")
 
     x = Iota(ix.axis(0, 100), "float64")
-    quotient = applied("divide", x, Literal(17.0, "float64"))
-    assert worth_multiplying([applied("rint", quotient)]) == {applied("rint", quotient)}
-    for terms in [applied("floor", quotient)], [applied("rint", quotient), quotient]:
-        assert not worth_multiplying(terms)
+    q = applied("divide", x, Literal(17.0, "float64"))
+    for terms in [applied("rint", q)], [applied("square", q), applied("trunc", q)], [applied("multiply", q, q)]:
+        assert forgiven(terms) == worth_multiplying(terms, {q}) == {q}
+    for terms in [applied("floor", q)], [applied("rint", q), q], [applied("square", q), applied("multiply", q, x)]:
+        assert not forgiven(terms)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_squared_quotients_are_numpys_at_every_size(dtype):
+    x = np.frombuffer(np.random.default_rng(0).bytes(2_400_000), dtype)
+    with np.errstate(all="ignore"):
+        for divisor in 0.3, 1e-6, 1e6:
+            assert_exact(lambda x, d=divisor: (x / d) ** 2, x)
+        assert_exact(lambda x: ((x / 0.3) ** 2, x / 0.3), x)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])

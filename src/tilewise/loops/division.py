@@ -10,12 +10,12 @@ Both ways are from Brisebarre, Muller and Raina (2004). Lanes in which something
 
 import functools
 import math
-from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from fractions import Fraction
 
 import numpy as np
 
+from tilewise import ir
 from tilewise.graph import nodes
 from tilewise.graph.nodes import Apply, Element, Literal
 from tilewise.graph.scalar import OPS, formula_cost
@@ -26,22 +26,30 @@ from tilewise.loops.vector_math.floats import Floats
 _DIVIDER_OPS = ("divide", "reciprocal", "sqrt")
 _DIVIDER_SHARE = 1.2
 """How much longer the divider is busy than the cost of its operations says, which allows for some overlap."""
-_INSTRUCTIONS = 6
+_INSTRUCTIONS, _UNTESTED_INSTRUCTIONS = 6, 2
 _WIDEST_DIVISOR = 2.0**20
 _WIDEST_SHARED = 2.0**400
 _NEAR_TIE = 16
 """More than the error of a head and a tail, in units of the least distance from a quotient to a tie."""
 
 
-def worth_multiplying(terms: Sequence[Element]) -> set[Element]:
-    """The roundings of quotients, and as many divisions as even out the work of the divider and of the other units."""
-    applied = _applied(terms)
-    uses = Counter([*terms, *(arg for node in applied for arg in node.args)])
-    rounded = {node.args[0]: node for node in applied if _rounds(node) and _has_divisor(node.args[0])}
-    rounded = {quotient: node for quotient, node in rounded.items() if uses[quotient] == 1}
-    chosen = set[Element](rounded.values())
-    slow = [node for node in applied if node.op in _DIVIDER_OPS and node not in rounded]
+def forgiven(roots: Sequence[ir.Node]) -> set[ir.Node]:
+    """The quotients by constants that need no test for underflow, since all that use them make a tiny one zero."""
+    quotients, strict = set[ir.Node](), set(roots)
+    for node in ir.walk(tuple(roots)):
+        if _has_divisor(node):
+            quotients.add(node)
+        if not _forgives(node):
+            strict.update(ir.children(node))
+    return quotients - strict
+
+
+def worth_multiplying(terms: Sequence[Element], cheap: set[ir.Node]) -> set[ir.Node]:
+    """The `cheap` quotients, and as many others as even out the work of the divider and of the other units."""
+    chosen, applied = set(cheap), _applied(terms)
+    slow = [node for node in applied if node.op in _DIVIDER_OPS and node not in cheap]
     divider, others = _loads(terms, slow)
+    others -= (OPS["divide"].cost - _UNTESTED_INSTRUCTIONS) * len(cheap.intersection(applied))
     for node in filter(_has_divisor, slow):
         divider, others = divider - OPS["divide"].cost, others + _INSTRUCTIONS
         if divider * _DIVIDER_SHARE < others:
@@ -76,12 +84,19 @@ def _loads(terms: Sequence[Element], slow: Sequence[Apply]) -> tuple[float, floa
     return divider, formula_cost(tuple(terms)) - divider + leaves / 2
 
 
-def _rounds(node: Apply) -> bool:
+def _forgives(node: ir.Node) -> bool:
     """Whether every tiny operand gives zero. To `floor` it matters whether a quotient underflows."""
-    return node.op in ("rint", "trunc") or (node.op == "cast" and np.dtype(node.dtype).kind in "iu")
+    match node:
+        case Apply("rint" | "trunc" | "square"):
+            return True
+        case Apply("multiply", (x, y)):
+            return x is y
+        case Apply("cast", _, dtype):
+            return np.dtype(dtype).kind in "iu"
+    return False
 
 
-def _has_divisor(node: Element) -> bool:
+def _has_divisor(node: ir.Node) -> bool:
     match node:
         case Apply("divide", (_, Literal(divisor)), dtype) if 1 / _WIDEST_DIVISOR < divisor < _WIDEST_DIVISOR:
             return reciprocal_parts(divisor, dtype) is not None
@@ -127,16 +142,17 @@ def _rounded(value: Fraction, bits: int) -> Fraction:
     return round(value / unit) * unit
 
 
-def divided(f: Floats, x: Term, divisor: float, to_round: bool = False) -> Term:
-    """By a constant that has `reciprocal_parts`. With `to_round`, a tiny quotient has only the right sign."""
+def divided(f: Floats, x: Term, divisor: float, is_forgiven: bool = False) -> Term:
+    """By a constant that has `reciprocal_parts`. If it `is_forgiven`, a tiny quotient has only the right sign."""
     parts = reciprocal_parts(divisor, f.dtype)
     assert parts is not None
     head, tail = parts
     quotient = f.b.muladd(x, head, x * tail)
-    if to_round:
+    if is_forgiven:
         return quotient
     least = float(np.finfo(f.dtype).smallest_normal) * 2.0 ** (2 * f.fraction_bits + 4) * _WIDEST_DIVISOR
-    return f.unless((f.abs(x) < least) & x.ne(0), quotient, "div", x, f.constant(divisor))
+    # The bits before those of a zero are a NaN's.
+    return f.unless(f.abs(f.from_bits(f.bits(x) - 1)) < least, quotient, "div", x, f.constant(divisor))
 
 
 def divided_together(f: Floats, dividends: Sequence[Term], divisor: Term) -> list[Term]:

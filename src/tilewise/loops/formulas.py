@@ -8,7 +8,7 @@ from tilewise.graph.scalar import OPS
 from tilewise.ir.builder import Builder, Term
 from tilewise.loops.binding import Choice
 from tilewise.loops.branches import Arm, by_arm
-from tilewise.loops.division import divided, divided_together, worth_multiplying, worth_sharing
+from tilewise.loops.division import divided, divided_together, forgiven, worth_multiplying, worth_sharing
 from tilewise.loops.kernel import Kernel
 from tilewise.loops.memory import Memory, Point, lanes_of
 from tilewise.loops.operands import Division, Fetch
@@ -26,7 +26,8 @@ def _outcomes(point: Point) -> dict[Element, bool]:
 class Formulas:
     def __init__(self, b: Builder, kernel: Kernel, memory: Memory, target: Target) -> None:
         self.b, self.kernel, self.memory, self.lanes = b, kernel, memory, kernel.lanes
-        self.multiplied = worth_multiplying(kernel.formulas) if target.fma and self.lanes > 1 else set()
+        self.forgiven = forgiven([*kernel.formulas, *filter(None, [kernel.choice])])
+        self.multiplied = worth_multiplying(kernel.formulas, self.forgiven) if target.fma and self.lanes > 1 else set()
         self.arms = by_arm(kernel.formulas)
         self.wide: set[ir.Node] = set()
         """The nodes that differ from lane to lane."""
@@ -92,14 +93,11 @@ class Formulas:
                     known[node] = self.fetch(node, known, point, true)
                 case Division(dividend, divisor, remainder):
                     known[node] = known[dividend] % divisor if remainder else known[dividend] / divisor
-                case Apply(op, (Apply("divide", (dividend, Literal(divisor)), dtype),)) if node in self.multiplied:
-                    # Nothing else needs the true quotient, so LLVM drops it.
-                    quotient = divided(Floats(self.b, dtype, fma=True), known[dividend], divisor, to_round=True)
-                    known[node] = quotient.cast(node.dtype) if op == "cast" else OPS[op].emit(self.b, quotient)
                 case Apply("cast", (operand,), dtype):
                     known[node] = known[operand].cast(dtype)
                 case Apply("divide", (dividend, Literal(divisor)), dtype) if node in self.multiplied:
-                    known[node] = divided(Floats(self.b, dtype, fma=True), known[dividend], divisor)
+                    f = Floats(self.b, dtype, fma=True)
+                    known[node] = divided(f, known[dividend], divisor, node in self.forgiven)
                 case Apply("divide", (_, divisor), dtype) if node in self.shared and known[divisor].lanes > 1:
                     group = self.shared[node]
                     dividends = tuple(each.args[0] for each in group)
