@@ -34,6 +34,8 @@ _BINARY = {
 _INTRINSICS = {"abs": "fabs", "rint": "roundeven"} | {
     op: op for op in ("sqrt", "floor", "ceil", "trunc", "copysign", "bswap", "ctpop")
 }
+_READ_CONSTANTS = frozenset({"add", "sub", "mul", "muladd", "select", "eq", "ne", "lt", "le", "gt", "ge"})
+_WHOLE_CONSTANT_BITS = 256
 _EFFECTS = {
     "fetch_add": "atomicrmw add {0}, {1} acq_rel",
     "load_acquire": "load atomic i64, {0} acquire, align 8",
@@ -257,13 +259,38 @@ class _FunctionWriter:
             args = [(_type(ty), value), ("ptr", address), ("i32", "1"), self.mask(node.mask, ty.lanes)]
             self.call("void", f"llvm.masked.store.{_suffix(ty)}.p0", args)
 
+    def operands(self, node: ir.Op) -> list[str]:
+        """Of an operation that works lane by lane."""
+        names = [self.value(arg, node.ty.lanes) for arg in node.args]
+        ty = PrimType(node.args[-1].ty.dtype, node.ty.lanes)
+        if node.op not in _READ_CONSTANTS or ty.dtype[0] != "f" or _bits(ty.dtype) * ty.lanes != _WHOLE_CONSTANT_BITS:
+            return names
+        left = {_number(number, ty) for number in ((0, 1, -1, 2) if node.op == "mul" else (0,))}
+        return [
+            self.whole(name, ty) if name.startswith(f"splat ({_SCALARS[ty.dtype]}") and name not in left else name
+            for name in names
+        ]
+
+    def whole(self, literal: str, ty: PrimType) -> str:
+        """A constant that is stored in all its lanes, and hidden from LLVM, which would store just one.
+
+        AVX2 needs an instruction and a register to broadcast that one, wherever a long formula has no room to keep it.
+        A whole vector can be an operand where it lies.
+        """
+        symbol = f"{_suffix(ty)}.{literal.split()[-1].removesuffix(')')}"
+        if (load := f"  %{symbol} = load {_type(ty)}, ptr @{symbol}") not in self.entry:
+            self.entry.append(load)
+            self.declarations[symbol] = f"@{symbol} = private externally_initialized constant {_type(ty)} {literal}"
+        return f"%{symbol}"
+
     def operation(self, node: ir.Op) -> str:
         op, args, ty = node.op, node.args, node.ty
         if op in _BINARY:
             instruction = _BINARY[op][{"f": 0, "i": 1}.get(args[0].ty.dtype[0], 2)]
-            return self.emit(f"{instruction} {self.typed(args[0], ty.lanes)}, {self.value(args[1], ty.lanes)}")
+            x, y = self.operands(node)
+            return self.emit(f"{instruction} {_type(PrimType(args[0].ty.dtype, ty.lanes))} {x}, {y}")
         if op in _INTRINSICS or (op == "muladd" and self.fma and ty.dtype[0] == "f"):
-            operands = [(_type(ty), self.value(arg, ty.lanes)) for arg in args]
+            operands = [(_type(ty), operand) for operand in self.operands(node)]
             return self.call(_type(ty), f"llvm.{_INTRINSICS.get(op, 'fma')}.{_suffix(ty)}", operands)
         match op:
             case _ if op in avx512.OPERATIONS:
@@ -279,7 +306,8 @@ class _FunctionWriter:
             case "not":
                 return self.operation(ir.Op("xor", (args[0], Const(-1, ty)), ty))
             case "select":
-                return self.emit(f"select {', '.join(self.typed(arg, ty.lanes) for arg in args)}")
+                test, x, y = self.operands(node)
+                return self.emit(f"select {_type(PrimType('bool', ty.lanes))} {test}, {_type(ty)} {x}, {_type(ty)} {y}")
             case "cast":
                 return self.cast(args[0], ty)
             case "bitcast":
