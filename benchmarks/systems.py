@@ -28,7 +28,7 @@ def under_tilewise(fn: Callable, inputs: list[np.ndarray], budget_bytes: int | N
 
     def compile_program() -> Call:
         jitted.compile(*inputs)
-        # Not the executable: a user calls the function, and pays for tracing every time.
+        # Not the executable: a user calls the function, and pays for whatever that checks or traces.
         return functools.partial(jitted, *inputs)
 
     return compile_program

@@ -28,10 +28,10 @@ R = TypeVar("R")
 
 
 def _router_for(function: Callable[..., Any]) -> Router:
-    locks.require("tilewise.trace.ahead.executable")  # And with it the rest of the tracer.
-    from tilewise.trace.routing import Router
+    locks.require("tilewise.trace.ahead.repeats")  # And with it the rest of the tracer.
+    from tilewise.trace.ahead.repeats import Repeater
 
-    return Router(function)
+    return Repeater(function)
 
 
 def _is_traced_by_dynamo() -> bool:
@@ -49,7 +49,7 @@ def _has_tensor(arguments: object) -> bool:
 
 
 class Jitted(Generic[P, R]):
-    """A function that is traced on every call, and whose array operations run as compiled code."""
+    """A function that is traced when it is called, and whose array operations run as compiled code."""
 
     # Not in `__dict__`, which `functools.wraps` hands on to a wrapper, and from there to any `Jitted` of that.
     __slots__ = ("__dict__", "__weakref__", "_options", "_router", "_tensor_function", "_the_twin")

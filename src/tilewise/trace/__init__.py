@@ -18,6 +18,7 @@ The `recorder` is public, and so is `forest`, from `graphs`. In the order in whi
     cache, recompiles               from a graph to its code
 
 `ahead/` takes the same steps without values, for `explain`, `compile` and `export`, with a `spec` for each array.
+It also spares the tracing of repeated calls, where `purity` allows.
 All of them lean on `layout` for NumPy's rules of strides, `location` for the user's line, `errstate` and
 `namespaces`.
 """

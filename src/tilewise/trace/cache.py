@@ -81,6 +81,7 @@ Bits = tuple[bytes | None, ...]
 _programs: Recent[Compiled] = Recent(MAX_PROGRAMS)
 _structures: Recent[Interned] = Recent(MAX_PROGRAMS)
 _scalars: Recent[Bits] = Recent(4 * MAX_PROGRAMS)
+_generation = [object()]
 
 
 def interned(segment: Segment) -> Interned:
@@ -95,8 +96,7 @@ def compiled(segment: Segment, options: Options, owner: Hashable, structure: Int
     """The code for a segment of the function `owner`. `structure` is `interned(segment)`, if that is at hand."""
     structure = structure or interned(segment)
     bits = _settled_bits(segment, (owner, structure))
-    key = structure, bits, options.for_planning, programs.settings()
-    found = _programs.get(key)
+    found = _programs.get(key := _key(structure, bits, options))
     if found is None:
         with locks.compiler:
             found = _programs.get(key)  # Another thread may have made it meanwhile.
@@ -112,6 +112,18 @@ def compiled(segment: Segment, options: Options, owner: Hashable, structure: Int
     return found if found.options is options else found._replace(options=options)
 
 
+def recalled(segment: Segment, options: Options, owner: Hashable) -> Compiled:
+    """As `compiled`, but raises `LookupError` if the code is not at hand."""
+    structure = interned(segment)
+    if (found := _programs.get(_key(structure, _settled_bits(segment, (owner, structure)), options))) is None:
+        raise LookupError("the segment has not been compiled")
+    return found._replace(options=options)
+
+
+def _key(structure: Interned, bits: Bits, options: Options) -> Hashable:
+    return structure, bits, options.for_planning, programs.settings()
+
+
 def _settled_bits(segment: Segment, key: Hashable) -> Bits:
     if not segment.scalars:
         return ()
@@ -125,6 +137,12 @@ def _settled_bits(segment: Segment, key: Hashable) -> Bits:
     return bits
 
 
+def generation() -> object:
+    """It is another object after `clear`, for those who keep code of their own."""
+    return _generation[0]
+
+
 def clear() -> None:
+    _generation[0] = object()
     _programs.clear()
     _scalars.clear()

@@ -66,6 +66,7 @@ class Call(Tracer):
         self.scope: Any = None
         """The packages in which NumPy's functions are traced without a lazy argument, while the body runs."""
         self.has_constants = False
+        self.has_warned = False
         self.activities: list[Activity] = []
         """The differentiations that are being traced, outermost first."""
         self.datasets = datasets.Datasets()

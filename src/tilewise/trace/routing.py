@@ -27,7 +27,7 @@ from tilewise.trace.namespaces import contents_of, names_in
 from tilewise.trace.recorder import current_tracer
 from tilewise.trace.spec import Array
 
-_PLAIN = frozenset({np.ndarray, int, float, bool, str, type(None)})
+PLAIN = frozenset({np.ndarray, int, float, bool, str, type(None)})
 """The usual arguments, which are not lazy and lead to no other array."""
 _MAX_SIGNATURES = 1024
 _TRACED_PER_MIN_WORK = 16
@@ -77,7 +77,7 @@ class Router:
 
     def __call__(self, options: Options, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
         leaves: Sequence[Any] = (*arguments, *keywords.values())
-        plain = _PLAIN.issuperset(map(type, leaves))
+        plain = PLAIN.issuperset(map(type, leaves))
         leaves = leaves if plain else trees.leaves(leaves)
         if (outer := open_call(() if plain else leaves)) is not None:
             return boundary.run_nested(outer, self.function, arguments, keywords, options.modules)
@@ -108,7 +108,12 @@ class Router:
             if len(self._small) >= _MAX_SIGNATURES:
                 self._small.clear()
             self._small.add(signature)
+        elif plain:
+            self.note_traced(call, arguments, keywords)
         return result
+
+    def note_traced(self, call: Call, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> None:
+        """For a subclass. A call with plain arguments has ended, and another like it would be traced too."""
 
     def _nearby(self, leaves: Sequence[Any]) -> list[Array]:
         """The arrays among the function's globals and closure, and among the attributes of its arguments."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import inspect
 import os
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, ParamSpec, TypeVar
 
@@ -31,19 +31,21 @@ if TYPE_CHECKING:
 
 P = ParamSpec("P")
 R = TypeVar("R")
+_Obtain = Callable[[Segment, Options, Hashable], cache.Compiled]
 
 
 class _Compiler(Evaluator):
     """Keeps the work instead of doing it."""
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: Call, obtain: _Obtain) -> None:
         super().__init__(call)
+        self._obtain = obtain
         self._copies: dict[Hashable, Memory] = {}
         self.script: list[script.Action] = []
 
     def prepare(self, piece: Segment, held_bytes: int) -> cache.Compiled:
         self.note_obstacle(piece, held_bytes)
-        return self.within_budget(lambda left: cache.compiled(piece, left, self.call.owner), held_bytes)
+        return self.within_budget(lambda left: self._obtain(piece, left, self.call.owner), held_bytes)
 
     def perform(self, actions: script.Script, wanted: Sequence[Memory], held_bytes: int) -> Sequence[Memory]:
         for action in actions:
@@ -66,9 +68,9 @@ class _Compilation(Call):
     computes = False
     evaluator: _Compiler
 
-    def __init__(self, options: Options, owner: Hashable) -> None:
+    def __init__(self, options: Options, owner: Hashable, obtain: _Obtain) -> None:
         super().__init__(options, owner)
-        self.evaluator = _Compiler(self)
+        self.evaluator = _Compiler(self, obtain)
 
     def note_break(self, reason: str, line: tuple[str, int] | None = None) -> NoReturn:
         raise GraphBreakError(
@@ -84,6 +86,8 @@ class Executable(Generic[P, R]):
     that are not arrays must be the same as they were.
     """
 
+    _obtain: _Obtain = staticmethod(cache.compiled)
+
     def __init__(
         self, router: routing.Router, options: Options, arguments: Sequence[Any], keywords: Mapping[str, Any]
     ) -> None:
@@ -97,7 +101,7 @@ class Executable(Generic[P, R]):
         self._compile(arguments, keywords)
 
     def _compile(self, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> None:
-        call = _Compilation(self._options, self._router.owner)
+        call = _Compilation(self._options, self._router.owner, self._obtain)
         if (reason := routing.foreign_reason(trees.leaves((arguments, keywords)))) is not None:
             call.note_break(reason)
         lent = boundary.Arguments(arguments, keywords, lambda leaf: preview.lift_description(call, leaf))
@@ -120,7 +124,7 @@ class Executable(Generic[P, R]):
         recipes = {key: _recipe(part) for key, part in parts.items()}
         self._result = trees.map_leaves(lambda leaf: recipes.get(id(leaf)) or _fresh(leaf), result, trees.copied)
         self._script = call.evaluator.script
-        self._returned = {id(recipe.source) for recipe in recipes.values()}
+        self._sources = [recipe.source for recipe in recipes.values()]
         written = {id(feeds.owner(memory)) for action in self._script for memory in action.destinations}
         self._written = [path for path, expected in self._expected.items() if id(expected) in written]
         self._shortcut = shortcut.make(given, self._script, self._result)
@@ -145,7 +149,7 @@ class Executable(Generic[P, R]):
         arrays = {key: np.asarray(array) for key, array in memory.items()}
         if not self._suits(arrays):
             return self._router(self._options, args, kwargs)  # type: ignore[no-any-return]
-        script.perform(self._script, arrays, self._returned)
+        script.perform(self._script, arrays, set(map(id, self._sources)))
         memory = arrays | memory
         values: dict[int, Any] = {}
 

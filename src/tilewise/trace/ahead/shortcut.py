@@ -7,13 +7,14 @@ raises no error of its own: whatever it does not recognise, it declines, and the
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from tilewise.trace import trees
 from tilewise.trace.evaluation import script
+from tilewise.trace.feeds import owner
 from tilewise.trace.spec import Array, Memory, Spec, whole_of
 from tilewise.trace.storage import Access, apply_access
 
@@ -52,6 +53,7 @@ class Shortcut:
         self._matches, self._matches_keywords = (self._matcher(part) for part in (tuple(given[0]), dict(given[1])))
         self._has_keywords, arguments = bool(given[1]), len(self._slots)
         self._constants = [*{id(feed): feed for feed in run.piece.feeds if not isinstance(feed, Spec)}.values()]
+        self.constant_bytes = sum(owner(constant).nbytes for constant in self._constants)
         for constant in self._constants:
             self._slots[id(constant)] = len(self._slots)
         self._code, self._scalars = run.code, run.piece.scalars
@@ -72,7 +74,7 @@ class Shortcut:
             raise _UnusualError
         self._result = self._builder(returned)
 
-    def __call__(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    def __call__(self, arguments: tuple[Any, ...], keywords: Mapping[str, Any]) -> Any:
         """The function's result, or `DECLINED` before anything is done."""
         slots: Slots = []
         if not self._matches(arguments, slots):

@@ -36,6 +36,7 @@ def astype(
         require_quiet_errors()
     axes = layout.copy_order(x.shape, x.strides, x.itemsize, letter)
     if x.dtype.kind == "c" and wanted.kind not in "bc":  # The trial conversion above gave NumPy's warning.
+        x._call.has_warned = True
         x = x._call.copy(views.real(x))
     return x._call.new(read_as(x._call, x, wanted), x.shape, wanted, axes, scalar)
 

@@ -57,8 +57,13 @@ def mean(
     count = _count(x, axis, keepdims, where)
     result = _divide(reduce(np.add, x, axis, _working_dtype(x, dtype), None, keepdims, where=where), count)
     if not isinstance(count, Lazy) and not count:
-        warnings.warn("Mean of empty slice", RuntimeWarning, stacklevel=1)
+        _warn(result, "Mean of empty slice")
     return deliver(result, out)
+
+
+def _warn(result: Lazy, message: str) -> None:
+    result._call.has_warned = True
+    warnings.warn(message, RuntimeWarning, stacklevel=1)
 
 
 def _variance(x: Any, axis: Any, dtype: Any, ddof: Any, keepdims: Any, where: Any, centre: Any) -> tuple[Any, Any]:
@@ -68,7 +73,7 @@ def _variance(x: Any, axis: Any, dtype: Any, ddof: Any, keepdims: Any, where: An
     squares = _squared_modulus(x - (mean(x, axis, dtype, None, True, where=where) if centre is NOTHING else centre))
     result = _divide(reduce(np.add, squares, axis, _working_dtype(x, dtype), None, keepdims, where=where), freedom)
     if not isinstance(freedom, Lazy) and not freedom:
-        warnings.warn("Degrees of freedom <= 0 for slice", RuntimeWarning, stacklevel=1)
+        _warn(result, "Degrees of freedom <= 0 for slice")
     return result, freedom
 
 
