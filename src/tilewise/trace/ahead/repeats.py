@@ -37,7 +37,8 @@ class _Signature:
     repeat: tuple[list[purity.Binding], Shortcut] | None = None
 
 
-class _Recalled(Executable[..., Any]):
+# `typing` would keep a subscripted class, and through it the user's globals, alive past the end of the interpreter.
+class _Recalled(Executable):  # type: ignore[type-arg]
     """One that compiles nothing."""
 
     _obtain = staticmethod(cache.recalled)
