@@ -101,6 +101,16 @@ def test_a_cheap_stencil_is_computed_again_in_the_registers_of_the_next_and_a_de
     assert_exact(conserved(np.abs), integers(1501, 1003), integers(1501, 1003, seed=1))
 
 
+def test_a_stencil_of_a_stencil_is_one_loop_if_it_streams_from_memory_and_two_if_it_is_in_cache():
+    def blur(u):
+        a = 0.25 * u[2:] + 0.5 * u[1:-1] + 0.25 * u[:-2]
+        return 0.25 * a[:, 2:] + 0.5 * a[:, 1:-1] + 0.25 * a[:, :-2]
+
+    for side, count in (3000, 1), (600, 2):
+        plan = schedule(traced_graph(blur, *specs((side, side))), 16 * 10**6, 2, named("znver3"))
+        assert len(steps_of(plan, Compute)) == count
+
+
 def test_reductions_along_different_axes_share_a_pass():
     def both(x, y):
         k = np.abs(x @ y)

@@ -7,12 +7,13 @@ from collections.abc import Mapping
 
 from tilewise.graph import index as ix
 from tilewise.graph import nodes
-from tilewise.graph.nodes import Contract, Map, Operation, Reduce, Value
+from tilewise.graph.nodes import Contract, Graph, Map, Operation, Reduce, Value
 from tilewise.graph.pieces import shares
 from tilewise.graph.scalar import formula_cost
 from tilewise.schedule.forest import Forest
 from tilewise.schedule.fuse import Site, composed
 from tilewise.schedule.tiles import Choice
+from tilewise.target import Target
 
 _MOST_STEPS = 24
 _LEAST_CYCLES = 300_000
@@ -20,6 +21,7 @@ _LEAST_CYCLES = 300_000
 _MOST_FOR_PADDING, _MOST_FOR_STENCIL = 2, 32
 """The instructions that inlining one map may add at each point."""
 _MOST_REPEATS = 32
+_STREAMING_ALLOWANCE = 1.13
 
 
 def unshared_maps(forest: Forest, choices: list[Choice]) -> set[Value]:
@@ -46,6 +48,16 @@ def paddings(forest: Forest, choices: list[Choice]) -> set[Value]:
 def cheap_stencils(forest: Forest, choices: list[Choice]) -> set[Value]:
     """Those that a stencil reads, where its wait for memory may hide the repeated work."""
     return _read_by_stencils(forest, choices, _MOST_FOR_STENCIL)
+
+
+def stencil_allowance(graph: Graph, target: Target) -> float:
+    """How much dearer a plan with `cheap_stencils` inlined may seem.
+
+    The model adds a step's arithmetic to its traffic. One loop that streams from memory does both at once, whereas
+    steps on tiles take turns at them.
+    """
+    streams = any(each.size * each.element_bytes > target.l3_bytes // 2 for each in graph.inputs)
+    return _STREAMING_ALLOWANCE if streams else 1
 
 
 def _read_by_stencils(forest: Forest, choices: list[Choice], most_instructions: float) -> set[Value]:

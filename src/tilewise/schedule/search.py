@@ -26,7 +26,7 @@ from tilewise.schedule.cluster.grid import ClusterTarget
 from tilewise.schedule.cost import FRESH_CYCLES_PER_BYTE, CostModel
 from tilewise.schedule.forest import Forest, Partition
 from tilewise.schedule.fuse import fuse
-from tilewise.schedule.inlining import cheap_stencils, paddings, unshared_maps
+from tilewise.schedule.inlining import cheap_stencils, paddings, stencil_allowance, unshared_maps
 from tilewise.schedule.legality import TilePolicy, analyze_legality
 from tilewise.schedule.lodgers import merge_results
 from tilewise.schedule.partition import dissolve, join, store_what_fits
@@ -127,12 +127,13 @@ def _forest(fused: Graph, threads: int, target: Target, cut: Slivers | None = No
 
 def _fastest(program: _Program, budget_bytes: int, threads: int, target: Target) -> _Found | None:
     found = _best_partition(program, _forest(fuse(program.simple, budget_bytes), threads, target), budget_bytes)
-    for propose in (unshared_maps, paddings, cheap_stencils):
+    allowances = {unshared_maps: 1, paddings: 1, cheap_stencils: stencil_allowance(program.simple, target)}
+    for propose, allowance in allowances.items():
         if found and (maps := propose(found.forest, found.choices)):
             layouts = found.forest.model.layouts
             inlined = fuse(layouts.given, budget_bytes, inline={layouts.origins[value] for value in maps})
             again = _best_partition(program, _forest(inlined, threads, target), budget_bytes)
-            found = again if again and again.cycles < found.cycles else found
+            found = again if again and again.cycles < found.cycles * allowance else found
     if found and (cut := slivers(found.forest, found.choices)):
         forest = _forest(found.forest.model.layouts.given, threads, target, cut)
         found = min(filter(None, [found, _best_partition(program, forest, budget_bytes)]), key=_cycles)
