@@ -31,6 +31,18 @@ def test_causal_attention_cuts_both_products_short(heads, length, memory):
     assert_as_accurate(causal_attention, q, k, v, memory=memory)
 
 
+def test_a_softmax_is_searched_for_zeros_only_if_something_may_mask_it():
+    def attention(q, k, v, bias=0):
+        scores = q @ k.T / 4 + bias
+        weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
+        return weights / weights.sum(axis=-1, keepdims=True) @ v
+
+    q = normal(900, 19)
+    assert skipping(attention, q, q + 1, q + 2) == {(False, False)}
+    for bias in normal(900), normal(900, 900):
+        assert (False, True) in skipping(attention, q, q + 1, q + 2, bias)
+
+
 MASKS = {
     "tril": lambda s, i, j: np.tril(s, 3),
     "tri": lambda s, i, j: np.where(np.tri(*s.shape, -40, dtype=bool), s, 7),

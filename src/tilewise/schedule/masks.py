@@ -8,7 +8,7 @@ from tilewise import ir
 from tilewise.graph import conditions, nodes
 from tilewise.graph import index as ix
 from tilewise.graph.index import Index
-from tilewise.graph.nodes import Apply, Contract, Graph, Iota, Map, Operation, Read, Value
+from tilewise.graph.nodes import Apply, Contract, Graph, Iota, Map, Operation, Read, Reduce, Value
 from tilewise.graph.symmetry import mirror
 
 _LEAST_POINTS = 2**22
@@ -62,11 +62,22 @@ def may_end_in_zeros(product: Contract, rows: Read) -> bool:
 
 
 def _has_zeros(value: Value, depth: int) -> bool:
-    """Whether it is a map that comes from an exponential, or from a choice by position."""
+    """Whether it is a map that comes from a choice by position, or from an exponential that may be masked."""
     if not isinstance(value, Map) or not depth:
         return False
     formula = list(nodes.formula(value.elements))
-    if any(isinstance(node, Iota) or (isinstance(node, Apply) and node.op == "exp_nonpositive") for node in formula):
+    if any(isinstance(node, Iota) for node in formula):
         return True
+    if any(isinstance(node, Apply) and node.op == "exp_nonpositive" for node in formula):
+        return not _is_of_products(value, value.size, depth)
     sources = (read.source for read in nodes.reads(value))
     return any(_has_zeros(source, depth - 1) for source in sources if source.size >= value.size)
+
+
+def _is_of_products(value: Value, size: int, depth: int) -> bool:
+    """Whether only products and reductions to less than `size` go into it, as into a softmax without a mask."""
+    if not isinstance(value, Map):
+        return isinstance(value, Contract) or (isinstance(value, Reduce) and value.size < size)
+    if not depth or any(isinstance(node, Iota) for node in nodes.formula(value.elements)):
+        return False
+    return all(_is_of_products(read.source, size, depth - 1) for read in nodes.reads(value))
