@@ -63,7 +63,7 @@ def _extreme(largest: bool) -> Reducer:
         (x,), (y,) = first, second
         extreme = (b.maximum if largest else b.minimum)(y, x)
         # That keeps a NaN in the state. The term's test is not on the chain from one state to the next.
-        return (b.nan_where(y.ne(y), extreme) if x.dtype[0] == "f" else extreme,)
+        return (b.select(y.ne(y), b.term(np.nan, x.dtype), extreme) if x.dtype[0] == "f" else extreme,)
 
     return Reducer(lambda dtype: (_extremes(dtype)[not largest],), merge, merge, op, OPS[op].cost)
 

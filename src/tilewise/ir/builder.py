@@ -145,12 +145,6 @@ class Builder:
         """`a * b + c`, rounded once where the processor can and twice elsewhere."""
         return self.op("muladd", a, b, c)
 
-    def nan_where(self, condition: Term, x: Term) -> Term:
-        """Some NaN: all ones is one, and is what a vector comparison yields, so this needs no blend."""
-        unsigned = x.dtype.replace("float", "uint")
-        ones = self.op("mask_bits", condition, ty=PrimType(x.dtype, condition.lanes))
-        return (x.bitcast(unsigned) | ones.bitcast(unsigned)).bitcast(x.dtype)
-
     def minimum(self, a: Term, b: Operand) -> Term:
         """The smaller, or `b` if either is NaN."""
         return self.select(a < b, a, b)

@@ -35,6 +35,8 @@ _INTRINSICS = {"abs": "fabs", "rint": "roundeven"} | {
     op: op for op in ("sqrt", "floor", "ceil", "trunc", "copysign", "bswap", "ctpop")
 }
 _READ_CONSTANTS = frozenset({"add", "sub", "mul", "muladd", "select", "eq", "ne", "lt", "le", "gt", "ge"})
+_WHOLE_CONSTANT_BITS = 256
+"""Those operations' constants are stored whole in vectors of this width, which is AVX2's."""
 _EFFECTS = {
     "fetch_add": "atomicrmw add {0}, {1} acq_rel",
     "load_acquire": "load atomic i64, {0} acquire, align 8",
@@ -87,10 +89,6 @@ def _suffix(ty: PrimType) -> str:
 
 def _bits(dtype: str) -> int:
     return 1 if dtype == "bool" else int(dtype.lstrip("floatuin"))
-
-
-def _is_avx2_float(ty: PrimType) -> bool:
-    return ty.dtype[0] == "f" and _bits(ty.dtype) * ty.lanes == 256
 
 
 def _in_memory(ty: PrimType) -> PrimType:
@@ -266,8 +264,9 @@ class _FunctionWriter:
         """Of an operation that works lane by lane."""
         names = [self.value(arg, node.ty.lanes) for arg in node.args]
         ty = PrimType(node.args[-1].ty.dtype, node.ty.lanes)
-        if node.op not in _READ_CONSTANTS or not _is_avx2_float(ty):
+        if node.op not in _READ_CONSTANTS or ty.dtype[0] != "f" or _bits(ty.dtype) * ty.lanes != _WHOLE_CONSTANT_BITS:
             return names
+        # LLVM has shorter code for these.
         left = {_number(number, ty) for number in ((0, 1, -1, 2) if node.op == "mul" else (0,))}
         return [
             self.whole(name, ty) if name.startswith(f"splat ({_SCALARS[ty.dtype]}") and name not in left else name
@@ -311,8 +310,6 @@ class _FunctionWriter:
             case "select":
                 test, x, y = self.operands(node)
                 return self.emit(f"select {_type(PrimType('bool', ty.lanes))} {test}, {_type(ty)} {x}, {_type(ty)} {y}")
-            case "mask_bits":
-                return self.mask_bits(args[0], ty)
             case "cast":
                 return self.cast(args[0], ty)
             case "bitcast":
@@ -320,15 +317,6 @@ class _FunctionWriter:
             case "offset":
                 return self.address(*args)
         return self.across_lanes(node)
-
-    def mask_bits(self, mask: Expr, ty: PrimType) -> str:
-        """A float of all ones, or else zero. With AVX2, LLVM would make a blend of each use, which is dearer."""
-        word = PrimType(f"int{_bits(ty.dtype)}", ty.lanes)
-        ones = self.emit(f"sext {self.typed(mask)} to {_type(word)}")
-        name = self.emit(f"bitcast {_type(word)} {ones} to {_type(ty)}")
-        if not _is_avx2_float(ty):
-            return name
-        return self.call(_type(ty), f"llvm.arithmetic.fence.{_suffix(ty)}", [(_type(ty), name)])
 
     def across_lanes(self, node: ir.Op) -> str:
         args, ty = node.args, node.ty

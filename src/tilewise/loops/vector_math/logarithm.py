@@ -141,4 +141,5 @@ def _specials(f: Floats, x: Term, pole: float, result: Term) -> Term:
     """Minus infinity at the pole, NaN below it, and infinity and NaN for themselves."""
     # No logarithm is below this difference unless `x` is infinite, and a maximum is cheaper than a blend.
     result = f.select(x.eq(pole), -math.inf, f.b.maximum(result, x - f.largest))
-    return f.b.nan_where(x < pole, result)
+    # All ones is a NaN, and is what a vector comparison yields, so this needs no blend.
+    return f.from_bits(f.bits(result) | -(x < pole).cast(f.unsigned))
