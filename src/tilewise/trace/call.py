@@ -67,6 +67,7 @@ class Call(Tracer):
         """The packages in which NumPy's functions are traced without a lazy argument, while the body runs."""
         self.has_constants = False
         self.has_warned = False
+        """Tracing gave one of NumPy's warnings, which a repeat of this call would owe too."""
         self.activities: list[Activity] = []
         """The differentiations that are being traced, outermost first."""
         self.datasets = datasets.Datasets()

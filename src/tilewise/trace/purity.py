@@ -69,15 +69,15 @@ class _Proof:
 
     def is_inert(self, value: Any) -> bool:
         """Whether a value cannot change, and calling it does no more than give a result."""
+        if id(value) in STAND_INS and is_numpys(value):
+            return True
         kind = type(value)
-        if kind is FunctionType and not (id(value) in STAND_INS and is_numpys(value)):
+        if kind is FunctionType:
             return self._is_pure(value)
         if kind is tuple:
             return all(map(self.is_inert, value))
         if kind is np.ufunc:  # One that has only a loop for objects calls Python.
             return any("O" not in types for types in value.types)
-        if id(value) in STAND_INS:
-            return is_numpys(value)
         is_number = id(kind) in _CALLABLES and issubclass(kind, np.generic)
         is_of_math = kind is BuiltinFunctionType and value.__self__ is math
         return kind in _VALUES or id(value) in _CALLABLES or is_number or is_of_math or issubclass(kind, np.dtype)

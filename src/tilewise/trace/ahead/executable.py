@@ -124,7 +124,7 @@ class Executable(Generic[P, R]):
         recipes = {key: _recipe(part) for key, part in parts.items()}
         self._result = trees.map_leaves(lambda leaf: recipes.get(id(leaf)) or _fresh(leaf), result, trees.copied)
         self._script = call.evaluator.script
-        self._sources = [recipe.source for recipe in recipes.values()]
+        self._returned = {id(recipe.source) for recipe in recipes.values()}
         written = {id(feeds.owner(memory)) for action in self._script for memory in action.destinations}
         self._written = [path for path, expected in self._expected.items() if id(expected) in written]
         self._shortcut = shortcut.make(given, self._script, self._result)
@@ -149,7 +149,7 @@ class Executable(Generic[P, R]):
         arrays = {key: np.asarray(array) for key, array in memory.items()}
         if not self._suits(arrays):
             return self._router(self._options, args, kwargs)  # type: ignore[no-any-return]
-        script.perform(self._script, arrays, set(map(id, self._sources)))
+        script.perform(self._script, arrays, self._returned)
         memory = arrays | memory
         values: dict[int, Any] = {}
 

@@ -13,9 +13,9 @@ import numpy as np
 
 from tilewise import programs
 from tilewise.options import Options
-from tilewise.trace import cache, errstate, files, purity
+from tilewise.trace import cache, errstate, files, purity, trees
 from tilewise.trace.ahead.executable import Executable
-from tilewise.trace.ahead.shortcut import DECLINED, Shortcut
+from tilewise.trace.ahead.shortcut import DECLINED, Result, Shortcut
 from tilewise.trace.call import Call
 from tilewise.trace.recorder import current_tracer
 from tilewise.trace.routing import PLAIN, Router
@@ -47,7 +47,8 @@ class _Recalled(Executable):  # type: ignore[type-arg]
         """Its shortcut, unless that would hold much memory, or give the same array as two calls' results."""
         if self._shortcut is None or self._shortcut.constant_bytes > _MOST_CONSTANT_BYTES:
             return None
-        return self._shortcut if all(type(source) is Spec for source in self._sources) else None
+        sources = (leaf.source for _, leaf in trees.paths(self._result) if type(leaf) is Result)
+        return self._shortcut if all(type(source) is Spec for source in sources) else None
 
 
 class Repeater(Router):
