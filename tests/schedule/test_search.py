@@ -60,6 +60,7 @@ def test_a_symmetric_product_does_about_half_the_work(function):
     assert_exact(function, integers(523, 611, bound=1), memory="2MB")
 
 
+@pytest.mark.usefixtures("each_width")
 def test_chained_stencils_compute_overlapping_tiles():
     def smoothed(u):
         for _ in range(3):

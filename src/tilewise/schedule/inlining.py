@@ -50,14 +50,14 @@ def cheap_stencils(forest: Forest, choices: list[Choice]) -> set[Value]:
     return _read_by_stencils(forest, choices, _MOST_FOR_STENCIL)
 
 
-def stencil_allowance(graph: Graph, target: Target) -> float:
+def stencil_allowance(inlined: Graph, target: Target) -> float:
     """How much dearer a plan with `cheap_stencils` inlined may seem.
 
     The model adds a step's arithmetic to its traffic. One loop that streams from memory does both at once, whereas
     steps on tiles take turns at them.
     """
-    streams = any(each.size * each.element_bytes > target.l3_bytes // 2 for each in graph.inputs)
-    return _STREAMING_ALLOWANCE if streams else 1
+    streams = any(each.size * each.element_bytes > target.l3_bytes // 2 for each in inlined.inputs)
+    return _STREAMING_ALLOWANCE if streams and len(nodes.operations(inlined)) == 1 else 1
 
 
 def _read_by_stencils(forest: Forest, choices: list[Choice], most_instructions: float) -> set[Value]:

@@ -127,12 +127,12 @@ def _forest(fused: Graph, threads: int, target: Target, cut: Slivers | None = No
 
 def _fastest(program: _Program, budget_bytes: int, threads: int, target: Target) -> _Found | None:
     found = _best_partition(program, _forest(fuse(program.simple, budget_bytes), threads, target), budget_bytes)
-    allowances = {unshared_maps: 1, paddings: 1, cheap_stencils: stencil_allowance(program.simple, target)}
-    for propose, allowance in allowances.items():
+    for propose in (unshared_maps, paddings, cheap_stencils):
         if found and (maps := propose(found.forest, found.choices)):
             layouts = found.forest.model.layouts
             inlined = fuse(layouts.given, budget_bytes, inline={layouts.origins[value] for value in maps})
             again = _best_partition(program, _forest(inlined, threads, target), budget_bytes)
+            allowance = stencil_allowance(inlined, target) if propose is cheap_stencils else 1
             found = again if again and again.cycles < found.cycles * allowance else found
     if found and (cut := slivers(found.forest, found.choices)):
         forest = _forest(found.forest.model.layouts.given, threads, target, cut)
