@@ -56,7 +56,8 @@ def pieces(arrays: Iterable[NDArray[Any]]) -> Iterator[tuple[int, int]]:
         # Pieces meet where huge pages do, so that no two threads ask for the same one.
         cuts = range(start - start % HUGE_PAGE_BYTES + _PIECE_BYTES, start + array.nbytes, _PIECE_BYTES)
         edges = [start - start % mmap.PAGESIZE, *cuts, start + array.nbytes]
-        found += [(first, stop - first) for first, stop in itertools.pairwise(edges)]
+        *others, last = ((first, stop - first) for first, stop in itertools.pairwise(edges))
+        found += [last, *others]  # Its tail of small pages takes longest, and would keep the other threads waiting.
     return iter(found)
 
 
