@@ -140,6 +140,8 @@ def watched(seeds):
             stack.enter_context(mock.patch.multiple("tilewise.graph.moments", _LEAST_POINTS=8, **short))
             stack.enter_context(mock.patch("tilewise.schedule.inlining._LEAST_CYCLES", 0))
             stack.enter_context(mock.patch("tilewise.loops.splitting._LEAST_POINTS", 0))
+            if 0.25 < seeds[1] < 0.75:
+                stack.enter_context(mock.patch("tilewise.loops.short_loops._LEAST_INSTRUCTIONS", 0))
             if seeds[1] < 0.5:
                 stack.enter_context(mock.patch("tilewise.loops.splitting._LEAST_INTERIOR_VECTORS", 1))
                 stack.enter_context(mock.patch("tilewise.graph.conditions._WIDEST_RIM", 0.45))

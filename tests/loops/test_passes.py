@@ -32,6 +32,15 @@ def test_jamming_shares_the_loop_but_keeps_each_copys_statements_together():
     assert kinds(loop.body) == ["Let", "Let", "mul", "mul", "Store", "add", "Let", "mul", "Store"]
 
 
+@pytest.mark.parametrize(("stop", "left"), [(0, []), (8, ["Store"]), (9, ["For"])])
+def test_a_loop_that_is_known_to_run_at_most_once_is_no_loop(stop, left):
+    b = Builder()
+    out = b.param("out", "ptr")
+    with b.loop(0, b.minimum(b.term(stop), 16), 8) as i:
+        b.store(out, i * 8, i)
+    assert kinds(Simplify().apply(b.function("counting")).body) == left
+
+
 def test_hoisting_moves_a_load_only_from_constant_memory():
     function = scaling()
     assert kinds(Hoist([function.params[0]]).apply(function).body) == ["Let", "mul", "For"]

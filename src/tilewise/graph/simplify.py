@@ -19,6 +19,8 @@ TINY_EXTENT = 4
 """Axes up to this long, such as the coordinates of a point, are unrolled."""
 
 _THINNEST_MATRIX, _THINNEST_DEEP_MATRIX, _DEEP = 10, 6, 1024
+_SMALL_MATRIX = 16
+"""A fused loop that is compiled for its lengths applies a matrix with shorter sides faster than the kernel does."""
 _SMALLEST_PRODUCT = 8192
 _DEEPEST_SHARING = 6
 _LARGEST_EXPONENT = 64
@@ -197,7 +199,8 @@ def find_contraction(node: Reduce) -> Operation | None:
 def suits_matrix_kernel(rows: int, columns: int, depth: int) -> bool:
     is_deep = depth >= _DEEP and max(rows, columns) >= _DEEP // 4
     is_thick = min(rows, columns) >= (_THINNEST_DEEP_MATRIX if is_deep else _THINNEST_MATRIX)
-    return is_thick and depth > TINY_EXTENT and rows * columns * depth >= _SMALLEST_PRODUCT
+    is_small = max(min(rows, columns), depth) < _SMALL_MATRIX
+    return is_thick and not is_small and depth > TINY_EXTENT and rows * columns * depth >= _SMALLEST_PRODUCT
 
 
 def _affine(read: Read, node: Reduce) -> Read:

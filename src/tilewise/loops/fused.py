@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from tilewise import ir
 from tilewise.graph.nodes import Fold
 from tilewise.graph.reducers import REDUCERS, initial_numbers
-from tilewise.ir import InplaceMode, LoopKind
+from tilewise.ir import Const, InplaceMode, LoopKind
 from tilewise.ir.builder import Builder, Operand, Term
 from tilewise.loops.crossing import Crossing
 from tilewise.loops.driver import leave_if_cancelled
@@ -52,11 +52,20 @@ def _chosen(number: Term, choices: Sequence[Term]) -> Term:
     return found
 
 
+def _whole_rounds(stop: Term, width: int) -> Term:
+    """Where they end. Only a loop of known length has a width that is no power of two."""
+    if isinstance(stop.expr, Const):
+        return stop.builder.term(stop.expr.value // width * width)
+    return stop & -width
+
+
 class _Writer:
     def __init__(self, kernel: Kernel, target: Target) -> None:
         self.kernel, self.b = kernel, Builder()
         self.lanes, self.rank = kernel.lanes, kernel.kept + kernel.reduced
         self.extents = [self.b.param(f"extent{axis}", "int64") for axis in range(self.rank)]
+        for axis, length in kernel.lengths:
+            self.extents[axis] = self.b.term(length)
         self.memory = Memory(self.b, kernel, self.extents, target)
         self.job = None if kernel.poll is None else self.b.param("job", "ptr")
         self.reduces_lanes = kernel.vector is not None and kernel.vector >= kernel.kept
@@ -136,7 +145,7 @@ class _Writer:
         b, (first, stop) = self.b, bounds
         cases = self.kernel.splits.interiors or (() if self.kernel.anchor is None else ((),))
         if len(point.counters) != self.kernel.vector or not cases:
-            rounds(point, first, done := stop & -width)
+            rounds(point, first, done := _whole_rounds(stop, width))
             rest(done, stop)
             return
         cases, edges = tuple(self.formulas.relevant(case, point) for case in cases), [first]

@@ -19,6 +19,7 @@ from tilewise.loops.lumping import space_of
 from tilewise.loops.operands import Base, Place
 from tilewise.loops.prefetching import distances
 from tilewise.loops.shaping import Shaping
+from tilewise.loops.short_loops import short_loops, short_strides
 from tilewise.loops.splitting import Splits, Splitter
 from tilewise.loops.turning import worth_turning
 from tilewise.schedule.layout import Access, LoopOrder
@@ -53,7 +54,8 @@ class Kernel(ir.Node, interned=True):
     `guest` has the folds of a twin. With the vector on a kept axis, that has results of its own along the reduced
     axis, whose addresses come just before the kernel's own. The innermost loop may be `staggered`, and then some stride
     arguments are `known`, by their numbers, since its stages could not step through memory by addition.
-    The rounds of a map start where the address with the number `anchor` is aligned.
+    The rounds of a map start where the address with the number `anchor` is aligned. A kernel of short loops has
+    their `lengths`, by their axes, and the strides that go with them are `known` too.
     """
 
     kept: int
@@ -75,6 +77,7 @@ class Kernel(ir.Node, interned=True):
     splits: Splits = Splits()
     known: tuple[tuple[int, int], ...] = ()
     anchor: int | None = None
+    lengths: tuple[tuple[int, int], ...] = ()
 
     @property
     def terms(self) -> tuple[Element, ...]:
@@ -144,7 +147,8 @@ def invocation(step: Compute | Clear, target: Target, guest: Compute | None = No
     order = ir.replace(order, axes=tuple(a for a in order.axes if a != order.woven))
     own = len(folds) - (len(guest.results) if guest else 0)
     shaping = Shaping(folds, order, whole, rank if binning else kept, accesses[: len(operands.places)], target, own)
-    outer, copies, block = shaping.unroll(outer, inner)
+    short = short_loops(outer + inner, space, shaping.instructions)
+    outer, copies, block = shaping.unroll(outer, inner, short)
     groups = outer + inner
     vector = next((number for number, group in enumerate(groups) if order.vector in group), None)
 
@@ -157,13 +161,13 @@ def invocation(step: Compute | Clear, target: Target, guest: Compute | None = No
         whole_terms = all(not region[axis].loops and tile[axis] == whole[axis] for axis in groups[-1])
         splits, copies = Splitter(shaping, operands.tests, groups, vector, blocked).splits(copies, whole_terms)
     ahead = distances(shaping, lowered, places, splits, tile)
-    numbers: dict[tuple[object, int], int] = {}
+    numbers: dict[tuple[Buffer | None, int, int], int] = {}
 
     def address(number: int, each: Place) -> Address:
         strides = [each.access.strides[group[-1]] for group in groups]
         apart = 0 if vector is None else each.access.step(groups[vector][-1])
         arguments = (
-            numbers.setdefault(((each.base.buffer, axis), stride), len(numbers))
+            numbers.setdefault((each.base.buffer, axis, stride), len(numbers))
             if stride and not (apart and axis == vector)
             else None
             for axis, stride in enumerate(strides)
@@ -175,8 +179,12 @@ def invocation(step: Compute | Clear, target: Target, guest: Compute | None = No
     flush = None if running or crossing else flush
     trips = [math.prod(tile[axis] for axis in group) for group in groups]
     addresses, staggered = tuple(itertools.starmap(address, enumerate(places))), shaping.staggers(trips, vector, copies)
-    given = [stride for _, stride in numbers]
-    innermost = sorted({n for each in addresses if (n := each.strides[-1]) is not None}) if staggered else []
+    built_in = short_strides(places) if short else set()
+    known = tuple(
+        (number, stride)
+        for (buffer, axis, stride), number in numbers.items()
+        if (buffer, stride) in built_in or (staggered and axis == len(groups) - 1 and 0 < stride <= _LONGEST_ELEMENT)
+    )
     aligned = None
     if order.vector is not None and vector == len(outer) - 1 and not (inner or turned or binning):
         aligned = anchor(lowered, places, order.vector, order.lanes, trips[-1])
@@ -198,11 +206,12 @@ def invocation(step: Compute | Clear, target: Target, guest: Compute | None = No
         lowered[own:],
         staggered,
         splits,
-        tuple((n, given[n]) for n in innermost if 0 < given[n] <= _LONGEST_ELEMENT),
+        known,
         aligned,
+        tuple((number, trips[number]) for number, group in enumerate(groups) if group in short),
     )
     extents = [[sizes[axis] for axis in group] for group in groups]
-    return Invocation(kernel, extents, [each.base for each in places], given)
+    return Invocation(kernel, extents, [each.base for each in places], [stride for *_, stride in numbers])
 
 
 def _are_neighbours(result: Buffer, order: LoopOrder) -> bool:

@@ -29,7 +29,7 @@ class StatementPass(ir.Mutator):
 
 
 class Simplify(StatementPass):
-    """Fold index arithmetic, propagate constants and copies, and drop branches that cannot be taken."""
+    """Fold index arithmetic, propagate constants and copies, and drop branches and loops that decide nothing."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -60,9 +60,19 @@ class Simplify(StatementPass):
             return self.apply((node.body if condition.value else node.orelse) or Seq([]))
         return self.apply_children(node, inplace)
 
+    @ir.handles(For)
+    def loop(self, node: For, inplace: InplaceMode) -> Stmt:
+        match [self.apply(bound) for bound in (node.start, node.stop, node.step)]:
+            case [Const(int(start)) as first, Const(int(stop)), Const(int(step))] if stop <= start + step:
+                self.remap_set(node.var, first)
+                return self.apply(node.body, inplace) if start < stop else Seq([])
+        return self.apply_children(node, inplace)
+
 
 def fold(node: Op) -> Expr:
-    """Simplify one operation on scalar int64 operands, which is what indices are."""
+    """Simplify a choice that is known, or one operation on scalar int64 operands, which is what indices are."""
+    if node.op == "select" and isinstance(node.args[0], Const) and all(a.ty == node.ty for a in node.args[1:]):
+        return node.args[1 if node.args[0].value else 2]
     if node.op not in _FOLDS or node.args[0].ty.dtype != "int64" or node.ty.lanes > 1:
         return node
     left, right = node.args

@@ -52,8 +52,13 @@ class Shaping(NamedTuple):
     def length(self, group: list[int]) -> int:
         return math.prod(self.whole[axis] for axis in group)
 
-    def unroll(self, outer: list[list[int]], inner: list[list[int]]) -> tuple[list[list[int]], int, int]:
-        """The kept groups with the blocked one moved inward, the copies of the vector, and the block."""
+    def unroll(
+        self, outer: list[list[int]], inner: list[list[int]], short: list[list[int]]
+    ) -> tuple[list[list[int]], int, int]:
+        """The kept groups with the blocked one moved inward, the copies of the vector, and the block.
+
+        A `short` group goes in as few blocks as the registers allow, of about equal size.
+        """
         if (vector := self.order.vector) is None:
             return outer, 1, 1
         gathers = sum(
@@ -83,6 +88,9 @@ class Shaping(NamedTuple):
         blocked = next((group for group in reversed(outer) if group[-1] in reusing and vector not in group), None)
         if block == 1 or blocked is None:
             return outer, copies, 1
+        if blocked in short:
+            length = self.length(blocked)
+            block = math.ceil(length / math.ceil(length / max(block, total // copies)))
         return sorted(outer, key=lambda group: (vector in group, group is blocked)), copies, block
 
     def interleaved(self, size: float) -> int:
