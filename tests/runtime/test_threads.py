@@ -54,6 +54,24 @@ def threads_used(monkeypatch):
     return count
 
 
+def test_a_helper_does_a_whole_call_with_its_serial_phases_if_the_first_thread_is_late(monkeypatch):
+    x, run, finished, in_time = integers(600, 16), pool.run, threading.Event(), []
+    assert 1 in [phase.threads for phase in plan_of(distances, x, x + 1, threads=2).phases]
+
+    def with_a_late_first_thread(work, stop, threads, ceiling, tick):
+        def held_back(thread):
+            if thread == 0:
+                in_time.append(finished.wait(30))
+            work(thread)
+            finished.set()
+
+        run(held_back, stop, threads, threads, tick)
+
+    monkeypatch.setattr(pool, "run", with_a_late_first_thread)
+    np.testing.assert_array_equal(tw.jit(distances, strict=True, threads=2)(x, x + 1), distances(x, x + 1))
+    assert in_time == [True]
+
+
 def test_sixteen_threads_make_their_first_calls_at_once_and_compile_each_program_once(python):
     script = """
         from concurrent.futures import ThreadPoolExecutor

@@ -3,6 +3,7 @@
 import array
 import ctypes
 import functools
+import itertools
 import math
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -133,6 +134,7 @@ class _Run:
     ) -> None:
         self._program, self._words, self._fresh = program, words, fresh
         self._memory: object | None = memory
+        self._arrivals = itertools.count()
 
     def finish(self, options: Options | None) -> None:
         image, threads, ceiling = self._program.image, self._program._threads, thread_limit.current()
@@ -148,12 +150,13 @@ class _Run:
         finally:
             bar.close()
 
-    def _work(self, thread: int) -> None:
+    def _work(self, _: int) -> None:
+        """Threads are numbered as they become ready. Serial phases fall to the first, so none waits for a late one."""
         if (memory := self._memory) is not None:
             try:
                 while self._memory is not None and (piece := next(self._fresh, None)):
                     huge.supply(*piece)
-                self._program._drive(_address(self._words) + self._program._start * WORD_BYTES, thread)
+                self._program._drive(_address(self._words) + self._program._start * WORD_BYTES, next(self._arrivals))
             finally:
                 del memory
 
