@@ -221,6 +221,18 @@ def test_short_rows_are_prefetched_if_the_loop_reads_nearly_all_that_lies_betwee
     assert sum(address.ahead > 0 for address in operands) == count
 
 
+@pytest.mark.parametrize(("rows", "view", "fetched"), [(10**7, 7, True), (10**7, 5, False), (10**3, 7, False)])
+def test_short_rows_that_the_lanes_reduce_are_prefetched_if_they_adjoin_and_are_many(rows, view, fetched):
+    plan = plan_of(lambda x: x[:, :view].max(axis=1), tw.spec((rows, 7), "float32"))
+    (step,) = steps_of(plan, Compute)
+    operand, _ = invocation(step, plan.target).kernel.addresses
+    assert (operand.step, operand.ahead > 0) == (0, fetched)
+
+
+def test_a_reduction_of_many_short_rows():
+    assert_exact(lambda x: (x.max(axis=1), np.abs(x).sum(axis=1)), integers(700_001, 7, dtype="float32"))
+
+
 def test_planes_that_a_stencil_reads_again_are_prefetched_later_than_those_from_memory(monkeypatch):
     def ahead(function, side):
         plan = plan_of(function, tw.spec((10**4, side, side), "float64"))

@@ -160,7 +160,7 @@ def invocation(step: Compute | Clear, target: Target, guest: Compute | None = No
         blocked = outer[-1 - (vector < len(outer))] if block > 1 else []
         whole_terms = all(not region[axis].loops and tile[axis] == whole[axis] for axis in groups[-1])
         splits, copies = Splitter(shaping, operands.tests, groups, vector, blocked).splits(copies, whole_terms)
-    ahead = distances(shaping, lowered, places, splits, tile)
+    ahead = distances(shaping, lowered, places, splits, tile, inner[-1] if inner else [])
     numbers: dict[tuple[Buffer | None, int, int], int] = {}
 
     def address(number: int, each: Place) -> Address:

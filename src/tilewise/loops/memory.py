@@ -128,7 +128,7 @@ class Memory:
             return b.load(base, offset, dtype)
         mask = functools.reduce(lambda so_far, each: each if so_far is None else so_far & each, masks, point.mask)
         if offset.lanes == 1:
-            self.prefetch(number, offset, size)
+            self.prefetch(number, offset, size, point)
         if step == 1 and offset.lanes == 1:
             return b.load(base, offset, dtype, self.lanes, mask)
         if masks or offset.lanes > 1 or stride is None:
@@ -151,9 +151,13 @@ class Memory:
             self.bases[number], offset + self.b.term(0 if stride is None else stride) * lane + shift, dtype
         )
 
-    def prefetch(self, number: int, offset: Term, itemsize: int) -> None:
+    def prefetch(self, number: int, offset: Term, itemsize: int, point: Point) -> None:
         address = self.kernel.addresses[number]
-        for line in range(0, address.step * itemsize * self.lanes, LINE_BYTES) if address.ahead else ():
+        if not address.ahead:
+            return
+        if not address.step:  # Each lane has a row, and each term fetches the next vector's worth of later rows.
+            offset += point.counters[-1] * ((self.lanes - 1) * itemsize)
+        for line in range(0, max(address.step, 1) * itemsize * self.lanes, LINE_BYTES):
             self.b.call("prefetch", self.b.offset(self.bases[number], offset + (address.ahead + line)))
 
     def reach(self, point: Point, start: int, step: int) -> Term | None:
@@ -167,7 +171,7 @@ class Memory:
         if self.kernel.interleaves and point.valid is None:
             lanes, count, itemsize = self.lanes, len(state), np.dtype(state[0].dtype).itemsize
             offset, vectors = self.offset(self.first_result, itemsize, point)[0], [t.broadcast(lanes) for t in state]
-            self.prefetch(self.first_result, offset, itemsize)
+            self.prefetch(self.first_result, offset, itemsize, point)
             for first in range(0, count * lanes, lanes):
                 picks = [n % count * lanes + n // count for n in range(first, first + lanes)]
                 self.b.store(self.bases[self.first_result], offset + first * itemsize, self.picked(vectors, picks))
@@ -183,7 +187,7 @@ class Memory:
             return
         term = term.broadcast(self.lanes)
         if self.kernel.addresses[number].step == 1 and not self.kernel.accumulate:
-            self.prefetch(number, offset, np.dtype(term.dtype).itemsize)
+            self.prefetch(number, offset, np.dtype(term.dtype).itemsize, point)
         if self.kernel.addresses[number].step != 1:
             # From the last lane down, so that a repeated offset ends with the lane that owns it.
             for lane, each in reversed(list(enumerate(self.lane_offsets(offset, stride, point)))):

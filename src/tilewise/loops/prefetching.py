@@ -8,7 +8,7 @@ from tilewise.graph.nodes import Fold, Shape
 from tilewise.loops.operands import Fetch, Place
 from tilewise.loops.shaping import Shaping
 from tilewise.loops.splitting import Splits
-from tilewise.schedule.layout import Access
+from tilewise.schedule.layout import Access, LoopOrder
 from tilewise.schedule.sizing import product
 
 _FAR_BYTES = 1536
@@ -21,26 +21,37 @@ _LEAST_DENSITY = 0.75
 
 
 def distances(
-    shaping: Shaping, folds: Sequence[Fold], places: Sequence[Place], splits: Splits, tile: Shape
+    shaping: Shaping, folds: Sequence[Fold], places: Sequence[Place], splits: Splits, tile: Shape, terms: list[int]
 ) -> dict[int, int]:
-    """How many bytes ahead each is fetched, by the numbers of the places."""
+    """How many bytes ahead each is fetched, by the numbers of the places. `terms` is the last loop, if it reduces."""
     if (vector := shaping.order.vector) is None:
         return {}
     cases = [{answer.test for answer in case if not answer.side} for case in splits.interiors]
     sure = set.intersection(*cases) if cases else set()
     fetches = (node for node in ir.walk(tuple(folds)) if type(node) is Fetch)
     always = [places[number] for number in {fetch.number for fetch in fetches if sure.issuperset(fetch.guards)}]
-    near_bytes, runs, near = shaping.near_bytes(), dict[int, int](), dict[int, int]()
+    near_bytes, runs, fixed = shaping.near_bytes(), dict[int, int](), dict[int, int]()
     for number, place in enumerate(places):
         if (buffer := place.base.buffer) and buffer.nbytes >= near_bytes:
             gaps = _gaps(place, always)
-            if not (run := _run_led(place.access, gaps, vector, tile)):
+            if _has_a_row_in_each_lane(place.access, shaping.order, terms, tile):
+                fixed[number] = _UNDER_WAY_BYTES
+            elif not (run := _run_led(place.access, gaps, vector, tile)):
                 continue
-            if any(2 * _FAR_BYTES < gap <= shaping.target.l2_bytes for gap in gaps):
-                near[number] = _NEAR_BYTES
+            elif any(2 * _FAR_BYTES < gap <= shaping.target.l2_bytes for gap in gaps):
+                fixed[number] = _NEAR_BYTES
             else:
                 runs[number] = run
-    return near | {number: _far(run, len(runs)) for number, run in runs.items()}
+    return fixed | {number: _far(run, len(runs)) for number, run in runs.items()}
+
+
+def _has_a_row_in_each_lane(access: Access, order: LoopOrder, terms: list[int], tile: Shape) -> bool:
+    """Whether it gathers from short rows that adjoin, so that each term uses up a vector's worth of their lines."""
+    assert order.vector is not None
+    if not terms or access.irregular or access.step(order.vector) or access.strides[terms[-1]] != access.itemsize:
+        return False
+    row_bytes = product(tile, terms) * access.itemsize
+    return access.strides[order.vector] == row_bytes and row_bytes * order.lanes <= _UNDER_WAY_BYTES // 2
 
 
 def _far(run: int, streams: int) -> int:
