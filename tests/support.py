@@ -8,7 +8,8 @@ from tilewise.graph import listing, nodes
 from tilewise.graph.einsum import Pairwise
 from tilewise.graph.results import assign_results
 from tilewise.graph.simplify import Simplify
-from tilewise.schedule.plan import Loop, Step
+from tilewise.loops.kernel import invocation
+from tilewise.schedule.plan import Compute, Loop, Step
 from tilewise.trace.graphs import traced_graph
 
 
@@ -42,6 +43,11 @@ def steps_of(plan, kind=Step):
 
 def loops_of(plan):
     return steps_of(plan, Loop)
+
+
+def kernels_of(function, *args):
+    plan = plan_of(function, *args)
+    return [invocation(step, plan.target).kernel for step in steps_of(plan, Compute)]
 
 
 def assert_exact(function, *args, **options):

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import tilewise as tw
-from support import assert_as_accurate, assert_exact, integers, normal, plan_of, steps_of
+from support import assert_as_accurate, assert_exact, integers, kernels_of, normal, plan_of, steps_of
 from tests.fuzzing.differential import everything_staggered
 from tilewise import images, ir
 from tilewise.graph.scalar import DTYPES, OPS
@@ -141,8 +141,7 @@ def test_the_last_lanes_of_a_reversed_or_stepping_read_end_with_the_argument():
 
 
 def anchors(function, *args):
-    plan = plan_of(function, *args)
-    return [invocation(step, plan.target).kernel.anchor for step in steps_of(plan, Compute)]
+    return [kernel.anchor for kernel in kernels_of(function, *args)]
 
 
 def three_rows(u):
@@ -223,9 +222,8 @@ def test_short_rows_are_prefetched_if_the_loop_reads_nearly_all_that_lies_betwee
 
 @pytest.mark.parametrize(("rows", "view", "fetched"), [(10**7, 7, True), (10**7, 5, False), (10**3, 7, False)])
 def test_short_rows_that_the_lanes_reduce_are_prefetched_if_they_adjoin_and_are_many(rows, view, fetched):
-    plan = plan_of(lambda x: x[:, :view].max(axis=1), tw.spec((rows, 7), "float32"))
-    (step,) = steps_of(plan, Compute)
-    operand, _ = invocation(step, plan.target).kernel.addresses
+    (kernel,) = kernels_of(lambda x: x[:, :view].max(axis=1), tw.spec((rows, 7), "float32"))
+    operand, _ = kernel.addresses
     assert (operand.step, operand.ahead > 0) == (0, fetched)
 
 

@@ -3,14 +3,13 @@
 import numpy as np
 import pytest
 
-from support import assert_exact, integers, plan_of, steps_of
+from support import assert_exact, integers, kernels_of, plan_of, steps_of
 from tilewise.loops.kernel import invocation
 from tilewise.schedule.plan import Compute
 
 
 def splits(function, *arrays):
-    plan = plan_of(function, *arrays)
-    return [invocation(step, plan.target).kernel.splits for step in steps_of(plan, Compute)]
+    return [kernel.splits for kernel in kernels_of(function, *arrays)]
 
 
 def sides(function, *arrays):

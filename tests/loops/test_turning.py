@@ -3,18 +3,15 @@
 import numpy as np
 import pytest
 
-from support import assert_exact, integers, plan_of, steps_of
-from tilewise.loops.kernel import invocation
-from tilewise.schedule.plan import Compute, Multiply
+from support import assert_exact, integers, kernels_of, plan_of, steps_of
+from tilewise.schedule.plan import Multiply
 from tilewise.schedule.sizing import Tiling
 from tilewise.schedule.tiles import TileSearch
 
 
 def turned(function, *arrays):
     """The most operands that any step turns."""
-    plan = plan_of(function, *arrays)
-    kernels = [invocation(step, plan.target).kernel for step in steps_of(plan, Compute)]
-    return max(sum(address.turned for address in kernel.addresses) for kernel in kernels)
+    return max(sum(address.turned for address in kernel.addresses) for kernel in kernels_of(function, *arrays))
 
 
 def mixed(a, b):

@@ -158,7 +158,7 @@ def invocation(step: Compute | Clear, target: Target, guest: Compute | None = No
     splits = Splits()
     if operands.tests and vector is not None and not (running or crossing or turned) and binning is None:
         blocked = outer[-1 - (vector < len(outer))] if block > 1 else []
-        whole_terms = all(not region[axis].loops and tile[axis] == whole[axis] for axis in groups[-1])
+        whole_terms = space.is_uncut(groups[-1])
         splits, copies = Splitter(shaping, operands.tests, groups, vector, blocked).splits(copies, whole_terms)
     ahead = distances(shaping, lowered, places, splits, tile, inner[-1] if inner else [])
     numbers: dict[tuple[Buffer | None, int, int], int] = {}

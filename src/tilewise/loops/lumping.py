@@ -29,6 +29,10 @@ class Space(NamedTuple):
     extents: Shape
     variables: tuple[Index, ...]
 
+    def is_uncut(self, axes: list[int]) -> bool:
+        """Whether every tile has the whole of these axes."""
+        return all(not self.region[axis].loops and self.extents[axis] == self.whole[axis] for axis in axes)
+
 
 def space_of(step: Compute | Clear, has_guest: bool) -> Space:
     whole = step.results[0].value.shape if isinstance(step, Clear) else step.value.extents

@@ -9,7 +9,6 @@ from collections.abc import Iterable, Sequence
 
 from tilewise.loops.lumping import Space
 from tilewise.loops.operands import Place
-from tilewise.schedule import regions
 from tilewise.schedule.plan import Buffer
 from tilewise.schedule.sizing import product
 
@@ -20,11 +19,10 @@ _LEAST_INSTRUCTIONS = 2**23
 
 def short_loops(loops: Sequence[list[int]], space: Space, instructions: float) -> list[list[int]]:
     """The groups of axes that are short and whole in every tile, provided that the innermost loop is short."""
-    whole, region, tile, _ = space
+    whole, tile = space.whole, space.extents
     if not loops or product(tile, loops[-1]) > _LONGEST or instructions * math.prod(whole) < _LEAST_INSTRUCTIONS:
         return []
-    uncut = (group for group in loops if all(region[axis] is regions.whole(whole[axis]) for axis in group))
-    return [group for group in uncut if product(whole, group) <= _LONGEST]
+    return [group for group in loops if space.is_uncut(group) and product(whole, group) <= _LONGEST]
 
 
 def short_strides(places: Iterable[Place]) -> set[tuple[Buffer, int]]:
